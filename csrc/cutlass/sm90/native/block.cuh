@@ -1,0 +1,97 @@
+// One persistent block: a warpgroup of loaders, and one to three math warpgroups.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_desc.hpp>
+
+#include "sm90/native/epilogue.cuh"
+#include "sm90/native/mainloop.cuh"
+#include "sm90/native/operand_loader.cuh"
+#include "sm90/native/reducer.cuh"
+#include "sm90/native/scale_loader.cuh"
+
+namespace fp8gemm::sm90::native {
+
+enum LoaderWarp { kWarpA, kWarpB, kScaleWarp, kChannelWarp };
+
+template <class T>
+CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, int warp) {
+  if (warp == kWarpA) {
+    if (cute::elect_one_sync()) OperandLoader<T, true>(params, shared).run();
+  } else if (warp == kWarpB) {
+    if (cute::elect_one_sync()) OperandLoader<T, false>(params, shared).run();
+  } else if (warp == kChannelWarp) {
+    load_channel_vectors(params, shared);
+  } else if (warp == kScaleWarp) {
+    if constexpr (T::kBlockScaled) {
+      load_block_scales(params, shared);
+    } else {
+      load_token_scales(params, shared);
+    }
+  }
+}
+
+template <class T>
+CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int math_warp) {
+  int const team = T::kPingpong ? math_warp / T::kTeamWarps : 0;
+  int const warp = math_warp - team * T::kTeamWarps;
+  Barrier* const turn = shared.control().turn;
+  Scheduler<T> tiles(params, shared.groups());
+  Mainloop<T> mainloop(params, shared, warp);
+  Reducer<T> reducer(params.grid, shared, warp);
+  Epilogue<T> epilogue(params, shared, team, warp);
+  wait_for_preceding_kernel();
+
+  Cursor order;  // Whose tile comes next.
+  for (; tiles.has_next(); order.advance(T::kTeams)) {
+    int const blocks = tiles.next_depth();
+    if constexpr (T::kPingpong) {
+      if (order.slot != team) {
+        mainloop.skip(blocks);
+        continue;
+      }
+      turn[team].wait(order.phase ^ (team == 0));
+    }
+    typename T::Accumulators sums;
+    mainloop.run(blocks, sums, [&] {
+      if constexpr (T::kPingpong) arrive_as_warp(turn[team ^ 1]);
+    });
+    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
+  }
+  epilogue.drain();
+}
+
+template <class T>
+CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
+  Shared<T> const shared(memory, params.shared);
+  int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0);
+
+  if (warp < kWarpgroupWarps && cute::elect_one_sync()) {
+    if (warp == 0) {
+      cute::prefetch_tma_descriptor(&params.a.map);
+      cute::prefetch_tma_descriptor(&params.b.map);
+      if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
+      if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
+      if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
+    } else {
+      shared.control().initialise(warp - 1, params.grid);
+    }
+  }
+  if constexpr (T::kGrouped) list_groups<T>(params, shared.groups());
+  __syncthreads();
+  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp < kWarpgroupWarps) {
+    if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
+    load_tiles(params, shared, warp);
+  } else {
+    if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
+    compute_tiles(params, shared, warp - kWarpgroupWarps);
+  }
+}
+
+}  // namespace fp8gemm::sm90::native

@@ -1,0 +1,122 @@
+// The loader of operands: TMA from global memory into the ring of stages.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/dependent_launch.cuh"
+#include "sm90/native/pipeline.cuh"
+
+namespace fp8gemm::sm90::native {
+
+// Streams one operand into the stages; run by one thread. A single thread that issued the loads of
+// both operands would take longer per stage than small tiles do.
+template <class T, bool kIsA>
+class OperandLoader {
+ public:
+  CUTLASS_DEVICE OperandLoader(Params const& params, Shared<T> shared)
+      : params_(params), feed_(kIsA ? params.a : params.b), shared_(shared) {}
+
+  CUTLASS_DEVICE void run() {
+    // The blocks of a cluster row share a tile of A, and those of a column one of B. Each loads a
+    // slice of it for all.
+    Grid const& grid = params_.grid;
+    Seat const seat = Seat::mine();
+    int const slice = kIsA ? seat.n : seat.m;
+    int const first_sharer =
+        (kIsA ? Seat{seat.m, 0, seat.split} : Seat{0, seat.n, seat.split}).rank(grid);
+    if (feed_.sharers == 1) {
+      stream<false>(0, 0);
+    } else {
+      stream<true>(slice * feed_.slice_rows, feed_.sharers << first_sharer);
+    }
+  }
+
+ private:
+  static constexpr bool kIsWeights = kIsA == T::kTransposed;
+
+  static constexpr bool kIsRagged =
+      (kIsA ? T::kRaggedM : T::kRaggedN) && T::kGrouping != Grouping::kMasked;
+
+  // This block's slice of a tile.
+  struct Slice {
+    CUtensorMap const* map;  // Null if the slice lies outside the operand.
+    int row, batch;
+    int tile_bytes;  // What the slices of all sharers add up to.
+  };
+
+  // TMA takes several times as long to fill a row outside the operand with zeros as to load one,
+  // so those rows are left out. What they hold instead only affects results that are never stored.
+  CUTLASS_DEVICE Slice slice_of(Tile const& tile, int slice_row) const {
+    Operand const& operand = kIsA ? params_.gemm.a : params_.gemm.b;
+    int const first_row = kIsA ? tile.m : tile.n;
+    int const rows_left = kIsRagged ? feed_.tile_rows : int(operand.rows) - first_row;
+    int const mine = rows_left - slice_row;
+    return {mine >= feed_.slice_rows ? &feed_.map
+            : mine > 0               ? &feed_.edge_map
+                                     : nullptr,
+            first_row + slice_row, T::kRaggedK ? tile.k_limit : batch_coordinate(operand, tile),
+            min(max(rows_left, 0), feed_.tile_rows) * kBlockK};
+  }
+
+  template <bool kMulticast>
+  CUTLASS_DEVICE void stream(int slice_row, uint16_t receivers) {
+    Control<T>& control = shared_.control();
+    int const stages = params_.shared.stages;
+    int until_release = params_.release;
+    Scheduler<T> tiles(params_, shared_.groups());
+    Tile tile;
+    bool more = tiles.next(tile);
+    if (kIsWeights && more) prefetch(tile, slice_of(tile, slice_row));
+    wait_for_preceding_kernel();
+
+    Cursor cursor;
+    for (; more; more = tiles.next(tile)) {
+      auto const [map, row, batch, tile_bytes] = slice_of(tile, slice_row);
+      int const shift = T::kRaggedK ? tile.k_shift : 0;
+#pragma unroll 1
+      for (int k = tile.k_begin * kBlockK + shift; k != tile.k_end * kBlockK + shift;
+           k += kBlockK) {
+        Stage<T>& stage = shared_.stage(cursor.slot);
+        uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row * kBlockK;
+        ByteBarrier& full = control.stage_full[cursor.slot];
+        auto* const barrier = reinterpret_cast<uint64_t*>(&full);
+        control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
+        if (map != nullptr) {
+          if constexpr (kMulticast) {
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, receivers, feed_.policy, target, k,
+                                                   row, batch);
+          } else {
+            cute::SM90_TMA_LOAD_3D::copy(map, barrier, feed_.policy, target, k, row, batch);
+          }
+        }
+        full.arrive_and_expect_tx(tile_bytes);
+        cursor.advance(stages);
+        if (!kIsWeights && --until_release == 0) release_following_kernel();
+      }
+    }
+    if (!kIsWeights) release_following_kernel();
+
+    // Other blocks free this block's stages, so it has to outlive their last reads.
+#pragma unroll 1
+    for (int i = 0; kMulticast && i < stages; ++i, cursor.advance(stages)) {
+      control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
+    }
+  }
+
+  // Pulls the first weights into L2. That reads no values, so it may happen while the preceding
+  // kernel is still running, and keeps memory busy across the gap between the two.
+  CUTLASS_DEVICE void prefetch(Tile const& tile, Slice const& slice) const {
+    if (slice.map == nullptr) return;
+    int const end = min(tile.k_end, tile.k_begin + params_.prefetch);
+#pragma unroll 1
+    for (int k = tile.k_begin; k < end; ++k) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, k * kBlockK, slice.row, slice.batch);
+    }
+  }
+
+  Params const& params_;
+  Feed const& feed_;
+  Shared<T> shared_;
+};
+
+}  // namespace fp8gemm::sm90::native

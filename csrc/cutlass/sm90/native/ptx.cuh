@@ -1,0 +1,28 @@
+// The instructions that CuTe does not wrap, or not in the form needed here.
+#pragma once
+
+#include <cutlass/cutlass.h>
+
+#include <cstdint>
+
+namespace fp8gemm::sm90::native::ptx {
+
+CUTLASS_DEVICE uint32_t shared_address(void const* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+CUTLASS_DEVICE void copy_word_async(uint32_t shared, float const* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(shared), "l"(global) : "memory");
+}
+
+// Stores four values in another block's shared memory and counts them on that block's barrier.
+CUTLASS_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(address), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace fp8gemm::sm90::native::ptx

@@ -1,0 +1,52 @@
+// A block's place in its cluster, and a piece of work.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "sm90/native/params.cuh"
+#include "sm90/native/traits.cuh"
+
+namespace fp8gemm::sm90::native {
+
+CUTLASS_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+
+struct Seat {
+  int m, n, split;
+
+  CUTLASS_DEVICE static Seat mine() {
+    dim3 const id = cute::block_id_in_cluster();
+    return {int(id.x), int(id.y), int(id.z)};
+  }
+
+  CUTLASS_DEVICE int rank(Grid const& grid) const {
+    return m + grid.cluster_m * (n + grid.cluster_n * split);
+  }
+};
+
+// A cluster that overhangs the output has tiles that start at or beyond m_end or n_end.
+struct Tile {
+  int batch;
+  int m, n;
+  int m_end, n_end;
+  int k_begin, k_end;    // In K blocks.
+  int k_shift, k_limit;  // Only for groups along K: see RaggedK.
+};
+
+// A tensor that all batches share has a tensor map with a single batch.
+template <class Tensor>
+CUTLASS_DEVICE int batch_coordinate(Tensor const& tensor, Tile const& tile) {
+  return tensor.batch_stride != 0 ? tile.batch : 0;
+}
+
+// Lets TMA fill with zeros from the end of a group along K. The tensor map starts one row's length
+// early, and its batch axis steps along the row, so a coordinate there moves the end of the row.
+struct RaggedK {
+  static constexpr int kStep = 16;
+
+  CUTLASS_DEVICE static void confine(Tile& tile, int begin, int end, int k) {
+    tile.k_shift = k - (end - begin) - tile.k_begin * kBlockK;
+    tile.k_limit = end / kStep;
+  }
+};
+
+}  // namespace fp8gemm::sm90::native

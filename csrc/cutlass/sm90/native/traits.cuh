@@ -1,0 +1,103 @@
+// Everything that follows at compile time from a kernel's Spec.
+#pragma once
+
+#include <cutlass/numeric_types.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/spec.h"
+
+namespace fp8gemm::sm90::native {
+
+constexpr int kWarpThreads = 32;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+constexpr int kSlabRows = 64;                           // The rows of one MMA instruction.
+constexpr int kWarpRows = kSlabRows / kWarpgroupWarps;  // A warp's share of them.
+constexpr int kBlockK = kScaleBlock;                    // One stage, and one 128-byte swizzle row.
+constexpr int kMaxStages = 16;
+
+template <class Integer = int64_t>
+CUTLASS_HOST_DEVICE constexpr Integer divide_up(std::common_type_t<Integer> count,
+                                                std::common_type_t<Integer> size) {
+  return (count + size - 1) / size;
+}
+
+// How one operand's block scales map onto a tile. Rows are taken in runs that never cross a scale
+// block, with one scale per run, so tiles of any width need no test for where a block ends.
+template <int kTileRows, int kBlockRows_>
+struct ScaleRuns {
+  static constexpr int kBlockRows = kBlockRows_;
+  static constexpr int kRunRows = std::gcd(kTileRows, kBlockRows);
+  static constexpr int kCount = kTileRows / kRunRows;
+};
+
+template <class Spec>
+struct Traits : Oriented<Spec> {
+  using Base = Oriented<Spec>;
+  using Base::kBlockScaled, Base::kTileM, Base::kTileN, Base::kTransposed;
+
+  static_assert(kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256 &&
+                    Spec::kTileK == kBlockK,
+                "A tile is a multiple of 64 by a multiple of 8 up to 256, and 128 deep.");
+
+  static constexpr bool kPingpong = Spec::kSchedule == Schedule::kPingpong;
+  static constexpr bool kPromoting = kBlockScaled || !Spec::kFastAccum;
+
+  // A team is the warpgroups that compute one tile. Each warpgroup holds kSlabs slabs of it.
+  static constexpr int kTeams = kPingpong ? 2 : 1;
+  static constexpr int kTeamWarpgroups = kPingpong ? 1 : kTileM > 192 ? 2 : kTileM / kSlabRows;
+  static constexpr int kTeamWarps = kTeamWarpgroups * kWarpgroupWarps;
+  static constexpr int kSlabs = kTileM / (kSlabRows * kTeamWarpgroups);
+  static constexpr int kMathWarpgroups = kTeams * kTeamWarpgroups;
+  static constexpr int kMathWarps = kMathWarpgroups * kWarpgroupWarps;
+  static constexpr int kThreads = (1 + kMathWarpgroups) * kWarpgroupThreads;
+
+  // A thread's share of a slab: rows {r, r + 8} of columns {c, c + 1} in every group of 8 columns.
+  static constexpr int kColumnGroups = kTileN / 8;
+  static constexpr int kFragmentSize = 4 * kColumnGroups;
+  using Fragment = float[kFragmentSize];
+  using Accumulators = Fragment[kSlabs];
+
+  // Where in the tile a slab starts, and a warp's rows in it. `warp` counts within the team.
+  CUTLASS_DEVICE static int slab_row(unsigned warp, int slab) {
+    return (warp / kWarpgroupWarps * kSlabs + slab) * kSlabRows;
+  }
+  CUTLASS_DEVICE static int warp_row(unsigned warp, int slab) {
+    return slab_row(warp, slab) + warp % kWarpgroupWarps * kWarpRows;
+  }
+
+  using RunsA = ScaleRuns<kTileM, Base::kBlockRowsA>;
+  using RunsB = ScaleRuns<kTileN, Base::kBlockRowsB>;
+
+  // Registers. The loaders give the math warpgroups all that they can spare.
+  static constexpr int kLoaderRegisters = kMathWarpgroups == 3
+                                              ? (Base::kGrouped && !kPromoting ? 56 : 32)
+                                          : Base::kGrouped && kTileN > 128 ? 56
+                                                                           : 40;
+  static constexpr int launch_registers(int blocks_per_sm) {
+    return std::min(65536 / (blocks_per_sm * kThreads), 255) / 8 * 8;
+  }
+  static constexpr int math_registers(int blocks_per_sm) {
+    int const spare = launch_registers(blocks_per_sm) * (1 + kMathWarpgroups) - kLoaderRegisters;
+    return std::min(spare / kMathWarpgroups / 8 * 8, 248);
+  }
+  static constexpr int registers_needed(int scratch_fragments) {
+    int const scales = Base::kBlockRowsB == 1 ? kTileN / 4 : RunsB::kCount;
+    return (kSlabs + scratch_fragments) * kFragmentSize + scales + 31;
+  }
+  // Small tiles leave half the register file free, so that the next kernel can start beside them.
+  // ptxas also wants a single MMA to fit in the registers that a thread starts with.
+  static constexpr bool kFitsTwice = kMathWarpgroups < 3 &&
+                                     registers_needed(kPromoting) <= math_registers(2) &&
+                                     kFragmentSize + 32 <= launch_registers(2);
+  static constexpr int kBlocksPerSm = kFitsTwice ? 2 : 1;
+  static constexpr int kMathRegisters = math_registers(kBlocksPerSm);
+  static constexpr bool kTradesRegisters = kMathWarpgroups * kBlocksPerSm > 1;
+  // A warpgroup that has the tensor cores to itself keeps them busy with a second scratch fragment.
+  static constexpr bool kTwoScratches =
+      kPromoting && kSlabs == 1 && kTeamWarpgroups == 1 && registers_needed(2) <= kMathRegisters;
+};
+
+}  // namespace fp8gemm::sm90::native
