@@ -1,0 +1,123 @@
+// The quantisers' kernels. Each reads its input once and keeps it in registers until it is stored.
+#pragma once
+
+#include "common/dependent_launch.cuh"
+#include "quantize/patch.cuh"
+
+namespace fp8gemm::quantize {
+
+constexpr int kRowVectors = 4;  // Per thread.
+constexpr int kMostThreads = 1024;
+
+// The product that follows can fetch its weights during all of a quantiser.
+__device__ __forceinline__ void join_chain() {
+  release_following_kernel();
+  wait_for_preceding_kernel();
+}
+
+// One pass for rowwise scales: the threads along x hold a row between them.
+template <class Element>
+__global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ Job const job) {
+  int const row = blockIdx.x * blockDim.y + threadIdx.y;
+  auto const* const first = static_cast<Element const*>(job.x) + row * job.row_stride;
+  auto column_of = [](int i) -> int { return (i * blockDim.x + threadIdx.x) * kWidth; };
+  join_chain();
+  if (row >= job.rows) return;
+
+  Vector<Element> vectors[kRowVectors];
+  auto values_of = [&](int i) { return [&, i](int j) { return vectors[i][j]; }; };
+  load(vectors, first + column_of(0) * job.column_stride, job.column_stride,
+       blockDim.x * kWidth * job.column_stride, [&](int i) { return job.columns - column_of(i); });
+  Magnitude largest = 0;
+#pragma unroll
+  for (int i = 0; i < kRowVectors; ++i) largest = max(largest, largest_of(values_of(i)));
+  float const scale = scale_for(job, largest_along_x(largest)), inverse = 1.0f / scale;
+#pragma unroll
+  for (int i = 0; i < kRowVectors; ++i) store(job, row, column_of(i), inverse, values_of(i));
+  if (threadIdx.x == 0) job.scale[row] = scale;
+}
+
+template <class Patch>
+__global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constant__ Job const job) {
+  Patch patch(job, blockIdx.x);
+  join_chain();
+  patch.load(job);
+  float* const scales = job.scale + patch.column / kScaleBlock * int64_t(job.rows) + patch.row;
+#pragma unroll
+  for (int i = 0; i < Patch::kRows; ++i) {
+    float const scale = scale_for(job, patch.largest_in_row(i));
+    patch.store_row(job, i, 1.0f / scale);
+    if (patch.speaks_for_row(job, i)) scales[i] = scale;
+  }
+}
+
+template <class Patch>
+__global__ void __launch_bounds__(kTileThreads) quantize_blocks(__grid_constant__ Job const job) {
+  static_assert(Patch::kTileRows == kScaleBlock);
+  Patch patch(job, blockIdx.x);
+  join_chain();
+  patch.load(job);
+  float const scale = scale_for(job, largest_along_x(patch.largest())), inverse = 1.0f / scale;
+#pragma unroll
+  for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
+  if (threadIdx.x == 0) {
+    job.scale[patch.row / kScaleBlock * Patch::tiles_across(job) + patch.column / kScaleBlock] =
+        scale;
+  }
+}
+
+// The remaining three serve scales that no block can see whole. A memset in place of the first
+// would break the chain of dependent launches.
+__global__ void clear_magnitudes(__grid_constant__ Job const job) {
+  int const index = blockIdx.x * blockDim.x + threadIdx.x;
+  join_chain();
+  if (index < (job.granularity == Granularity::kRow ? job.rows : 1)) job.magnitudes[index] = 0;
+}
+
+template <class Patch>
+__global__ void __launch_bounds__(kTileThreads) find_magnitudes(__grid_constant__ Job const job) {
+  Patch patch(job, blockIdx.x);
+  join_chain();
+  patch.load(job);
+  if (job.granularity == Granularity::kRow) {
+#pragma unroll
+    for (int i = 0; i < Patch::kRows; ++i) {
+      Magnitude const largest = patch.largest_in_row(i);
+      if (patch.speaks_for_row(job, i)) atomicMax(job.magnitudes + patch.row + i, largest);
+    }
+  } else {
+    Magnitude const largest = largest_along_x(patch.largest());
+    if (threadIdx.x == 0) atomicMax(job.magnitudes, largest);
+  }
+}
+
+// It runs backwards, to start with what the first pass left in L2.
+template <class Patch>
+__global__ void __launch_bounds__(kTileThreads) apply_scales(__grid_constant__ Job const job) {
+  Patch patch(job, gridDim.x - 1 - blockIdx.x);
+  join_chain();
+  patch.load(job);
+  auto const* const words =
+      job.given_scale ? reinterpret_cast<unsigned const*>(job.given_scale) : job.magnitudes;
+  auto scale_of = [&](int index) {
+    unsigned const word = words[index];
+    return job.given_scale ? __uint_as_float(word) : scale_for(job, word);
+  };
+  if (job.granularity == Granularity::kRow) {
+    float scales[Patch::kRows];
+#pragma unroll
+    for (int i = 0; i < Patch::kRows; ++i) scales[i] = scale_of(min(patch.row + i, job.rows - 1));
+#pragma unroll
+    for (int i = 0; i < Patch::kRows; ++i) {
+      patch.store_row(job, i, 1.0f / scales[i]);
+      if (patch.column == 0 && patch.speaks_for_row(job, i)) job.scale[patch.row + i] = scales[i];
+    }
+  } else {
+    float const scale = scale_of(0), inverse = 1.0f / scale;
+#pragma unroll
+    for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *job.scale = scale;
+  }
+}
+
+}  // namespace fp8gemm::quantize

@@ -1,0 +1,112 @@
+// Eight neighbouring values: how they are loaded, measured, scaled and stored.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "quantize/abi.h"
+
+namespace fp8gemm::quantize {
+
+constexpr int kWidth = 8;
+constexpr int kWarpThreads = 32;
+
+// The bits of an absolute value. They order as the values do, and NaN is the largest, so it spreads
+// to the scale.
+using Magnitude = unsigned;
+
+template <class Element>
+struct alignas(16) Vector {
+  // Kept packed: that halves the registers of 16-bit types, and so doubles the loads in flight.
+  uint4 words[kWidth * sizeof(Element) / sizeof(uint4)];
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (std::is_same_v<Element, __nv_bfloat16>) {  // One instruction instead of two.
+      unsigned const pair = reinterpret_cast<unsigned const*>(words)[i / 2];
+      return __uint_as_float(i % 2 ? pair & 0xFFFF0000 : pair << 16);
+    } else {
+      return static_cast<float>(reinterpret_cast<Element const*>(words)[i]);
+    }
+  }
+};
+
+// Fills vectors that start `step` elements apart. Vector i has count_of(i) values, and then zeros.
+template <class Element, int kCount, class CountOf>
+__device__ __forceinline__ void load(Vector<Element> (&vectors)[kCount], Element const* first,
+                                     int64_t stride, int64_t step, CountOf count_of) {
+  bool whole =
+      stride == 1 && (reinterpret_cast<uintptr_t>(first) | step * sizeof(Element)) % 16 == 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    vectors[i] = {};
+    whole &= count_of(i) <= 0 || count_of(i) >= kWidth;
+  }
+  // One test for all, so that all the loads are in flight together.
+  if (whole) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (count_of(i) > 0) vectors[i] = *reinterpret_cast<Vector<Element> const*>(first + i * step);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) {
+      if (j < count_of(i)) {
+        reinterpret_cast<Element*>(vectors[i].words)[j] = first[i * step + j * stride];
+      }
+    }
+  }
+}
+
+// `value_at(i)` gives the i-th of eight values.
+template <class ValueAt>
+__device__ __forceinline__ Magnitude largest_of(ValueAt value_at) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value_at(i))));
+  }
+  return __float_as_uint(largest);
+}
+
+__device__ __forceinline__ float scale_for(Job const& job, Magnitude largest) {
+  float const amax = __uint_as_float(largest);
+  float const counted =
+      isnan(amax) ? amax : fminf(fmaxf(amax, job.smallest_amax), job.largest_amax);
+  return counted * (job.to_e5m2 ? 1.0f / 57344 : 1.0f / 448);
+}
+
+// Rounds to nearest even, and saturates. The pitch leaves room for all eight.
+template <class ValueAt>
+__device__ __forceinline__ void store(Job const& job, int row, int column, float inverse,
+                                      ValueAt value_at) {
+  if (row >= job.rows || column >= job.columns) return;
+  auto convert = [&](__nv_fp8_interpretation_t format) {
+    auto pair = [&](int i) -> unsigned {
+      float2 const scaled{value_at(i) * inverse, value_at(i + 1) * inverse};
+      return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, format);
+    };
+    return uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  };
+  *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) =
+      job.to_e5m2 ? convert(__NV_E5M2) : convert(__NV_E4M3);
+}
+
+// The largest magnitude among the threads that share threadIdx.y. Those are whole warps, and if
+// they are several, the whole block. A kernel may call this once.
+__device__ __forceinline__ Magnitude largest_along_x(Magnitude own) {
+  __shared__ Magnitude by_warp[kWarpThreads];
+  own = __reduce_max_sync(~0u, own);
+  if (blockDim.x == kWarpThreads) return own;
+  unsigned const lane = threadIdx.x % kWarpThreads;
+  if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
+  __syncthreads();
+  return __reduce_max_sync(~0u, lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0);
+}
+
+}  // namespace fp8gemm::quantize
