@@ -1,0 +1,6 @@
+"""Dispatch: from a problem and a GPU's description to a configuration. It needs no GPU."""
+
+from .choice import Choice, choose, explain
+from .layers import load_table
+
+__all__ = ["Choice", "choose", "explain", "load_table"]

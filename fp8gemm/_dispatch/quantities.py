@@ -1,0 +1,119 @@
+"""What configurations have to do for a problem: waves, K blocks and bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._config import Config
+from .._problem import BLOCK, OUTPUT_BYTES, Problem
+
+Array = Any  # A NumPy array, or a torch tensor while a model is being fitted.
+
+_COLUMNS = (
+    "tile_m",
+    "tile_n",
+    "cluster_m",
+    "cluster_n",
+    "split_k",
+    "transposed",
+    "pingpong",
+    "share_sm",
+    "stream_k",
+)
+_SHARED_BYTES = 190 * 1024  # For stages.
+_MAX_STAGES = 16
+# A cluster lies within one GPC, and GPCs differ in size, so clusters of three or more strand SMs.
+# On a 132-SM GPU, one can count on the equivalent of seven and a half GPCs of this size.
+_GPC_SMS = 16
+_GPCS_PER_SM = 7.5 / 132
+
+
+def columns_of(configs: Sequence[Config]) -> Array:
+    rows = [
+        (
+            *c.tile[:2],
+            *c.cluster,
+            c.split_k,
+            c.transposed,
+            c.schedule == "pingpong",
+            c.share_sm,
+            c.stream_k,
+        )
+        for c in configs
+    ]
+    return np.array(rows, dtype=np.float64).T
+
+
+def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Array]:
+    """An array per quantity, with an element for each configuration in `columns`."""
+    tile_m, tile_n, cluster_m, cluster_n, split, transposed, pingpong, share_sm, stream_k = columns
+    variant = problem.variant
+    m = np.where(transposed, problem.n, problem.m)
+    n = np.where(transposed, problem.m, problem.n)
+    clusters_m, clusters_n = np.ceil(m / (tile_m * cluster_m)), np.ceil(n / (tile_n * cluster_n))
+    if variant.grouping in ("m", "n", "masked"):  # Groups vary, and half a tile each is wasted.
+        ragged_m = transposed == (variant.grouping == "n")
+        clusters_m = np.where(ragged_m, _uneven(m / (tile_m * cluster_m)), clusters_m)
+        clusters_n = np.where(ragged_m, clusters_n, _uneven(n / (tile_n * cluster_n)))
+    clusters = clusters_m * clusters_n * problem.groups
+
+    k_blocks = np.ceil(problem.k / BLOCK)
+    split = np.minimum(split, k_blocks)
+    size = cluster_m * cluster_n * split
+    in_gpcs = _GPC_SMS // size * _GPCS_PER_SM * sm_count
+    slots = np.floor(np.where(size > 2, in_gpcs + 1e-6, sm_count / size)).clip(1)
+    waves = np.where(stream_k, np.maximum(clusters / slots, 0.25), np.ceil(clusters / slots))
+    blocks_per_tile = np.ceil(k_blocks / split)
+    all_blocks = clusters * cluster_m * cluster_n * k_blocks
+
+    rows_m, rows_n = np.minimum(tile_m, m), np.minimum(tile_n, n)
+    loaded_bytes = (rows_m + rows_n) * BLOCK
+    shared_bytes = tile_m / 64 * (64 + tile_n) * BLOCK + loaded_bytes
+    room = np.where(share_sm, _SHARED_BYTES / 2, _SHARED_BYTES)
+    busy_sms = np.minimum(clusters / waves * size, sm_count)
+    stage_bytes = (tile_m + tile_n) * BLOCK
+    weight_readers = np.where(transposed, clusters_n, clusters_m)
+    column_block = np.where(transposed, *variant.block_rows)
+    return {
+        "m": np.full_like(waves, problem.m),
+        "n": np.full_like(waves, problem.n),
+        "k": np.full_like(waves, problem.k),
+        "promotes": np.full_like(waves, not variant.fast_accum),
+        "has_block_scales": np.full_like(waves, variant.block_scaled),
+        **dict(zip(_COLUMNS, columns, strict=True)),
+        "waves": waves,
+        "blocks": waves * blocks_per_tile,
+        "exposed_tiles": np.where(pingpong, 0, np.maximum(waves - 1, 0)),
+        "hidden_tiles": np.where(pingpong, np.maximum(waves - 1, 0) / 2, 0),
+        "area": tile_m * tile_n,
+        "loaded_bytes": loaded_bytes,
+        "shared_bytes": shared_bytes,
+        "stages": np.floor(room / stage_bytes).clip(2, _MAX_STAGES),
+        "column_scales": np.where(column_block == 1, tile_m / 64 * tile_n, 0),
+        "tile_bytes": rows_m * rows_n * OUTPUT_BYTES[variant.out_dtype],
+        "is_split": (split > 1) + stream_k,
+        "split_bytes": 4 * tile_m * tile_n * ((split - 1) / split + stream_k),
+        "is_clustered": 1.0 * (size > 1),
+        "senders": split - 1,
+        # The next kernel starts early on idle SMs, and beside blocks that leave it room.
+        "crowding": (1 - share_sm)
+        * (waves * blocks_per_tile * stage_bytes > _SHARED_BYTES / 2)
+        * (2 - sm_count / busy_sms).clip(0),
+        "busy_sms": busy_sms,
+        "readers": np.minimum(np.maximum(clusters_m, clusters_n), slots),
+        "reread_bytes": (weight_readers > 1) * float(problem.groups * problem.n * problem.k),
+        "l2_bytes": all_blocks * (rows_m / cluster_n + rows_n / cluster_m) * BLOCK,
+        "memory_bytes": np.full_like(waves, problem.bytes_moved),
+        # The power limit grows with the GPU, so energy counts per SM of a 132-SM one.
+        "energy_blocks": all_blocks * 132 / sm_count,
+    }
+
+
+def _uneven(tiles: Array) -> Array:
+    return np.maximum(tiles + 0.5, 1 + tiles / 2)
+
+
+NAMES = tuple(quantities(columns_of([Config((64, 64, BLOCK))]), Problem(1, 1, 1), 1))

@@ -1,0 +1,63 @@
+"""Finds rules that earlier rules leave nothing to match."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from .._config import Config
+from .._families import Architecture
+from .._problem import Variant
+from .table import ANY_SIZE, SIZES, Table, all_variants
+
+_Box = tuple[tuple[int, int], ...]
+_MAX_PIECES = 256  # Past this a rule is taken to be reachable, which bounds the time.
+
+
+def first_unreachable(table: Table) -> str | None:
+    """Says which rule is the first that can never match, and why."""
+    if len(table.rules) < 2:
+        return None
+    boxes = [tuple(rule.condition.sizes.get(s, ANY_SIZE) for s in SIZES) for rule in table.rules]
+    served = [_served(table.arch, rule.config, rule.condition.variants()) for rule in table.rules]
+    lows, highs = np.ascontiguousarray(np.array(boxes).T)
+    for index, box in enumerate(boxes):
+        touching = np.ones(index, dtype=bool)
+        for axis, (low, high) in enumerate(box):
+            touching &= (lows[axis, :index] <= high) & (highs[axis, :index] >= low)
+        # What is left of the rule: pieces of its box, each with a bit per variant still unserved.
+        left, culprits = [(box, served[index])], []
+        for earlier in np.flatnonzero(touching)[:_MAX_PIECES].tolist():
+            if served[earlier] & served[index] and 0 < len(left) < _MAX_PIECES:
+                culprits.append(str(earlier + 1))
+                left = [
+                    p for piece in left for p in _without(*piece, boxes[earlier], served[earlier])
+                ]
+        if not left:
+            return (
+                f"rule {index + 1}: it can never match, because rule {' and '.join(culprits)} "
+                "comes first; move it up"
+            )
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _served(arch: Architecture, config: Config, admitted: tuple[Variant, ...]) -> int:
+    legal = {variant for variant in admitted if arch.why_illegal(config, variant) is None}
+    return sum(1 << bit for bit, variant in enumerate(all_variants()) if variant in legal)
+
+
+def _without(box: _Box, variants: int, other: _Box, other_variants: int) -> list[tuple[_Box, int]]:
+    if any(low > end or high < start for (low, high), (start, end) in zip(box, other, strict=True)):
+        return [(box, variants)]
+    pieces = []
+    for axis, (start, end) in enumerate(other):
+        low, high = box[axis]
+        for outside in ((low, start - 1), (end + 1, high)):
+            if outside[0] <= outside[1]:
+                pieces.append(((*box[:axis], outside, *box[axis + 1 :]), variants))
+        box = (*box[:axis], (max(low, start), min(high, end)), *box[axis + 1 :])
+    if variants & ~other_variants:
+        pieces.append((box, variants & ~other_variants))
+    return pieces

@@ -1,0 +1,89 @@
+"""A dispatch table in memory: ordered rules, then cost models for what no rule names."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .._config import Config
+from .._families import Architecture
+from .._problem import MAX_DIMENSION, VOCABULARY, Problem, Variant
+from .._target import Target
+from .cost_model import CostModel
+
+SIZES = ("m", "n", "k", "groups")
+ANY_SIZE = (1, MAX_DIMENSION)
+
+
+@functools.cache
+def all_variants() -> tuple[Variant, ...]:
+    everything = (Variant(*words) for words in itertools.product(*VOCABULARY.values()))
+    return tuple(
+        variant
+        for variant in everything
+        if variant.block_scaled == (variant.recipe == "blockwise")
+        and not (variant.block_scaled and variant.fast_accum)
+    )
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Which problems an entry is for. What it does not mention, it does not restrict."""
+
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def admits(self, variant: Variant) -> bool:
+        return all(getattr(variant, name) in words for name, words in self.words.items())
+
+    def matches(self, problem: Problem) -> bool:
+        for name, (low, high) in self.sizes.items():
+            if not low <= getattr(problem, name) <= high:
+                return False
+        return self.admits(problem.variant)
+
+    def variants(self) -> tuple[Variant, ...]:
+        return _variants_admitted(tuple(self.words.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _variants_admitted(words: tuple[tuple[str, tuple[str, ...]], ...]) -> tuple[Variant, ...]:
+    return tuple(filter(Condition(words=dict(words)).admits, all_variants()))
+
+
+@dataclass(frozen=True)
+class Rule:
+    condition: Condition
+    config: Config
+    torch_is_faster: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    arch: Architecture
+    card: str | None = None  # Words of the GPU's name, in any letter case.
+    sm_count: int | None = None
+    measured_on: str | None = None  # None for a prior.
+    rules: tuple[Rule, ...] = ()
+    models: tuple[tuple[Condition, CostModel], ...] = ()
+
+    def applies_to(self, target: Target) -> bool:
+        # Whole words only: an H20 is no H200.
+        words = {*target.card.lower().replace("-", " ").split()}
+        return (
+            self.arch.name == target.arch.name
+            and self.sm_count in (None, target.sm_count)
+            and {*(self.card or "").lower().replace("-", " ").split()} <= words
+        )
+
+    def configs_for(self, variant: Variant) -> list[Config]:
+        """Every configuration that this table can choose for a variant."""
+        named = [rule.config for rule in self.rules if rule.condition.admits(variant)]
+        for condition, model in self.models:
+            if condition.admits(variant):
+                named += model.candidates
+        legal = (c for c in dict.fromkeys(named) if self.arch.why_illegal(c, variant) is None)
+        return list(legal)

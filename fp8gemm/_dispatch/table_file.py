@@ -1,0 +1,256 @@
+"""Reads, checks and writes table files. docs/dispatch.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from .._config import Config, parse_flag, parse_integer, parse_word, reject_unknown_keys
+from .._families import Architecture, architecture_named
+from .._files import StrPath, read_text
+from .._problem import MAX_DIMENSION, VOCABULARY
+from .._target import MAX_SM_COUNT
+from .cost_model import COEFFICIENTS, CostModel
+from .quantities import NAMES
+from .reachability import first_unreachable
+from .table import SIZES, Condition, Rule, Table
+
+FORMAT_VERSION = 1
+MAX_ENTRIES = 20_000
+_LARGEST = 1e6
+_CONDITION_KEYS = (*VOCABULARY, *SIZES)
+_SECTION = re.compile(r"^[ \t]*\[\[?[A-Za-z. ]+\]", re.MULTILINE)
+
+
+class TableError(ValueError):
+    """A table cannot be used. The message gives file, entry and reason."""
+
+
+def read_table(path: StrPath) -> Table:
+    try:
+        text = read_text(path)
+    except ValueError as error:
+        raise TableError(str(error)) from None
+    try:
+        return _parse_table(str(path), _lower_keys(tomllib.loads(_SECTION.sub(_lowered, text))))
+    except ValueError as error:
+        raise TableError(f"{path}: {error}") from None
+    except RecursionError:
+        raise TableError(f"{path}: the file is nested too deeply") from None
+
+
+def format_table(table: Table) -> str:
+    header = {
+        "format": FORMAT_VERSION,
+        "arch": table.arch.name,
+        "card": table.card,
+        "sm_count": table.sm_count,
+        "measured_on": table.measured_on,
+    }
+    sections = [_assignments(header)]
+    for rule in table.rules:
+        entries = {
+            **_condition_entries(rule.condition),
+            "config": rule.config.changed_fields(),
+            "torch_is_faster": rule.torch_is_faster or None,
+        }
+        sections.append(f"[[rule]]\n{_assignments(entries)}")
+    for condition, model in table.models:
+        rows = "".join(f"  {_toml(c.changed_fields())},\n" for c in model.candidates)
+        sections.append(
+            f"[[model]]\n{_assignments(_condition_entries(condition))}candidates = [\n{rows}]\n"
+        )
+        for name, numbers in (
+            ("coefficients", model.coefficients),
+            ("correction", model.correction),
+        ):
+            if numbers:
+                sections.append(f"[model.{name}]\n{_assignments(numbers)}")
+    return "\n".join(sections)
+
+
+@contextmanager
+def _inside(entry: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{entry}: {error}") from None
+
+
+def _lowered(section: re.Match[str]) -> str:
+    """Parsed apart, [[rule]] and [[Rule]] would lose their order."""
+    return section[0].lower()
+
+
+def _lower_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_lower_keys(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    lowered: dict[str, Any] = {}
+    for key, item in value.items():
+        if key.strip().lower() in lowered:
+            raise ValueError(f"{key!r} is written in two ways; use one letter case for it")
+        lowered[key.strip().lower()] = _lower_keys(item)
+    return lowered
+
+
+def _parse_table(name: str, data: dict[str, Any]) -> Table:
+    if "format" not in data:
+        raise ValueError(f"the table must start with format = {FORMAT_VERSION}")
+    if (version := parse_integer("format", data["format"], 1, 2**31)) > FORMAT_VERSION:
+        raise ValueError(
+            f"format {version} is newer than this fp8gemm reads ({FORMAT_VERSION}); upgrade fp8gemm"
+        )
+    keys = ("format", "arch", "card", "sm_count", "measured_on", "rule", "model")
+    reject_unknown_keys(data, keys, "the table")
+    arch = architecture_named(data.get("arch"))
+    sm_count = data.get("sm_count")
+    table = Table(
+        name,
+        arch,
+        card=_optional_text(data, "card"),
+        sm_count=None if sm_count is None else parse_integer("sm_count", sm_count, 1, MAX_SM_COUNT),
+        measured_on=_optional_text(data, "measured_on"),
+        rules=_entries(data, "rule", lambda entry: _parse_rule(entry, arch)),
+        models=_entries(data, "model", lambda entry: _parse_model(entry, arch)),
+    )
+    if unreachable := first_unreachable(table):
+        raise ValueError(unreachable)
+    return table
+
+
+def _optional_text(data: dict[str, Any], key: str) -> str | None:
+    if not isinstance(text := data.get(key, ""), str):
+        raise ValueError(f"{key} is {text!r}; use text in quotes")
+    return text.strip() or None
+
+
+def _entries(
+    data: dict[str, Any], key: str, parse: Callable[[dict[str, Any]], Any]
+) -> tuple[Any, ...]:
+    entries = data.get(key, [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError(f"{key} must be a list of tables, as [[{key}]] makes")
+    if len(entries) > MAX_ENTRIES:
+        raise ValueError(f"there are more than {MAX_ENTRIES} entries under {key}")
+    parsed = []
+    for number, entry in enumerate(entries, start=1):
+        with _inside(f"{key} {number}"):
+            parsed.append(parse(entry))
+    return tuple(parsed)
+
+
+def _parse_rule(entry: dict[str, Any], arch: Architecture) -> Rule:
+    reject_unknown_keys(entry, (*_CONDITION_KEYS, "config", "torch_is_faster"), "it")
+    if "config" not in entry:
+        raise ValueError("it has no config")
+    condition = _parse_condition(entry)
+    config = _legal_config(entry["config"], condition, arch)
+    return Rule(
+        condition, config, parse_flag("torch_is_faster", entry.get("torch_is_faster", False))
+    )
+
+
+def _parse_model(entry: dict[str, Any], arch: Architecture) -> tuple[Condition, CostModel]:
+    reject_unknown_keys(entry, (*_CONDITION_KEYS, "candidates", "coefficients", "correction"), "it")
+    condition = _parse_condition(entry)
+    candidates = _entries(
+        entry, "candidates", lambda fields: _legal_config(fields, condition, arch)
+    )
+    if not candidates:
+        raise ValueError("it has no candidates")
+    coefficients = _section(entry, "coefficients", COEFFICIENTS)
+    for name, value in coefficients.items():
+        if not _is_number(value) or value <= 0:
+            raise ValueError(f"{name} is {value!r}; use a positive number up to {_LARGEST:g}")
+    correction = _section(entry, "correction", (*NAMES, "bias", "output"))
+    if correction and not (
+        {"bias", "output"} <= correction.keys()
+        and all(isinstance(row, list) and all(map(_is_number, row)) for row in correction.values())
+        and len(set(map(len, correction.values()))) == 1
+    ):
+        raise ValueError(
+            "correction takes equally long lists of numbers, bias and output among them"
+        )
+    return condition, CostModel(
+        candidates, coefficients, {k: tuple(v) for k, v in correction.items()}
+    )
+
+
+def _section(entry: dict[str, Any], name: str, keys: Iterable[str]) -> dict[str, Any]:
+    if not isinstance(section := entry.get(name, {}), dict):
+        raise ValueError(f"{name} must be a table, as [model.{name}] makes")
+    reject_unknown_keys(section, keys, name)
+    return section
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= _LARGEST
+
+
+def _parse_condition(entry: dict[str, Any]) -> Condition:
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    condition = Condition(
+        {name: _parse_range(name, listed(entry[name])) for name in SIZES if name in entry},
+        {
+            name: tuple(parse_word(name, word, words) for word in listed(entry[name]))
+            for name, words in VOCABULARY.items()
+            if name in entry
+        },
+    )
+    if not condition.variants():
+        raise ValueError(
+            "it can never match: no call has that recipe, blocks, accumulation and types "
+            "(blocks go with the blockwise recipe, whose accumulation is always accurate)"
+        )
+    return condition
+
+
+def _parse_range(name: str, bounds: list[Any]) -> tuple[int, int]:
+    if len(bounds) not in (1, 2):
+        raise ValueError(f"{name} is {bounds}; use a size, or [smallest, largest]")
+    low = parse_integer(name, bounds[0], 1, MAX_DIMENSION)
+    high = parse_integer(
+        name, MAX_DIMENSION if bounds[-1] == math.inf else bounds[-1], 1, MAX_DIMENSION
+    )
+    if low > high:
+        raise ValueError(f"it can never match: {name} runs from {low} down to {high}")
+    return low, high
+
+
+def _legal_config(fields: object, condition: Condition, arch: Architecture) -> Config:
+    """An entry is passed over for the variants that cannot run it, but some variant has to."""
+    config = Config.parse(fields)
+    if all(arch.why_illegal(config, variant) for variant in condition.variants()):
+        raise ValueError(
+            f"{config} is illegal: {arch.why_illegal(config, condition.variants()[0])}"
+        )
+    return config
+
+
+def _condition_entries(condition: Condition) -> dict[str, Any]:
+    entries: dict[str, Any] = {k: v[0] if len(v) == 1 else v for k, v in condition.words.items()}
+    for name, (low, high) in condition.sizes.items():
+        entries[name] = low if low == high else (low, math.inf if high == MAX_DIMENSION else high)
+    return entries
+
+
+def _assignments(entries: Mapping[str, Any]) -> str:
+    return "".join(f"{k} = {_toml(v)}\n" for k, v in entries.items() if v is not None)
+
+
+def _toml(value: Any) -> str:
+    """TOML writers spread arrays over lines; one entry per line keeps a table easy to edit."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{k} = {_toml(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, tuple):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,28 @@
+"""Quantisation in plain PyTorch. CPU tensors take this path, and the kernels give its bits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._arguments import check_scale
+from .._reference import dequantized, saturating_cast
+from .request import Request
+
+
+@torch.no_grad()
+def quantize(x: Tensor, given: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
+    data, scale = request.outputs(x)
+    if given is not None:
+        scale.copy_(given.reshape(scale.shape))
+    else:
+        amax = _largest_magnitudes(x, request) if x.numel() else scale.zero_()
+        scale.copy_(request.scale_for(amax))
+    scaled = dequantized(x[None], check_scale("scale", scale.reciprocal(), *x.shape))[0]
+    return data.copy_(saturating_cast(scaled, request.dtype)), scale
+
+
+def _largest_magnitudes(x: Tensor, request: Request) -> Tensor:
+    (rows, k), (height, width) = x.shape, request.block(*x.shape)
+    padded = torch.nn.functional.pad(x.float().abs(), (0, -k % width, 0, -rows % height))
+    return padded.reshape(-1, height, padded.shape[1] // width, width).amax(dim=(1, 3))

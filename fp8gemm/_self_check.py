@@ -1,0 +1,104 @@
+"""Checks product kernels against the reference, on data whose sums are exact."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from . import _first_use, _reference, _store
+from ._arguments import DTYPES, Product, Tensors, check_bmm
+from ._config import Config
+from ._dispatch.layers import configs_in_tables
+from ._dispatch.tile_order import with_tile_order
+from ._grouped_arguments import check_grouped, check_masked
+from ._launch import Launch
+from ._problem import BLOCK, Variant, ceil_div
+from ._target import Target
+
+# Ragged on every axis, with several tiles and several stages.
+_BATCHES, _M, _N, _K = 2, 333, 560, 1168
+_ALPHA, _BETA = 0.5, 2.0
+
+
+def subject(target: Target, variant: Variant, config: Config) -> _first_use.Subject:
+    kernel = _store.Kernel.serving(target.arch, variant, config)
+    return _first_use.Subject(kernel, target, "stream-K" if config.stream_k else "")
+
+
+def check(target: Target, variant: Variant, config: Config, device: torch.device) -> None:
+    """Raises unless the kernel's result is exactly right. It synchronises."""
+    tensors, expected = _exact_case(variant)
+    on_device = Tensors._make(None if t is None else t.to(device) for t in tensors)
+    product = _product(on_device, variant.grouping)
+    problem = product.problem(variant.fast_accum)
+    ordered = with_tile_order(config, problem, target.sm_count)
+    launch = Launch(product, on_device.out, problem, target, ordered)
+    result = launch(*on_device, _ALPHA, _BETA).cpu().float()
+    wrong = int((result != expected).sum())
+    _first_use.record(subject(target, variant, config), wrong, result.numel())
+
+
+def check_tables(target: Target, variants: Iterable[Variant], device: torch.device) -> int:
+    """Builds and checks all that the tables can choose, and returns how many there were."""
+    from ._store.prebuild import build_all
+
+    entries = [(v, config) for v in variants for config in configs_in_tables(target, v)]
+    build_all(_store.Kernel.serving(target.arch, *entry) for entry in entries)
+    for variant, config in entries:
+        check(target, variant, config, device)
+    return len(entries)
+
+
+def _product(tensors: Tensors, grouping: str) -> Product:
+    check = {"none": check_bmm, "masked": check_masked(None)}.get(grouping, check_grouped)
+    return check(tensors, None)
+
+
+@functools.lru_cache(maxsize=1)
+def _exact_case(variant: Variant) -> tuple[Tensors, Tensor]:
+    """Small integers and scales in quarters, whose sums come out the same in any order."""
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(
+            low, high + 1, (_BATCHES, *shape), generator=generator, device="cpu"
+        ).float()
+
+    def scale(rows: int, block_rows: int) -> Tensor:
+        blocks = (ceil_div(rows, block_rows), ceil_div(_K, BLOCK)) if block_rows else (rows, 1)
+        return integers(1, 7, *blocks) / 4
+
+    tensors = Tensors(
+        integers(-2, 2, _M, _K).to(DTYPES[variant.a_dtype]),
+        integers(-2, 2, _N, _K).to(DTYPES[variant.b_dtype]).mT,
+        scale(_M, variant.block_rows[0]),
+        scale(_N, variant.block_rows[1]).mT,
+        bias=integers(-8, 8, _N).bfloat16(),
+        out=integers(-4, 4, _M, _N).to(DTYPES[variant.out_dtype]),
+    )
+    if variant.grouping != "none":
+        tensors = _grouped(tensors, variant)
+    out = tensors.out.clone() if tensors.out is not None else None
+    expected = _reference.evaluate(_product(tensors, variant.grouping), tensors, _ALPHA, _BETA)
+    return tensors._replace(out=out), expected.float()
+
+
+def _grouped(tensors: Tensors, variant: Variant) -> Tensors:
+    """Takes the batch axis from the tensors that groups divide."""
+    divided, end = {
+        "m": (("input", "scale_a", "out"), _M),
+        "n": (("mat2", "scale_b", "out"), _N),
+        "k": (("input", "mat2"), _K),
+        "masked": ((), _M),
+    }[variant.grouping]
+    changes = {name: getattr(tensors, name)[0] for name in divided}
+    # On a grouped axis, the kernels for blocks of rows serve only a scale that all rows share.
+    if "scale_a" in changes and variant.block_rows[0] == BLOCK:
+        changes["scale_a"] = changes["scale_a"][:1]
+    if "scale_b" in changes and variant.block_rows[1] == BLOCK:
+        changes["scale_b"] = changes["scale_b"][:, :1]
+    ends = torch.tensor([end // 3, end], dtype=torch.int32, device="cpu")
+    return tensors._replace(**changes, groups=ends)

@@ -1,0 +1,163 @@
+"""Fits cost models to measurements, so that a table also serves shapes that were never timed."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._config import Config
+from .._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
+from .._dispatch.quantities import NAMES, columns_of, quantities
+from .._dispatch.table import Condition
+from .._problem import GROUPINGS, Problem, Variant
+from .._store import Kernel
+from .._target import Target
+from .journal import Trial
+from .selection import NOISE, Timings, worthwhile
+
+_FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 400  # Problems.
+_HIDDEN_UNITS = 40
+_FORMULA_STEPS, _CORRECTION_STEPS, _BATCH = 600, 6000, 96
+_TIE = 0.02  # Predictions this close count as equal.
+
+
+def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
+    """One model for dense and batched problems and one for grouped ones, each for all types."""
+    models = []
+    for groupings in (GROUPINGS[:1], GROUPINGS[1:]):
+        timings = {
+            t.problem: _best_estimates(t) for t in trials if t.problem.variant.grouping in groupings
+        }
+        if len(timings) >= _FEWEST_FOR_FORMULA:
+            models.append((Condition(words={"grouping": groupings}), _fit(timings, target)))
+    return tuple(models)
+
+
+def _best_estimates(trial: Trial) -> dict[Config, float]:
+    """The finalists were timed again, more carefully but at another temperature."""
+    again = {config: time for config, time in trial.finalists.items() if config in trial.screened}
+    drift = statistics.median([trial.screened[c] / time for c, time in again.items()] or [1])
+    return {
+        c: (time + 2 * drift * again[c]) / 3 if c in again else time
+        for c, time in trial.screened.items()
+    }
+
+
+def _fit(timings: Timings, target: Target) -> CostModel:
+    generator = torch.Generator().manual_seed(0)
+    data = _Measurements(timings, target.sm_count)
+    prior = torch.tensor(list(COEFFICIENTS.values()), dtype=torch.float64)
+    shifts = torch.zeros(len(prior), requires_grad=True)
+
+    def formula(rows: Tensor) -> Tensor:
+        coefficients = dict(zip(COEFFICIENTS, prior * shifts.exp(), strict=True))
+        work = {name: values[rows] for name, values in data.work.items()}
+        return torch.as_tensor(predict(work, coefficients)).log().float()
+
+    data.descend(formula, [shifts], _FORMULA_STEPS, generator)
+    coefficients = dict(zip(COEFFICIENTS, _rounded(prior * shifts.exp()), strict=True))
+    correction = {}
+    if len(timings) >= _FEWEST_FOR_CORRECTION:
+        correction = _fit_correction(data, formula(torch.arange(len(timings))).detach(), generator)
+    return CostModel(_candidates(timings, target), coefficients, correction)
+
+
+def _fit_correction(
+    data: _Measurements, formula: Tensor, generator: torch.Generator
+) -> dict[str, tuple[float, ...]]:
+    inputs = torch.stack([data.work[name].log1p() for name in NAMES], dim=-1).float()
+    mean, spread = inputs.mean(dim=(0, 1)), inputs.std(dim=(0, 1))
+    scale = torch.where(spread > 1e-4, 1 / spread, 0)
+    inputs = (inputs - mean) * scale
+    weights, bias, output = (
+        (0.1 * torch.randn(shape, generator=generator)).requires_grad_()
+        for shape in ((len(NAMES), _HIDDEN_UNITS), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,))
+    )
+
+    def corrected(rows: Tensor) -> Tensor:
+        return (
+            formula[rows]
+            + MAX_CORRECTION * ((inputs[rows] @ weights + bias).tanh() @ output / 3).tanh()
+        )
+
+    data.descend(corrected, [weights, bias, output], _CORRECTION_STEPS, generator)
+    raw = weights * scale[:, None]  # For inputs as they come, without the normalisation.
+    named = {name: _rounded(row) for name, row in zip(NAMES, raw, strict=True) if row.any()}
+    return {**named, "bias": _rounded(bias - mean @ raw), "output": _rounded(output / 3)}
+
+
+def _candidates(timings: Timings, target: Target) -> tuple[Config, ...]:
+    """What came close to winning, among tiles that each gain clearly more than the noise."""
+
+    def tile(_: Problem, config: Config) -> Kernel:
+        return Kernel.serving(target.arch, Variant(), config)
+
+    tiles = worthwhile(timings, tile, (), 3 * NOISE)
+    close: Counter[Config] = Counter()
+    for problem, times in timings.items():
+        kept = {config: time for config, time in times.items() if tile(problem, config) in tiles}
+        close.update(
+            config for config, time in kept.items() if time < (1 + NOISE) * min(kept.values())
+        )
+    often = (config for config, count in close.items() if count > len(timings) // 500)
+    return tuple(
+        sorted(often, key=lambda c: (c.family, not c.transposed, c.schedule, c.tile, str(c)))
+    )
+
+
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    return tuple(float(f"{value:.4g}") for value in values.tolist())
+
+
+class _Measurements:
+    """Quantities and logarithms of times, as (problem, configuration) tensors with padding."""
+
+    def __init__(self, timings: Timings, sm_count: int) -> None:
+        width = max(map(len, timings.values()))
+        rows = [
+            quantities(columns_of(([*times] * width)[:width]), problem, sm_count)
+            for problem, times in timings.items()
+        ]
+        self.work = {name: torch.tensor(np.stack([row[name] for row in rows])) for name in NAMES}
+        self._times = torch.tensor(
+            [([*times.values()] * width)[:width] for times in timings.values()]
+        ).log()
+        self._real = (
+            torch.arange(width) < torch.tensor([len(times) for times in timings.values()])[:, None]
+        )
+        self._regret = (self._times - self._times.amin(dim=1, keepdim=True)).clamp(max=1)
+        # What matters is telling the good configurations apart.
+        self._weight = (-4 * self._regret).masked_fill(~self._real, -torch.inf).softmax(dim=1)
+
+    @torch.enable_grad()
+    def descend(
+        self,
+        model: Callable[[Tensor], Tensor],
+        parameters: list[Tensor],
+        steps: int,
+        generator: torch.Generator,
+    ) -> None:
+        optimiser = torch.optim.AdamW(parameters, lr=0.02, weight_decay=0.02)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+        for _ in range(steps):
+            rows = torch.randint(len(self._times), (_BATCH,), generator=generator)
+            optimiser.zero_grad()
+            self._loss(model(rows), rows).backward()
+            optimiser.step()
+            schedule.step()
+
+    def _loss(self, predicted: Tensor, rows: Tensor) -> Tensor:
+        """The error within a problem, a little of the error common to it, and the time lost."""
+        error, weight = predicted - self._times[rows], self._weight[rows]
+        common = (weight * error).sum(dim=1, keepdim=True)
+        choice = (-predicted / _TIE).masked_fill(~self._real[rows], -torch.inf).softmax(dim=1)
+        terms = (
+            weight * ((error - common).abs() + 0.1 * common.abs())
+            + 0.5 * choice * self._regret[rows]
+        )
+        return terms.sum(dim=1).mean()

@@ -1,0 +1,6 @@
+"""FP8 layers, and the two ways to put them into a model."""
+
+from ._checkpoint import load_checkpoint
+from ._linear import Linear, convert
+
+__all__ = ["Linear", "convert", "load_checkpoint"]
