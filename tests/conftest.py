@@ -1,0 +1,60 @@
+import pytest
+import torch
+from cases import ARCH
+from hypothesis import settings
+
+from fp8gemm import _settings
+from fp8gemm._dispatch import layers
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-kernels", action="store_true", help="inspect every table entry, not one per family"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        on_gpu = item.get_closest_marker("gpu")
+        if on_gpu and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif on_gpu and item.get_closest_marker("sm90") and ARCH.name != "sm90":
+            item.add_marker(pytest.mark.skip(reason="tests what only the sm90 kernels do"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    yield
+    if layers._loaded:
+        layers._loaded.clear()
+        _settings.count("table_version", 1)
+
+
+@pytest.fixture
+def table_file(tmp_path):
+    def write(body, name="table.toml", header='format = 1\narch = "sm90"\n'):
+        path = tmp_path / name
+        path.write_text(header + body, encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def usable_sms():
+    def leave(count):
+        total = torch.cuda.get_device_properties(0).multi_processor_count
+        torch._C._set_sm_carveout_experimental(total - count)
+
+    yield leave
+    torch._C._set_sm_carveout_experimental(None)

@@ -1,0 +1,145 @@
+"""A seeded differential fuzzer: `python tests/fuzz.py CASES [FIRST_SEED]`.
+
+Each seed gives one call with exactly representable data, in random strides and offsets, whose
+result has to equal the FP64 oracle's and leave the NaN around it alone.
+"""
+
+import itertools
+import random
+import sys
+from dataclasses import replace
+
+import torch
+from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, RARE_TYPES, exact_case, integers
+
+import fp8gemm
+from fp8gemm._dispatch import choose
+from fp8gemm._dispatch.layers import configs_in_tables
+from fp8gemm._problem import BLOCK_ROWS, Problem
+from fp8gemm._target import named_target
+
+RARE_VARIANTS = (
+    *(replace(v, **types) for v in (ACCURATE, BLOCKWISE) for types in RARE_TYPES),
+    *(replace(BLOCKWISE, blocks=blocks) for blocks in list(BLOCK_ROWS)[1:]),
+)
+
+
+def size(rng, smallest=1):
+    """Often next to a multiple of 8, 16, 64 or 128, where edges are."""
+    near = rng.choice((8, 16, 64, 128)) * rng.randint(1, 6) + rng.choice((-1, 0, 0, 1))
+    return max(rng.choice((near, near, rng.randint(1, 20), rng.randint(1, 900))), smallest)
+
+
+def placed(rng, tensor):
+    """A copy inside a buffer of NaN, and that buffer. Half of the copies are aligned."""
+    order, unit = list(range(tensor.dim())), rng.choice((1, 16))
+    order.sort(key=lambda axis: (tensor.stride(axis), -axis), reverse=True)
+    if unit == 1 and rng.random() < 0.4:
+        rng.shuffle(order)
+    strides, span = [0] * tensor.dim(), rng.choice((1, 1, 1, 2)) if unit == 1 else 1
+    for axis in reversed(order):
+        strides[axis] = span
+        span = -(-span * tensor.shape[axis] // unit) * unit + unit * rng.randint(0, 2)
+    offset = 64 + unit * rng.randint(0, 3)
+    buffer = torch.full((offset + span + 64,), torch.nan, device=tensor.device).to(tensor.dtype)
+    return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor), buffer
+
+
+def scattered(rng, case):
+    names = [name for name in ("a", "b", "scale_a", "scale_b", "bias") if rng.random() < 0.5]
+    tensors = {name: getattr(case, name) for name in names}
+    return case.but(**{name: placed(rng, t)[0] for name, t in tensors.items() if t is not None})
+
+
+def pick_config(rng, variant):
+    """Rare variants get two kernels each, so that a run does not spend its time compiling."""
+    target = named_target()
+    if replace(variant, grouping="none") in MAIN_VARIANTS and variant.grouping != "masked":
+        config = rng.choice([None, *[rng.choice(configs_in_tables(target, variant))] * 3])
+    else:
+        config = choose(Problem(rng.choice((9, 1100)), 1296, 272, variant), target).config
+    changes = (
+        {"raster": rng.choice("mn"), "swizzle": rng.choice((1, 2, 3, 8))},
+        {"cluster": rng.choice(((1, 2), (2, 1), (2, 2), (4, 1)))},
+        {"split_k": rng.randint(1, 8)},
+        {"stages": rng.randint(2, 5)},
+    )
+    for change in changes if config and config.family == "native" else ():
+        if rng.random() < 0.25 and not ARCH.why_illegal(replace(config, **change), variant):
+            config = replace(config, **change)
+    return config
+
+
+def dense(rng, device):
+    variant = rng.choice(rng.choice((MAIN_VARIANTS, MAIN_VARIANTS, RARE_VARIANTS)))
+    # Smaller sizes would make the scales those of another recipe, which `config` may not suit.
+    m, n = (size(rng, {0: 1, 1: 2, 128: 129}[rows]) for rows in variant.block_rows)
+    k = size(rng, 129 if variant.block_scaled else 1)
+    batch = rng.choice(((), (), (rng.randint(1, 4),)))
+    bias = rng.choice((None, torch.bfloat16, torch.float16, torch.float32))
+    config = pick_config(rng, variant)
+    if not variant.block_scaled and rng.random() < 0.25:
+        variant = replace(variant, recipe="tensorwise")
+    case = exact_case(m, n, k, variant, device, bias, batch)
+    if batch and rng.random() < 0.3:
+        case = case.but(b=case.b[0], scale_b=case.scale_b[0])
+    alpha, beta = rng.choice((1.0, 0.5, -2.0)), rng.choice((0.0, 0.0, 0.25))
+    old = integers(*batch, m, n, limit=4, device=device)
+    out, buffer = placed(rng, (old if beta else old * torch.nan).to(case.out_dtype))
+    scattered(rng, case).run(out=out, alpha=alpha, beta=beta, config=config)
+    return out, case.rounded(case.exact(alpha) + beta * old), buffer
+
+
+def grouped(rng, device):
+    variant, groups = rng.choice(MAIN_VARIANTS), rng.randint(1, 9)
+    counts = [rng.choice((0, size(rng), rng.randint(1, 9))) for _ in range(groups)]
+    rows, masked = max(*counts, 2), rng.random() < 0.4
+    case = exact_case(rows, size(rng, 129), size(rng, 129), variant, device, batch=(groups,))
+    config = pick_config(rng, replace(variant, grouping="masked" if masked else "m"))
+    on_device = torch.tensor(counts, dtype=torch.int32, device=device)
+    expected = case.rounded(case.exact())
+    if masked:
+        out, buffer = placed(rng, torch.full_like(expected, torch.nan))
+        *operands, bias = scattered(rng, case).arguments
+        fp8gemm.masked_grouped_mm(
+            *operands, on_device, bias, None, case.fast, out=out, config=config
+        )
+        valid = torch.arange(rows, device=device) < on_device[:, None]
+        return out, expected.where(valid[..., None], torch.nan), buffer
+
+    def packed(tensor):  # With two rows more, which belong to no group.
+        parts = (matrix[:count] for matrix, count in zip(tensor, counts, strict=True))
+        return torch.cat([*parts, tensor[0, :2]])
+
+    ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=device)
+    *operands, bias = scattered(
+        rng, case.but(a=packed(case.a), scale_a=packed(case.scale_a))
+    ).arguments
+    out = fp8gemm.scaled_grouped_mm(*operands, ends, bias, None, None, case.fast, config=config)
+    return out[:-2], packed(expected)[:-2], out[:-2]
+
+
+def is_right(seed, device):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    call = grouped if rng.random() < 0.25 and ARCH.name == "sm90" else dense
+    result, expected, buffer = (tensor.float() for tensor in call(rng, device))
+    same = ((result == expected) | (result.isnan() & expected.isnan())).all()
+    return bool(same & ((~buffer.isnan()).sum() == (~expected.isnan()).sum()))
+
+
+def main(cases, first_seed=0):
+    device, wrong = "cuda" if torch.cuda.is_available() else "cpu", []
+    for done, seed in enumerate(range(first_seed, first_seed + cases), start=1):
+        try:
+            wrong += [] if is_right(seed, device) else [seed]
+        except Exception as error:
+            error.add_note(f"at seed {seed}")
+            raise
+        if done % 500 == 0 or done == cases:
+            print(f"{done} cases on {device}; wrong seeds: {wrong}", flush=True)
+    sys.exit(bool(wrong))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,63 @@
+"""Ragged calls for compute-sanitizer, one per code path. See docs/architecture.md."""
+
+import itertools
+from dataclasses import replace
+
+import torch
+from cases import ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case
+from test_grouped import Experts
+
+from fp8gemm import dequantize, quantize
+from fp8gemm._dispatch.layers import shipped_tables
+from fp8gemm._quantize.request import GRANULARITIES
+
+
+def representatives(variant):
+    configs = [
+        config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant)
+    ]
+    configs += [
+        c for c in ARCH.search_space(variant) if ARCH.name == "sm90" and c.family != "native"
+    ]
+    kinds = {
+        (c.family, c.schedule, c.transposed, c.cluster != (1, 1), c.split_k > 1, c.stream_k): c
+        for c in configs
+    }
+    return kinds.values()
+
+
+def on_gpu(case):
+    """Exactly sized copies, so that a read past the end leaves the allocation."""
+    names = ("a", "b", "scale_a", "scale_b", "bias")
+    return case.but(**{name: getattr(case, name).cuda() for name in names})
+
+
+def main():
+    launches = 0
+    total = torch.cuda.get_device_properties(0).multi_processor_count
+    torch._C._set_sm_carveout_experimental(total - 8)  # So that blocks take several tiles.
+    for variant in MAIN_VARIANTS:
+        for shape in ((3, 203, 400), (333, 648, 656)):
+            case = exact_case(*shape, variant)
+            ready, expected = on_gpu(case), case.exact()
+            for config in representatives(variant):
+                case.assert_gives(ready.run(config=config).cpu(), expected)
+                launches += 1
+    experts = Experts([5, 0, 300, 1, 130], BLOCKWISE, "cpu")
+    ready = Experts(experts.sizes, BLOCKWISE, "cpu")
+    ready.case, ready.offs = on_gpu(experts.case), experts.offs.cuda()
+    for config in shipped_tables(ARCH.name)[-1].configs_for(replace(BLOCKWISE, grouping="m"))[:4]:
+        experts.assert_gives(ready.run(config=config).cpu())
+        launches += 1
+    if ARCH.name == "sm90":
+        for granularity, shape in itertools.product(GRANULARITIES, ((3, 100), (133, 1288))):
+            x = torch.randn(shape).bfloat16()
+            for ours, reference in ((x.cuda(), x), (x.cuda().t(), x.t())):
+                found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))
+                assert torch.equal(found.cpu(), expected)
+                launches += 1
+    print(f"{launches} calls on {ARCH.name} were exact")
+
+
+if __name__ == "__main__":
+    main()

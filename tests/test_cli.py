@@ -1,0 +1,115 @@
+"""The command line."""
+
+import sys
+
+import pytest
+import torch
+from cases import FAST
+
+from fp8gemm import _cli
+from fp8gemm._bench import report
+from fp8gemm._bench.measure import Result
+from fp8gemm._cli import tables
+from fp8gemm._config import Config
+from fp8gemm._problem import Problem
+from fp8gemm._shape_list import build_command, read_shapes
+from fp8gemm._target import named_target
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words, fails=False):
+        monkeypatch.setattr(sys, "argv", ["fp8gemm", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        assert bool(stop.value.code) == fails, stop.value.code
+        return capsys.readouterr().out + (str(stop.value.code) if fails else "")
+
+    return run
+
+
+@pytest.fixture
+def built(monkeypatch):
+    names = []
+    monkeypatch.setattr(
+        tables, "build_all", lambda kernels, jobs: names.extend(k.name for k in kernels)
+    )
+    return names
+
+
+def test_demo(command):
+    output = command("demo")
+    assert output.count("quantised operands: 0.17%") == 2
+    assert ("speed: fp8gemm" if torch.cuda.is_available() else "There is no GPU") in output
+
+
+def test_doctor_says_what_to_do(command, monkeypatch):
+    assert "CUTLASS:  4.2.0" in command("doctor")
+    monkeypatch.setenv("FP8GEMM_NVCC", "/nowhere/nvcc")
+    assert "PROBLEM: nvcc was not found. Install" in command("doctor", fails=True)
+
+
+def test_explain(command):
+    output = command("explain", 16, 520, 4096, "--arch", "SM90", "--recipe", "blockwise")
+    assert "16x520x4096 (blockwise 1x128-128x128" in output and "sm90.toml (measured on" in output
+    assert "arch is 'sm80'" in command("explain", 1, 2, 3, "--arch", "sm80", fails=True)
+
+
+def test_table_check(command, table_file):
+    assert "ok. Rules: 0" in command("table", "check", table_file(""))
+    assert "rule 1: it has no config" in command(
+        "table", "check", table_file("[[rule]]"), fails=True
+    )
+
+
+def test_build_takes_exactly_what_a_log_names(command, built, tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "m,n,k,recipe,accumulation,a_dtype,out_dtype\n4,64,64,rowwise,fast,e5m2,fp32"
+    )
+    command("build", "--arch", "sm90", "--shapes", tmp_path / "log.csv")
+    product, quantizers = built
+    assert "fast_e5m2_e4m3_fp32" in product and quantizers == "sm90_quantize"
+
+
+def test_build_covers_the_tables(command, built):
+    command("build", "--arch", "sm90")
+    assert all(
+        any(f"{kind}_e4m3_e4m3_bf16" in name for name in built)
+        for kind in ("fast", "accurate", "128x128")
+    )
+
+
+def test_the_command_that_a_missing_kernel_suggests_builds_one_kernel(command, built):
+    command(*build_command(Problem(5, 64, 64, FAST, groups=2), named_target("sm90")).split()[1:])
+    assert built[1:] == ["sm90_quantize"]
+
+
+def test_reports_compare_with_the_fastest_peer(tmp_path):
+    def result(m, ours, **peers):
+        times = {"fp8gemm": ours, "fp8gemm_plain": 2 * ours, **peers}
+        return Result(
+            Problem(m, 64, 64), "decode", Config((64, 64, 128)), 1.0, times, {"deepgemm": "refused"}
+        )
+
+    results = [result(1, 2.0, torch=16.0, mslk=9.0), result(2, 4.0, torch=2.0)]
+    cells = {
+        column.header: next(column.cells) for column in report.band_table(results, "a card").columns
+    }
+    assert (cells["fp8gemm"], cells["worst"], cells["no dep. launch"]) == (
+        "1.500",
+        "0.500",
+        "0.750",
+    )
+    report.write_csv(results, tmp_path / "out.csv")
+    assert [shape.m for shape in read_shapes(tmp_path / "out.csv")] == [1, 2]
+    report.plot(results, "a card", tmp_path / "out.png")
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench(command, tmp_path):
+    output = command(
+        "bench", "--shape", "16x4096x4096", "--recipe", "rowwise", "--csv", tmp_path / "out.csv"
+    )
+    assert "rowwise fast" in output and "Host time per eager call: fp8gemm" in output
+    assert len(read_shapes(tmp_path / "out.csv")) == 2

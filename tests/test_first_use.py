@@ -1,0 +1,94 @@
+"""The check that a kernel gets on hardware where it has never been verified."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import ARCH, BLOCKWISE, exact_case
+
+from fp8gemm import _first_use, _plan, _self_check, _store
+from fp8gemm._dispatch import choose
+from fp8gemm._families import ARCHITECTURES, Evidence
+from fp8gemm._launch import Launch
+from fp8gemm._problem import Problem
+from fp8gemm._target import device_target
+
+
+def test_only_some_architectures_can_be_tested_on_hopper():
+    assert ARCHITECTURES["sm120"].on_hopper().nvcc_target == "90a"
+    with pytest.raises(RuntimeError, match="sm100 kernels cannot run on Hopper"):
+        ARCHITECTURES["sm100"].on_hopper()
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path):
+    """Treats this GPU as unverified, and lists the launches that checks make."""
+    target = replace(device_target(0), arch=replace(ARCH, evidence=Evidence.COMPILED))
+    launches = []
+
+    def launch(*arguments):
+        launches.append(Launch(*arguments))
+        return launches[-1]
+
+    monkeypatch.setattr(_plan, "device_target", lambda _: target)
+    monkeypatch.setattr(_plan, "_plans", {})
+    monkeypatch.setattr(_first_use, "_passed", set())
+    monkeypatch.setattr(_self_check, "Launch", launch)
+    monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path)
+    return launches
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_checked_once_and_remembered(checks):
+    for _ in range(2):
+        exact_case(16, 256, 256, device="cuda").check()
+        _plan._plans.clear()
+        _first_use._passed.clear()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_without_a_writable_cache_it_is_remembered_in_memory(checks, monkeypatch, tmp_path):
+    monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path / "absent")
+    for _ in range(2):
+        exact_case(16, 256, 256, device="cuda").check()
+        _plan._plans.clear()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_capture_puts_the_check_off(checks):
+    case = exact_case(16, 256, 256, device="cuda")
+    with (
+        pytest.warns(UserWarning, match="during graph capture"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        case.run()
+    assert not checks
+    case.check()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_a_mismatch_raises_every_time(checks, monkeypatch):
+    monkeypatch.setattr(_self_check, "Launch", lambda *a: lambda *b: Launch(*a)(*b).roll(1, -1))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="values wrong in a check"):
+            exact_case(16, 256, 256, device="cuda").run()
+
+
+@pytest.mark.gpu
+def test_the_self_test():
+    command = [sys.executable, "-m", "fp8gemm", "doctor", "--self-test"]
+    assert "gave exact results" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grouping", ["m", "n", "k", "masked"])
+def test_grouped_kernels_can_be_checked(grouping):
+    variant, target = replace(BLOCKWISE, grouping=grouping), device_target(0)
+    config = choose(Problem(9, 1296, 272, variant), target).config
+    _self_check.check(target, variant, config, torch.device("cuda", 0))
+    assert _self_check.subject(target, variant, config).name in _first_use._passed

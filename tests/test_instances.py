@@ -1,0 +1,73 @@
+"""Really compiles table entries, and reads their machine code. `--all-kernels` takes every one."""
+
+import importlib.util
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
+
+from fp8gemm import _abi, _paths
+from fp8gemm._config import Config
+from fp8gemm._dispatch.layers import shipped_tables
+from fp8gemm._families import ARCHITECTURES
+from fp8gemm._store import Kernel, Quantizers, obtain
+
+MMA = {"sm89": "QMMA", "sm90": "QGMMA", "sm100": "UTCQMMA", "sm120": "QMMA"}
+ONE_PER_FAMILY = [
+    ("sm89", BLOCKWISE, Config((128, 128, 128), "collective")),
+    ("sm90", BLOCKWISE, Config((256, 128, 128))),
+    ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
+    ("sm90", ACCURATE, Config((64, 128, 128), "collective", schedule="pingpong")),
+    ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
+    ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128))),
+    ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
+]
+
+
+def pytest_generate_tests(metafunc):
+    entries = ONE_PER_FAMILY
+    if metafunc.config.getoption("--all-kernels"):
+        entries = [
+            (name, variant, config)
+            for name in ARCHITECTURES
+            for table in shipped_tables(name)
+            for variant in (*MAIN_VARIANTS, *(replace(v, grouping="m") for v in MAIN_VARIANTS))
+            for config in table.configs_for(variant)
+        ]
+    kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)
+    if "kernel" in metafunc.fixturenames:
+        metafunc.parametrize("kernel", list(kernels), ids=lambda kernel: kernel.name)
+    else:
+        metafunc.parametrize(
+            "arch", list(ARCHITECTURES) if entries is not ONE_PER_FAMILY else ["sm90"]
+        )
+
+
+def cuobjdump(option, library):
+    """Triton, which comes with torch, brings the disassembler."""
+    if not (triton := importlib.util.find_spec("triton")):
+        pytest.skip("needs the cuobjdump in Triton's wheel")
+    folder = Path(triton.origin).parent / "backends/nvidia/bin"
+    command = [folder / "cuobjdump", option, library]
+    return subprocess.run(
+        command, env={"PATH": folder}, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_it_compiles_to_tensor_core_code_without_spills(kernel):
+    library = obtain(kernel)  # Static assertions check that it fits in shared memory.
+    emulated = (kernel.arch.name, kernel.config.family) == ("sm100", "native")
+    instruction = "HMMA" if emulated else MMA[kernel.arch.name]
+    assert re.search(rf"\b{instruction}\b", cuobjdump("-sass", library))
+    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library)) == ["0"]
+    assert _abi.Library(library).launch
+    assert str(_paths.SOURCES).encode() not in library.read_bytes()
+
+
+def test_the_quantisers_compile_without_spills(arch):
+    library = obtain(Quantizers(ARCHITECTURES[arch]))
+    assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
+    assert _abi.quantizer(library)

@@ -1,0 +1,184 @@
+"""linear, nn.Linear, convert and warm_up."""
+
+import copy
+
+import pytest
+import torch
+from cases import relative_error
+from safetensors.torch import load_file, save_file
+
+import fp8gemm
+from fp8gemm import _launch, _plan
+from fp8gemm._store import BuildError
+from fp8gemm._warm_up import variants_of
+
+each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+QUANTISATION_ERROR = 0.045  # Of a product of two e4m3 operands.
+
+
+def mlp(device="cpu", dtype=torch.bfloat16):
+    layers = torch.nn.Linear(256, 384), torch.nn.GELU(), torch.nn.Linear(384, 136, bias=False)
+    return torch.nn.Sequential(*layers).to(device, dtype)
+
+
+def rounded(x, granularity, **options):
+    return fp8gemm.dequantize(*fp8gemm.quantize(x, granularity, **options)).double()
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    [("tensorwise", "rowwise"), ("rowwise", "rowwise"), ("128x128", "1x128")],
+)
+@pytest.mark.parametrize("leading", [(), (5,), (2, 0), (2, 3, 4)], ids=str)
+def test_linear_is_the_product_of_the_rounded_operands(device, weights, activations, leading):
+    x, weight, bias = (
+        torch.randn(shape, device=device).bfloat16() for shape in ((*leading, 256), (136, 256), 136)
+    )
+    result = fp8gemm.linear(x, *fp8gemm.quantize(weight, weights), bias)
+    expected = rounded(x.view(-1, 256), activations) @ rounded(weight, weights).T + bias
+    assert (result.shape, result.dtype) == ((*leading, 136), x.dtype)
+    torch.testing.assert_close(result.view(-1, 136).double(), expected, rtol=0.005, atol=0.02)
+
+
+def test_a_static_scale_or_a_cap_saturates_activations(device):
+    weight = fp8gemm.quantize(torch.eye(16, device=device) * 448, "rowwise")
+    x = torch.full((1, 16), 1000.0, dtype=torch.bfloat16, device=device)
+    static = fp8gemm.linear(x, *weight, input_scale=torch.tensor(0.5, device=device))
+    assert static.unique().tolist() == [224 * 448]
+    assert fp8gemm.linear(x, *weight, amax_cap=448).unique().tolist() == [448 * 448]
+
+
+def test_bad_arguments_are_named():
+    x, (weight, scale) = torch.ones(2, 32), fp8gemm.quantize(torch.ones(8, 32), "rowwise")
+    with pytest.raises(ValueError, match=r"x is \(2, 31\) and weight \(8, 32\)"):
+        fp8gemm.linear(x[:, 1:], weight, scale)
+    with pytest.raises(ValueError, match=r"weight_scale has shape \(7, 1\)"):
+        fp8gemm.linear(x, weight, scale[1:])
+    with pytest.raises(TypeError, match=r"weight has dtype torch\.float32"):
+        fp8gemm.linear(x, weight.float(), scale)
+    with pytest.raises(ValueError, match="recipe is 'int8'"):
+        fp8gemm.nn.convert(mlp(), "int8")
+
+
+@each_recipe
+def test_a_converted_model_is_close_and_half_the_size(device, recipe):
+    def size(model):
+        return sum(tensor.nbytes for tensor in model.state_dict().values())
+
+    original = mlp(device)
+    model = copy.deepcopy(original)
+    assert fp8gemm.nn.convert(model, recipe) is model
+    x = torch.randn(3, 7, 256, device=device).bfloat16()
+    assert 0.01 < relative_error(model(x), original(x).double()) < 1.5 * QUANTISATION_ERROR
+    assert size(model) < 0.51 * size(original)
+
+
+def test_what_convert_leaves_alone():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(16, 16) for name in ("a", "b", "head")})
+    model["attention"] = torch.nn.MultiheadAttention(16, 2)
+    model["embedding"] = torch.nn.Embedding(16, 16)
+    model["embedding"].weight = model["head"].weight
+    for _ in range(2):
+        fp8gemm.nn.convert(model, "rowwise", filter=lambda layer, name: name != "b")
+    assert [n for n, m in model.named_modules() if isinstance(m, fp8gemm.nn.Linear)] == ["a"]
+
+
+@each_recipe
+def test_weights_survive_a_change_of_type(recipe):
+    model = fp8gemm.nn.convert(mlp(dtype=torch.float32), recipe)
+    weight, scale = model[0].weight.clone(), model[0].weight_scale.clone()
+    model.to(torch.bfloat16).half()
+    assert (model[0].weight.dtype, model[0].bias.dtype) == (weight.dtype, torch.float16)
+    assert torch.equal(model[0].weight.float(), weight.float())
+    assert torch.equal(model[0].weight_scale, scale)
+    assert model(torch.ones(256).half()).dtype == torch.float16
+    assert model.to("meta")[0].weight_scale.is_meta
+
+
+@each_recipe
+def test_a_state_dict_goes_through_safetensors(device, recipe, tmp_path):
+    saved, fresh = (fp8gemm.nn.convert(mlp(device), recipe) for _ in range(2))
+    saved[0].amax_cap, saved[2].input_scale = 1.5, torch.full((1, 1), 1e-3, device=device)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    fresh.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    x = torch.randn(5, 256, device=device).bfloat16()
+    assert torch.equal(fresh(x), saved(x))
+
+
+def test_wide_weights_are_never_loaded_without_their_scale():
+    model = fp8gemm.nn.convert(mlp(), "rowwise")
+    before = model[0].weight.float()
+    with pytest.raises(RuntimeError, match=r"0\.weight has dtype torch\.bfloat16"):
+        model.load_state_dict(mlp().state_dict(), strict=False)
+    assert torch.equal(model[0].weight.float(), before)
+
+
+def gradients(layer, x, upstream):
+    x = x.clone().requires_grad_()
+    (layer(x) * upstream).sum().backward()
+    return [x.grad, *(parameter.grad for parameter in layer.parameters())]
+
+
+@each_recipe
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_are_close_to_those_in_high_precision(device, recipe, compiled):
+    torch._dynamo.reset()
+    original = torch.nn.Linear(256, 136, device=device, dtype=torch.bfloat16)
+    x, upstream = (torch.randn(3, 67, size, device=device).bfloat16() for size in (256, 136))
+    layers = [
+        fp8gemm.nn.convert(copy.deepcopy(original), recipe, training=t) for t in (True, False)
+    ]
+    if compiled:
+        layers = [torch.compile(layer, fullgraph=True, backend="aot_eager") for layer in layers]
+    trained, frozen = (gradients(layer, x, upstream) for layer in layers)
+    for_x, for_weight, for_bias = gradients(original, x, upstream)
+    for found, expected in zip((*trained[:2], frozen[0]), (for_x, for_weight, for_x), strict=True):
+        assert 0.01 < relative_error(found, expected.double()) < QUANTISATION_ERROR
+    for found in (trained[2], frozen[1]):
+        torch.testing.assert_close(found, for_bias)
+
+
+def test_fp32_master_weights_under_autocast(device):
+    layer = fp8gemm.nn.Linear(256, 136, device=device, recipe="blockwise", training=True)
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(torch.randn(200, 256, device=device))
+    result.relu_().sum().backward()
+    assert (result.dtype, layer.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_the_training_loss_follows_that_in_high_precision(recipe):
+    def final_loss(model):
+        optimiser = torch.optim.Adam(model.parameters(), lr=2e-3)
+        for _ in range(40):
+            loss = (model(x) - target).square().mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return loss.item()
+
+    x, model = torch.randn(1024, 256), mlp(dtype=torch.float32)
+    target = (x @ torch.randn(256, 136) / 16).tanh()
+    ours = final_loss(fp8gemm.nn.convert(copy.deepcopy(model), recipe, training=True))
+    assert ours == pytest.approx(final_loss(model), rel=0.1) and ours < target.var() / 4
+
+
+def test_training_needs_three_kinds_of_product():
+    layer = fp8gemm.nn.Linear(256, 384, recipe="blockwise", training=True)
+    kinds = {(v.blocks, v.out_dtype) for v in variants_of(layer, torch.bfloat16)}
+    assert {("1x128-128x128", "bf16"), ("1x128-1x128", "fp32")} <= kinds
+
+
+@pytest.mark.gpu
+def test_after_warm_up_no_batch_size_needs_a_new_kernel(monkeypatch):
+    model = fp8gemm.nn.convert(mlp("cuda"), "blockwise")
+    _launch._load.cache_clear()
+    fp8gemm.warm_up(model)
+
+    def refuse(kernel):
+        raise BuildError(f"{kernel.name} was not warmed up")
+
+    monkeypatch.setattr(_launch._store, "obtain", refuse)
+    monkeypatch.setattr(_plan, "_plans", {})
+    for tokens in (1, 2, 40, 130, 700, 5000):
+        assert model(torch.ones(tokens, 256, device="cuda").bfloat16()).isfinite().all()

@@ -1,0 +1,87 @@
+"""DTensor, on two CPU ranks."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from cases import ACCURATE, BLOCKWISE, exact_case, relative_error
+
+import fp8gemm
+
+
+def products(mesh):
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def spread(tensor, axis):
+        """Without communication, since gloo cannot move FP8."""
+        if axis is None or tensor.shape[axis] == 1:
+            return DTensor.from_local(tensor, mesh, [Replicate()])
+        return DTensor.from_local(tensor.chunk(2, axis)[dist.get_rank()], mesh, [Shard(axis)])
+
+    # The sharded axis of each of a, b, their scales and the bias.
+    layouts = {
+        Shard(0): (0, None, 0, None, None),
+        Shard(1): (None, 1, None, 1, 0),
+        Partial(): (1, 0, 1, 0, None),
+    }
+    for variant in (ACCURATE, BLOCKWISE):
+        case = exact_case(6, 256, 512, variant).but(out_dtype=torch.float32)
+        for placement, axes in layouts.items():
+            arguments = list(map(spread, case.arguments, axes))
+            with CommDebugMode() as communication:
+                result = fp8gemm.scaled_mm(*arguments, out_dtype=torch.float32)
+            assert (result.placements, communication.get_total_counts()) == ((placement,), 0)
+            case.assert_gives(result.full_tensor())
+
+    x = torch.randn(256, 384)  # Two ranks would cut a block along K in two.
+    for granularity in ("tensorwise", "rowwise", "1x128", "128x128"):
+        for axis in (0, 1):
+            scale = fp8gemm.quantize(spread(x, axis), granularity)[1]
+            assert torch.equal(scale.full_tensor(), fp8gemm.quantize(x, granularity)[1])
+
+
+def layers(mesh):
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    x = torch.randn(2, 128, 256)
+    for recipe in ("rowwise", "blockwise"):
+        wide = torch.nn.Sequential(
+            torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256)
+        )
+        for training in (False, True):
+            whole = fp8gemm.nn.convert(copy.deepcopy(wide), recipe, training=training)
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            sharded = parallelize_module(copy.deepcopy(wide), mesh, plan)
+            fp8gemm.nn.convert(sharded, recipe, training=training)
+            assert isinstance(sharded[2].weight, DTensor)
+            assert sharded[0].weight.placements == (Shard(0),)
+            assert sharded[2].weight.placements == (Shard(1),)
+            results = [model(x) for model in (sharded, whole)]
+            assert relative_error(*results) < 1e-3
+            if training:
+                for result in results:
+                    result.square().sum().backward()
+                found = sharded[0].weight.grad.full_tensor()
+                assert relative_error(found, whole[0].weight.grad) < 1e-2
+
+
+def rank_main(rank, meeting_place):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", init_method=meeting_place, rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    products(mesh)
+    layers(mesh)
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(rank_main, ((tmp_path / "meeting").as_uri(),), nprocs=2)

@@ -1,0 +1,25 @@
+"""The quick form of the long runs."""
+
+import stress
+
+import fp8gemm
+from fp8gemm import _plan
+
+
+def test_threads_share_plans_that_keep_being_dropped(device, monkeypatch):
+    monkeypatch.setattr(_plan, "_MAX_PLANS", 5)
+    calls, wrong = stress.mix_on_threads(1, device)
+    assert calls >= stress.THREADS and wrong == 0
+
+
+def test_wrong_results_are_counted(monkeypatch):
+    honest = fp8gemm.scaled_mm
+    monkeypatch.setattr(fp8gemm, "scaled_mm", lambda *arguments: -honest(*arguments))
+    calls, wrong = stress.mix_on_threads(0, "cpu")
+    assert calls == wrong == stress.THREADS
+
+
+def test_plans_do_not_pile_up(device, monkeypatch):
+    monkeypatch.setattr(_plan, "_MAX_PLANS", 20)
+    stress.growth_over_shapes(60, device)
+    assert 0 < len(_plan._plans) <= 20

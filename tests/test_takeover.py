@@ -1,0 +1,193 @@
+"""install(): what is served, what goes back to PyTorch, and that neither changes a program."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import ACCURATE, ARCH, BLOCKWISE, FAST, exact_case
+from test_functional import VARIANTS, arguments
+from test_grouped import Experts
+
+import fp8gemm
+from fp8gemm._arguments import Tensors
+from fp8gemm._problem import Variant
+from fp8gemm._takeover import contract
+
+TENSORWISE = Variant.of(recipe="tensorwise")
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Counting:
+    """Installs for a block, and then holds what became of the calls in it."""
+
+    def __init__(self, **options):
+        self.installed = fp8gemm.installed(**options)
+
+    def __enter__(self):
+        self.before = fp8gemm.stats()
+        self.installed.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self.installed.__exit__(*error)
+        served, handed_back = fp8gemm.stats()
+        self.served = served - self.before.served
+        self.handed_back = Counter(handed_back) - Counter(self.before.handed_back)
+
+
+def stock_blockwise(device):
+    case = exact_case(256, 384, 512, BLOCKWISE, device)
+    return case.but(scale_a=case.scale_a.t().contiguous().t())
+
+
+def malformed(device):
+    """Calls that fp8gemm could run, but that PyTorch refuses."""
+    scalar, rows = (exact_case(32, 48, 256, v, device) for v in (TENSORWISE, ACCURATE))
+    blocks = stock_blockwise(device)
+    return {
+        "two e5m2": scalar.but(a=scalar.a.float().to(E5M2), b=scalar.b.float().to(E5M2)),
+        "row-major b": scalar.but(b=scalar.b.contiguous()),
+        "column-major a": scalar.but(a=scalar.a.t().contiguous().t()),
+        "odd k": scalar.but(a=scalar.a[:, :200], b=scalar.b[:200]),
+        "odd n": scalar.but(b=scalar.b[:, :40], bias=None),
+        "bias with fp32": scalar.but(out_dtype=torch.float32),
+        "fp32 bias": scalar.but(bias=scalar.bias.float()),
+        "bias of the other half type": scalar.but(bias=scalar.bias.half()),
+        "e5m2 from e4m3": scalar.but(out_dtype=E5M2),
+        "bf16 scales": rows.but(scale_a=rows.scale_a.bfloat16()),
+        "a flat scale": rows.but(scale_a=rows.scale_a[:, 0]),
+        "a scalar with a vector": rows.but(scale_a=scalar.scale_a),
+        "fast blocks": blocks.but(fast=True),
+        "row-major blocks": blocks.but(scale_a=blocks.scale_a.contiguous()),
+    }
+
+
+def stock(case, **options):
+    return torch._scaled_mm(*case.arguments, None, case.out_dtype, case.fast, **options)
+
+
+def test_the_contract_tells_the_two_kinds_apart():
+    def accepted(case):
+        return contract.accepts_inferred(Tensors(*case.arguments), case.out_dtype, case.fast)
+
+    assert all(accepted(exact_case(17, 48, 256, v)) for v in (TENSORWISE, FAST))
+    assert accepted(stock_blockwise("cpu"))
+    assert [name for name, case in malformed("cpu").items() if accepted(case)] == []
+
+
+def test_installing_nests_and_leaves_no_trace():
+    def overridden():
+        return "fp8gemm" in torch._C._dispatch_dump("aten::_scaled_mm.out")
+
+    with fp8gemm.installed():
+        with fp8gemm.installed():
+            assert overridden()
+        assert overridden()
+    assert not overridden()
+    fp8gemm.uninstall()
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+class TestOnHopper:
+    def test_all_dense_overloads_are_served(self):
+        cases = [exact_case(33, 144, 256, v, "cuda") for v in (TENSORWISE, FAST, ACCURATE)]
+        with Counting() as calls:
+            for case in (*cases, stock_blockwise("cuda")):
+                case.assert_gives(stock(case))
+                for shape in ((0,), case.exact().shape):
+                    out = torch.empty(shape, dtype=case.out_dtype, device="cuda")
+                    assert stock(case, out=out) is out
+                    case.assert_gives(out)
+            for variant in VARIANTS.values():
+                case, (a, b, scale_a, kind_a, scale_b, kind_b) = arguments(variant, "cuda")
+                case.assert_gives(F.scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b))
+                lists = ([scale_a], [kind_a.value], [], [scale_b], [kind_b.value], [])
+                out = torch.empty(256, 384, dtype=case.out_dtype, device="cuda")
+                torch._scaled_mm_v2(a, b, *lists, None, case.out_dtype, out=out)
+                case.assert_gives(out)
+        assert (calls.served, calls.handed_back) == (22, {})
+
+    def test_grouped_overloads_are_served(self):
+        experts = Experts([5, 0, 300, 1], FAST, "cuda", n=272)
+        case = experts.case = experts.case.but(bias=torch.zeros_like(experts.case.bias))
+        scales, rowwise = (case.scale_a[:, 0], case.scale_b[:, 0]), F.ScalingType.RowWise
+        with Counting() as calls:
+            first = torch._scaled_grouped_mm(
+                case.a, case.b, *scales, experts.offs, None, None, torch.bfloat16, True
+            )
+            second = F.scaled_grouped_mm(
+                case.a, case.b, scales[0], rowwise, scales[1], rowwise, offs=experts.offs
+            )
+        experts.assert_gives(first)
+        experts.assert_gives(second)
+        assert (calls.served, calls.handed_back) == (2, {})
+
+    def test_malformed_calls_keep_their_errors(self):
+        def outcome(case):
+            with pytest.raises((RuntimeError, ValueError)) as error:
+                stock(case)
+            return error.type, str(error.value).split("\n")[0]
+
+        for name, case in malformed("cuda").items():
+            expected = outcome(case)
+            with Counting() as calls:
+                assert outcome(case) == expected, name
+            assert (calls.served, sum(calls.handed_back.values())) == (0, 1)
+
+    def test_torchs_own_meanings_are_kept(self):
+        empty = exact_case(16, 32, 0, TENSORWISE, "cuda")
+        narrow = exact_case(16, 32, 512, replace(TENSORWISE, out_dtype="e4m3"), "cuda")
+        narrow = narrow.but(scale_a=narrow.scale_a * 32)  # So that it saturates.
+        half = torch.tensor(0.5, device="cuda")
+
+        def results():
+            return stock(empty), stock(narrow), torch._scaled_mm(*narrow.arguments, half)
+
+        expected = results()
+        with Counting() as calls:
+            for ours, theirs in zip(results(), expected, strict=True):
+                assert torch.equal(ours.float(), theirs.float())
+        assert calls.served >= 1 and calls.handed_back["empty"] == 1
+
+    def test_a_table_can_hand_a_shape_back(self, table_file):
+        case = exact_case(24, 144, 256, ACCURATE, "cuda")
+        rule = "[[rule]]\nm = 24\ntorch_is_faster = true\nconfig = { tile = [128, 128] }"
+        with Counting() as calls:
+            stock(case)
+            fp8gemm.load_table(table_file(rule))
+            case.assert_gives(stock(case))
+            with fp8gemm.batch_invariant():
+                case.assert_gives(stock(case))
+        assert (calls.served, calls.handed_back) == (2, {"torch is faster": 1})
+
+    def test_a_missing_kernel_is_no_error(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("FP8GEMM_NO_COMPILE", "1")
+        monkeypatch.setenv("FP8GEMM_CACHE_DIR", str(tmp_path))
+        case = exact_case(
+            24, 144, 256, replace(FAST, a_dtype="e5m2", out_dtype="fp16"), "cuda", None
+        )
+        with Counting() as calls:
+            case.assert_gives(stock(case))
+        assert calls.handed_back == {"no kernel": 1}
+
+    def test_code_that_was_compiled_earlier_is_served(self):
+        torch._dynamo.reset()
+        case, compiled = exact_case(48, 144, 256, FAST, "cuda"), torch.compile(stock)
+        compiled(case)
+        with Counting() as calls:
+            case.assert_gives(compiled(case))
+        assert calls.served == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(ARCH.name == "sm90", reason="needs an architecture whose table is a prior")
+def test_a_prior_serves_only_what_torch_lacks_unless_trusted():
+    rowwise, blockwise = exact_case(24, 144, 256, ACCURATE, "cuda"), stock_blockwise("cuda")
+    for trust_priors, handed_back in ((False, {"unmeasured": 1}), (True, {})):
+        with Counting(trust_priors=trust_priors) as calls:
+            for case in (rowwise, blockwise):
+                case.assert_gives(stock(case))
+        assert calls.handed_back == handed_back
