@@ -6,7 +6,6 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 
 from fp8gemm import _abi, _paths
@@ -47,10 +46,8 @@ def pytest_generate_tests(metafunc):
 
 
 def cuobjdump(option, library):
-    """Triton, which comes with torch, brings the disassembler."""
-    if not (triton := importlib.util.find_spec("triton")):
-        pytest.skip("needs the cuobjdump in Triton's wheel")
-    folder = Path(triton.origin).parent / "backends/nvidia/bin"
+    """Triton's wheel brings the disassembler."""
+    folder = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
     command = [folder / "cuobjdump", option, library]
     return subprocess.run(
         command, env={"PATH": folder}, capture_output=True, text=True, check=True
