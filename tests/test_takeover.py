@@ -13,7 +13,7 @@ from test_grouped import Experts
 import fp8gemm
 from fp8gemm._arguments import Tensors
 from fp8gemm._problem import Variant
-from fp8gemm._takeover import contract
+from fp8gemm._takeover import OVERLOADS, contract
 
 TENSORWISE = Variant.of(recipe="tensorwise")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -77,10 +77,28 @@ def test_the_contract_tells_the_two_kinds_apart():
     assert [name for name, case in malformed("cpu").items() if accepted(case)] == []
 
 
-def test_installing_nests_and_leaves_no_trace():
-    def overridden():
-        return "fp8gemm" in torch._C._dispatch_dump("aten::_scaled_mm.out")
+def overridden():
+    return "fp8gemm/_takeover" in torch._C._dispatch_dump("aten::_scaled_mm.out")
 
+
+@pytest.fixture
+def cuda_kernels(monkeypatch):
+    """Gives a CPU build of torch something to take over."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if not torch.backends.cuda.is_built():
+            monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+            for name in OVERLOADS:
+                library.impl(name, lambda *arguments: None, "CUDA")
+        yield
+
+
+def test_a_cpu_build_of_torch_is_left_alone(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    with fp8gemm.installed():
+        assert not overridden()
+
+
+def test_installing_nests_and_leaves_no_trace(cuda_kernels):
     with fp8gemm.installed():
         with fp8gemm.installed():
             assert overridden()

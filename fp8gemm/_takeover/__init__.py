@@ -42,9 +42,11 @@ def install(*, trust_priors: bool = False) -> None:
 
     A call goes back to PyTorch's kernel if fp8gemm could change its meaning or slow it down;
     `stats` says how many did. On a GPU whose table was never measured, that is every call that
-    PyTorch has a kernel for, unless `trust_priors` is set.
+    PyTorch has a kernel for, unless `trust_priors` is set. A CPU build of torch is left as it is.
     """
     global _installation
+    if not torch.backends.cuda.is_built():
+        return
     with _installing, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         uninstall()
