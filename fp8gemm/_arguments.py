@@ -5,7 +5,7 @@ Nothing here looks at strides or data, so it also serves fake tensors with symbo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -166,6 +166,11 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, but input is on {beside.device}")
 
 
+def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
+    if dtype not in dtypes:
+        raise TypeError(f"{name} is {dtype!r}; use {' or '.join(map(str, dtypes))}")
+
+
 def check_kinds(tensors: Tensors) -> None:
     accepted = (FP8_DTYPES,) * 2 + (WIDE_DTYPES,) * 3 + ((torch.float32,), tuple(DTYPE_NAMES))
     for name, tensor, dtypes in zip(Tensors._fields, tensors, accepted, strict=False):
@@ -217,8 +222,7 @@ def _check_bias(bias: Tensor | None, n: int, batches: int) -> Tensor | None:
 def _check_out_dtype(tensors: Tensors, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is None:
         return (tensors.input if tensors.out is None else tensors.out).dtype
-    if out_dtype not in DTYPE_NAMES:
-        raise TypeError(f"out_dtype is {out_dtype!r}; use {' or '.join(map(str, DTYPE_NAMES))}")
+    check_dtype("out_dtype", out_dtype, DTYPE_NAMES)
     if tensors.out is not None and tensors.out.dtype != out_dtype:
         raise TypeError(f"out has dtype {tensors.out.dtype}, but out_dtype is {out_dtype}")
     return out_dtype

@@ -74,6 +74,11 @@ class Variant:
     def fast_accum(self) -> bool:
         return self.accumulation == "fast"
 
+    @property
+    def has_ragged_tiles(self) -> bool:
+        """Whether M or N differs from group to group."""
+        return self.grouping in ("m", "n", "masked")
+
     def __str__(self) -> str:
         detail = self.blocks if self.block_scaled else self.accumulation
         if self.grouping != "none":

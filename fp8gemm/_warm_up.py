@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _self_check
-from ._arguments import WIDE_DTYPES, Tensors, check_mm
+from ._arguments import WIDE_DTYPES, Tensors, check_dtype, check_mm
 from ._linear import RECIPES, activation_granularity
 from ._problem import BLOCK, Variant
 from ._quantize import launch as quantizers
@@ -30,8 +30,7 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
     that are not on a GPU need nothing.
     """
     dtype = dtype or next((p.dtype for p in model.parameters()), torch.bfloat16)
-    if dtype not in WIDE_DTYPES:
-        raise TypeError(f"dtype is {dtype!r}; use {' or '.join(map(str, WIDE_DTYPES))}")
+    check_dtype("dtype", dtype, WIDE_DTYPES)
     needed: dict[torch.device, set[Variant]] = {}
     for layer in model.modules():
         if isinstance(layer, Layer):

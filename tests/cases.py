@@ -6,6 +6,7 @@ import torch
 
 import fp8gemm
 from fp8gemm._arguments import DTYPES
+from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._problem import Variant
 from fp8gemm._target import named_target
 
@@ -22,6 +23,10 @@ RARE_TYPES = (
 )
 GUARD = 16
 ARCH = named_target().arch  # The GPU's, or the one that FP8GEMM_ARCH puts in its place.
+
+
+def shipped_configs(variant):
+    return [config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant)]
 
 
 def name_of(value):

@@ -4,18 +4,15 @@ import itertools
 from dataclasses import replace
 
 import torch
-from cases import ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case
+from cases import ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from test_grouped import Experts
 
 from fp8gemm import dequantize, quantize
-from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._quantize.request import GRANULARITIES
 
 
 def representatives(variant):
-    configs = [
-        config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant)
-    ]
+    configs = shipped_configs(variant)
     configs += [
         c for c in ARCH.search_space(variant) if ARCH.name == "sm90" and c.family != "native"
     ]
@@ -46,7 +43,7 @@ def main():
     experts = Experts([5, 0, 300, 1, 130], BLOCKWISE, "cpu")
     ready = Experts(experts.sizes, BLOCKWISE, "cpu")
     ready.case, ready.offs = on_gpu(experts.case), experts.offs.cuda()
-    for config in shipped_tables(ARCH.name)[-1].configs_for(replace(BLOCKWISE, grouping="m"))[:4]:
+    for config in shipped_configs(replace(BLOCKWISE, grouping="m"))[:4]:
         experts.assert_gives(ready.run(config=config).cpu())
         launches += 1
     if ARCH.name == "sm90":

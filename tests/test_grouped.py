@@ -5,10 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import ACCURATE, ARCH, BLOCKWISE, FAST, MAIN_VARIANTS, exact_case, name_of
+from cases import (
+    ACCURATE,
+    ARCH,
+    BLOCKWISE,
+    FAST,
+    MAIN_VARIANTS,
+    exact_case,
+    name_of,
+    shipped_configs,
+)
 
 import fp8gemm
-from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._problem import Variant
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
@@ -70,8 +78,7 @@ def test_groups_along_m(device, variant, sizes):
 @pytest.mark.gpu
 @each_recipe
 def test_every_grouped_configuration(variant, usable_sms):
-    grouped = replace(variant, grouping="m")
-    configs = [c for table in shipped_tables(ARCH.name) for c in table.configs_for(grouped)]
+    configs = shipped_configs(replace(variant, grouping="m"))
     assert configs
     for sms, sizes in (
         (132, "uneven"),

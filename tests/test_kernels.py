@@ -4,18 +4,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import ACCURATE, ARCH, BLOCKWISE, FAST, MAIN_VARIANTS, exact_case, name_of, random_case
+from cases import (
+    ACCURATE,
+    ARCH,
+    BLOCKWISE,
+    FAST,
+    MAIN_VARIANTS,
+    exact_case,
+    name_of,
+    random_case,
+    shipped_configs,
+)
 
 import fp8gemm
 from fp8gemm._config import Config
-from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._store import Kernel
 
 pytestmark = pytest.mark.gpu
-
-
-def shipped_configs(variant):
-    return [config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant)]
 
 
 def configs_by_kernel():

@@ -125,8 +125,7 @@ def _cache() -> Iterator[str]:
 
 def _tables() -> Iterator[str]:
     for table in tables_for(named_target()):
-        basis = f"measured on {table.measured_on}" if table.measured_on else "a prior"
-        yield f"{table.name} ({basis})"
+        yield f"{table.name} ({table.basis})"
 
 
 def _kernels() -> Iterator[str]:

@@ -87,8 +87,7 @@ def check(files: list[Path]) -> None:
     for file in files:
         table = read_table(file)
         scope = [table.arch.name, table.card, table.sm_count and f"{table.sm_count} SMs"]
-        basis = f"measured on {table.measured_on}" if table.measured_on else "a prior"
         print(
             f"{file}: ok. Rules: {len(table.rules)}. Cost models: {len(table.models)}. "
-            f"For {', '.join(map(str, filter(None, scope)))}; {basis}."
+            f"For {', '.join(map(str, filter(None, scope)))}; {table.basis}."
         )

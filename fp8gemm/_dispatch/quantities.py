@@ -54,7 +54,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     m = np.where(transposed, problem.n, problem.m)
     n = np.where(transposed, problem.m, problem.n)
     clusters_m, clusters_n = np.ceil(m / (tile_m * cluster_m)), np.ceil(n / (tile_n * cluster_n))
-    if variant.grouping in ("m", "n", "masked"):  # Groups vary, and half a tile each is wasted.
+    if variant.has_ragged_tiles:  # Groups vary, and half a tile each is wasted.
         ragged_m = transposed == (variant.grouping == "n")
         clusters_m = np.where(ragged_m, _uneven(m / (tile_m * cluster_m)), clusters_m)
         clusters_n = np.where(ragged_m, clusters_n, _uneven(n / (tile_n * cluster_n)))

@@ -70,6 +70,10 @@ class Table:
     rules: tuple[Rule, ...] = ()
     models: tuple[tuple[Condition, CostModel], ...] = ()
 
+    @property
+    def basis(self) -> str:
+        return f"measured on {self.measured_on}" if self.measured_on else "a prior"
+
     def applies_to(self, target: Target) -> bool:
         # Whole words only: an H20 is no H200.
         words = {*target.card.lower().replace("-", " ").split()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _abi
-from .._arguments import FP8_DTYPES, WIDE_DTYPES, check_tensor
+from .._arguments import FP8_DTYPES, WIDE_DTYPES, check_dtype, check_tensor
 from .._config import parse_word
 from .._memory import ALIGNMENT
 from .._problem import BLOCK, ceil_div, round_up
@@ -52,8 +52,7 @@ def check_request(
     check_tensor("x", x, WIDE_DTYPES)
     if x.dim() != 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be a matrix")
-    if dtype not in FP8_DTYPES:
-        raise TypeError(f"dtype is {dtype!r}; use {' or '.join(map(str, FP8_DTYPES))}")
+    check_dtype("dtype", dtype, FP8_DTYPES)
     if isinstance(amax_cap, Tensor) or not (amax_cap is None or SMALLEST_AMAX <= amax_cap <= 1e38):
         raise ValueError(f"amax_cap is {amax_cap!r}; use a number from {SMALLEST_AMAX} to 1e38")
     if scale is not None:
