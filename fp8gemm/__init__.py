@@ -4,6 +4,7 @@ from . import _ops, functional, nn
 from ._api import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
 from ._dispatch import explain, load_table
 from ._linear import linear
+from ._microscales import swizzle_scales, unswizzle_scales
 from ._quantize import dequantize, quantize
 from ._settings import batch_invariant
 from ._takeover import install, installed, stats, uninstall
@@ -29,7 +30,9 @@ __all__ = [
     "scaled_grouped_mm",
     "scaled_mm",
     "stats",
+    "swizzle_scales",
     "tune",
     "uninstall",
+    "unswizzle_scales",
     "warm_up",
 ]

@@ -24,7 +24,12 @@ class View(Structure):
 
 
 class Operand(Structure):
-    _fields_ = (("data", c_void_p), *_integers("rows pitch batch_stride"), ("scale", View))
+    _fields_ = (
+        ("data", c_void_p),
+        *_integers("rows pitch batch_stride"),
+        ("scale", View),
+        ("microscales", c_void_p),
+    )
 
 
 class Output(Structure):
@@ -52,13 +57,16 @@ class Options(Structure):
     )
 
 
-# One packed argument crosses ctypes several times faster than twelve separate ones.
-CALL = struct.Struct("10P2f")
+# One packed argument crosses ctypes several times faster than many separate ones.
+CALL = struct.Struct("12P2f")
 
 # csrc/cutlass/quantize/abi.h: the pointers of a Job, and the rest of it.
 JOB_POINTERS = struct.Struct("6P")
-JOB_LAYOUT = struct.Struct("5q5i2f4x")
+JOB_LAYOUT = struct.Struct("5q6i3f4x")
 GRANULARITIES = {"tensorwise": 0, "rowwise": 1, "1x128": 2, "128x128": 3}
+GRANULARITIES |= {"mxfp8": 4, "mxfp4": 4, "nvfp4": 5}
+FORMATS = {torch.float8_e4m3fn: 0, torch.float8_e5m2: 1, torch.float4_e2m1fn_x2: 2}
+ROUNDINGS = {"floor": 0, "ceil": 1, "even": 2, "rceil": 3}
 
 
 class Library:

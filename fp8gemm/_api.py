@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._arguments import Check, Tensors, check_bmm, check_kinds, check_mm
+from ._arguments import Check, Tensors, check_bmm, check_kinds
 from ._config import Config
 from ._grouped_arguments import check_grouped, check_masked
-from ._plan import plan_for
+from ._microscaled_arguments import check_dense, check_microscaled
+from ._plan import plans
 
 
 def scaled_mm(
@@ -40,6 +41,7 @@ def scaled_mm(
         mat2: (K, N), e4m3 or e5m2, in any strides. For (N, K) weights, pass `weight.t()`.
         scale_a: One element, (M, 1), (M, ceil(K/128)) or (ceil(M/128), ceil(K/128)).
         scale_b: One element, (1, N), (ceil(K/128), N) or (ceil(K/128), ceil(N/128)).
+            Both may also be swizzled MX or NVFP4 scales, and the operands then packed FP4.
         bias: (N,), in bf16, fp16 or fp32.
         scale_result: One fp32 element. It has no effect unless the output is FP8.
         out_dtype: bf16, fp16, fp32, e4m3 or e5m2. The default is `out`'s, or else `input`'s.
@@ -47,8 +49,8 @@ def scaled_mm(
         out: Receives the result. It is read only if `beta` is not zero.
         config: Overrides the dispatch tables, with the fields of a rule's `config`.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None)
-    return _dense(tensors, check_mm, out_dtype, use_fast_accum, alpha, beta, config)
+    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None, None, None)
+    return _dense(tensors, check_dense, out_dtype, use_fast_accum, alpha, beta, config)
 
 
 def scaled_bmm(
@@ -70,7 +72,7 @@ def scaled_bmm(
 
     An operand, scale or bias without that axis, or with size 1 there, is shared by all batches.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None)
+    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None, None, None)
     return _dense(tensors, check_bmm, out_dtype, use_fast_accum, alpha, beta, config)
 
 
@@ -98,10 +100,10 @@ def scaled_grouped_mm(
     `offs` holds where each group ends, as int32 on the device. A scale with as many axes as its
     operand follows `scaled_mm`'s rules, which gives block scales. `bias` is (N,) or (G, N).
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, None, offs)
+    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, None, offs, None, None)
     if not _ops.need_dispatcher(tensors):
         return _directly(tensors, check_grouped, out_dtype, use_fast_accum, 1.0, 0.0, config)
-    check_kinds(Tensors(*tensors))
+    _check_are_tensors(tensors)
     result: Tensor = torch.ops.fp8gemm.scaled_grouped_mm.default(
         *tensors[:4],
         offs,
@@ -134,12 +136,12 @@ def masked_grouped_mm(
     `expected_m`, the typical count, guides the choice of kernel. The other arguments are
     `scaled_grouped_mm`'s.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, None, out, counts)
+    tensors = (input, mat2, scale_a, scale_b, bias, None, out, counts, None, None)
     if not _ops.need_dispatcher(tensors):
         return _directly(
             tensors, check_masked(expected_m), out_dtype, use_fast_accum, 1.0, 0.0, config
         )
-    check_kinds(Tensors(*tensors))
+    _check_are_tensors(tensors)
     ops = torch.ops.fp8gemm
     arguments = (*tensors[:4], counts, bias, out_dtype, use_fast_accum)
     options = {"expected_m": expected_m, "config": _ops.config_text(config)}
@@ -148,6 +150,26 @@ def masked_grouped_mm(
         return result
     ops.masked_grouped_mm_into.default(out, *arguments, **options)
     return out
+
+
+def microscaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scales_a: tuple[Tensor, Tensor | None],
+    scales_b: tuple[Tensor, Tensor | None],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    """For `functional` and `linear`. Each operand has swizzled scales and maybe a global one."""
+    (scale_a, global_a), (scale_b, global_b) = scales_a, scales_b
+    tensors = (input, mat2, scale_a, scale_b, bias, None, None, None, global_a, global_b)
+    if not _ops.need_dispatcher(tensors):
+        return _directly(tensors, check_microscaled, out_dtype, False, 1.0, 0.0, None)
+    _check_are_tensors(tensors)
+    result: Tensor = torch.ops.fp8gemm.microscaled_mm.default(
+        *tensors[:5], global_a, global_b, out_dtype
+    )
+    return result
 
 
 def _dense(
@@ -167,16 +189,16 @@ def _dense(
     if not _ops.need_dispatcher(tensors):
         return _directly(tensors, check, out_dtype, use_fast_accum, alpha, beta, config)
 
-    check_kinds(Tensors(*tensors))
+    _check_are_tensors(tensors)
     ops, text = torch.ops.fp8gemm, _ops.config_text(config)
     arguments = (*tensors[:6], out_dtype, use_fast_accum)
     if out is None:
-        returning = ops.scaled_mm if check is check_mm else ops.scaled_bmm
+        returning = ops.scaled_mm if check is check_dense else ops.scaled_bmm
         result: Tensor = returning.default(*arguments, alpha=alpha, config=text)
         return result
     if out.numel() == 0 and beta == 0:
         out.resize_(check(Tensors(*tensors), out_dtype).out_shape)
-    writing = ops.scaled_mm_into if check is check_mm else ops.scaled_bmm_into
+    writing = ops.scaled_mm_into if check is check_dense else ops.scaled_bmm_into
     writing.default(out, *arguments, alpha=alpha, beta=beta, config=text)
     return out
 
@@ -193,11 +215,16 @@ def _directly(
     if config is not None and not isinstance(config, Config):
         config = Config.parse(config)
     try:
-        plan = plan_for(tensors, check, out_dtype, use_fast_accum, config)
+        plan = plans.find(tensors, (check, out_dtype, use_fast_accum, config))
     except (AttributeError, RuntimeError):
-        check_kinds(Tensors(*tensors))  # Names the argument, if it is not an ordinary tensor.
+        _check_are_tensors(tensors)
         raise
-    return plan(*tensors, alpha, beta)
+    return plan(tensors, alpha, beta)
+
+
+def _check_are_tensors(tensors: tuple[Any, ...]) -> None:
+    """Names an argument that is not an ordinary tensor, which torch's own errors would not."""
+    check_kinds(Tensors(*tensors), operands=None, scales=None)
 
 
 def _number(name: str, value: Any) -> float:

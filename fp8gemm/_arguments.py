@@ -11,7 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._problem import BLOCK, BLOCK_ROWS, NO_BLOCKS, OPERAND_TYPES, Problem, Variant, ceil_div
+from ._microscales import FP4, depth
+from ._problem import (
+    BLOCK,
+    BLOCK_ROWS,
+    FP8_TYPES,
+    NO_BLOCKS,
+    OUTPUT_BYTES,
+    Problem,
+    Variant,
+    ceil_div,
+)
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -19,10 +29,14 @@ DTYPES = {
     "fp32": torch.float32,
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
+    "e2m1": FP4,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-FP8_DTYPES = tuple(DTYPES[name] for name in OPERAND_TYPES)
+FP8_DTYPES = tuple(DTYPES[name] for name in FP8_TYPES)
+OUTPUT_DTYPES = tuple(DTYPES[name] for name in OUTPUT_BYTES)
 WIDE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_Dtypes = tuple[torch.dtype, ...] | None  # None accepts any.
 
 
 class Tensors(NamedTuple):
@@ -36,6 +50,8 @@ class Tensors(NamedTuple):
     scale_result: Tensor | None = None
     out: Tensor | None = None
     groups: Tensor | None = None  # A grouped call's offsets or row counts.
+    global_a: Tensor | None = None  # These two go with microscales.
+    global_b: Tensor | None = None
 
 
 class Scale(NamedTuple):
@@ -53,13 +69,30 @@ class Scale(NamedTuple):
         return self.varies_along_k or self.block_rows == BLOCK
 
 
+class Microscale(NamedTuple):
+    """An MX or NVFP4 operand's scales."""
+
+    values: Tensor | None  # Swizzled. A bf16 operand has none.
+    block: int
+    global_scale: Tensor | None
+
+    @property
+    def block_rows(self) -> int:
+        return 1
+
+    @property
+    def has_blocks(self) -> bool:
+        """Of 128 values, that is."""
+        return False
+
+
 class Product(NamedTuple):
     """A checked call in one form: views with a leading batch axis, and both operands K-last."""
 
     a: Tensor
     b: Tensor
-    scale_a: Scale
-    scale_b: Scale
+    scale_a: Scale | Microscale
+    scale_b: Scale | Microscale
     bias: Tensor | None  # (batches, 1, N)
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
@@ -72,9 +105,12 @@ class Product(NamedTuple):
         return self.scale_a.has_blocks or self.scale_b.has_blocks
 
     def problem(self, use_fast_accum: bool) -> Problem:
-        (_, m, k), n = self.a.shape, self.b.shape[1]
+        m, n, k = self.a.shape[1], self.b.shape[1], depth(self.a)
         rows = (self.scale_a.block_rows, self.scale_b.block_rows)
-        if self.is_block_scaled:
+        if isinstance(self.scale_b, Microscale):
+            mx = "mxfp4" if self.b.dtype == FP4 else "mxfp8"
+            recipe, blocks = mx if self.scale_b.block == 32 else "nvfp4", NO_BLOCKS
+        elif self.is_block_scaled:
             # A scale that all rows share fits either kernel; pick the usual pairing.
             rows_a = rows[0] or (BLOCK if rows[1] == 1 else 1)
             rows_b = rows[1] or (BLOCK if rows_a == 1 else 1)
@@ -114,11 +150,8 @@ def check_bmm(tensors: Tensors, out_dtype: torch.dtype | None) -> Product:
 def check_product(
     tensors: Tensors, out_dtype: torch.dtype | None, batched: bool, groups: int | None = None
 ) -> Product:
+    check_ranks(tensors, batched)
     a, b = tensors.input, tensors.mat2
-    for name, operand in (("input", a), ("mat2", b)):
-        if operand.dim() not in ((2, 3) if batched else (2,)):
-            form = "a matrix or a batch of matrices" if batched else "a matrix"
-            raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be {form}")
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(
             f"input {tuple(a.shape)} and mat2 {tuple(b.shape)} cannot be multiplied; "
@@ -136,11 +169,18 @@ def check_product(
         b,
         check_scale("scale_a", tensors.scale_a, m, k, shared_by),
         check_scale("scale_b", tensors.scale_b, n, k, shared_by),
-        _check_bias(tensors.bias, n, batches),
+        check_bias(tensors.bias, n, batches),
         (batches, m, n) if batched else (m, n),
-        _check_out_dtype(tensors, out_dtype),
+        check_out_dtype(tensors, out_dtype),
         batches,
     )
+
+
+def check_ranks(tensors: Tensors, batched: bool) -> None:
+    for name, operand in (("input", tensors.input), ("mat2", tensors.mat2)):
+        if operand.dim() not in ((2, 3) if batched else (2,)):
+            form = "a matrix or a batch of matrices" if batched else "a matrix"
+            raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be {form}")
 
 
 def check_out(tensors: Tensors, product: Product) -> Product:
@@ -153,14 +193,14 @@ def check_out(tensors: Tensors, product: Product) -> Product:
 
 
 def check_tensor(
-    name: str, tensor: object, dtypes: tuple[torch.dtype, ...], beside: Tensor | None = None
+    name: str, tensor: object, dtypes: _Dtypes = None, beside: Tensor | None = None
 ) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
     # Dynamo takes only dense tensors, and forbids asking for the layout in a backward pass.
     if not torch.compiler.is_dynamo_compiling() and tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; it must be a dense tensor")
-    if tensor.dtype not in dtypes:
+    if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
     if beside is not None and tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {beside.device}")
@@ -171,8 +211,10 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> No
         raise TypeError(f"{name} is {dtype!r}; use {' or '.join(map(str, dtypes))}")
 
 
-def check_kinds(tensors: Tensors) -> None:
-    accepted = (FP8_DTYPES,) * 2 + (WIDE_DTYPES,) * 3 + ((torch.float32,), tuple(DTYPE_NAMES))
+def check_kinds(
+    tensors: Tensors, operands: _Dtypes = FP8_DTYPES, scales: _Dtypes = WIDE_DTYPES
+) -> None:
+    accepted = (operands, operands, scales, scales, WIDE_DTYPES, (torch.float32,), OUTPUT_DTYPES)
     for name, tensor, dtypes in zip(Tensors._fields, tensors, accepted, strict=False):
         if tensor is None and name in Tensors._field_defaults:
             continue
@@ -208,7 +250,7 @@ def check_scale(name: str, scale: Tensor, rows: int, k: int, batches: int | None
     )
 
 
-def _check_bias(bias: Tensor | None, n: int, batches: int) -> Tensor | None:
+def check_bias(bias: Tensor | None, n: int, batches: int) -> Tensor | None:
     if bias is None:
         return None
     if bias.shape in ((n,), (1, n), (n, 1), (1, 1, n)) or (bias.dim() == 0 and n == 1):
@@ -219,10 +261,10 @@ def _check_bias(bias: Tensor | None, n: int, batches: int) -> Tensor | None:
     raise ValueError(f"bias has shape {tuple(bias.shape)}; use ({n},){per_batch}")
 
 
-def _check_out_dtype(tensors: Tensors, out_dtype: torch.dtype | None) -> torch.dtype:
+def check_out_dtype(tensors: Tensors, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is None:
         return (tensors.input if tensors.out is None else tensors.out).dtype
-    check_dtype("out_dtype", out_dtype, DTYPE_NAMES)
+    check_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
     if tensors.out is not None and tensors.out.dtype != out_dtype:
         raise TypeError(f"out has dtype {tensors.out.dtype}, but out_dtype is {out_dtype}")
     return out_dtype

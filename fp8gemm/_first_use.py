@@ -71,9 +71,8 @@ def record(subject: Subject, wrong: int, total: int) -> None:
 
 def _has_passed(subject: Subject) -> bool:
     with contextlib.suppress(OSError, _store.BuildError):
-        if _file(subject).exists():
-            return True
-    return subject.name in _passed
+        return subject.name in _passed or _file(subject).exists()
+    return False
 
 
 def _file(subject: Subject) -> Path:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from . import _abi, _memory, _store
-from ._arguments import Product, Scale
+from ._arguments import Microscale, Product, Scale
 from ._config import Config
+from ._microscales import depth
 from ._problem import Problem
 from ._shape_list import build_command
 from ._target import Target
@@ -45,22 +46,11 @@ class Launch:
         weakref.finalize(self, library.destroy_plan, self._handle).atexit = False
         self._workspace_bytes = workspace_bytes.value
 
-    def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        scale_a: Tensor,
-        scale_b: Tensor,
-        bias: Tensor | None,
-        scale_result: Tensor | None,
-        out: Tensor | None,
-        groups: Tensor | None,
-        alpha: float,
-        beta: float,
-    ) -> Tensor:
+    def __call__(self, tensors: tuple[Any, ...], alpha: float, beta: float) -> Tensor:
         if current_device() != self._device:
             with torch.cuda.device(self._device):
-                return self(a, b, scale_a, scale_b, bias, scale_result, out, groups, alpha, beta)
+                return self(tensors, alpha, beta)
+        a, b, scale_a, scale_b, bias, scale_result, out, groups, global_a, global_b = tensors
         if out is None:
             out = allocate(self._shape, self._strides, self._dtype)
         size = self._workspace_bytes
@@ -70,6 +60,8 @@ class Launch:
             b.data_ptr(),
             scale_a.data_ptr(),
             scale_b.data_ptr(),
+            0 if global_a is None else global_a.data_ptr(),
+            0 if global_b is None else global_b.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if scale_result is None else scale_result.data_ptr(),
             0 if groups is None else groups.data_ptr(),
@@ -81,7 +73,8 @@ class Launch:
         )
         if error := self._launch(self._handle, call):
             raise RuntimeError(f"cannot launch {self._description}: {error.decode()}")
-        return out
+        result: Tensor = out
+        return result
 
 
 def output_is_aligned(product: Product, out: Tensor | None) -> bool:
@@ -114,16 +107,17 @@ def _describe(product: Product, out: Tensor | None) -> _abi.Gemm:
     return _abi.Gemm(
         a=_operand(product.a, product.scale_a),
         b=_operand(product.b, product.scale_b),
-        k=product.a.shape[2],
+        k=depth(product.a),
         batches=product.batches,
         out=_abi.Output(None, _memory.pitch(out), 1, batch_stride, aligned),
         bias=_abi.View() if product.bias is None else _view(product.bias),
     )
 
 
-def _operand(matrices: Tensor, scale: Scale) -> _abi.Operand:
-    rows, batch_stride = matrices.shape[1], _memory.strides(matrices)[0]
-    return _abi.Operand(None, rows, _memory.pitch(matrices), batch_stride, _view(scale.values))
+def _operand(matrices: Tensor, scale: Scale | Microscale) -> _abi.Operand:
+    steps = (_memory.pitch(matrices), _memory.strides(matrices)[0])
+    view = _view(scale.values) if isinstance(scale, Scale) else _abi.View()
+    return _abi.Operand(None, matrices.shape[1], *(s * matrices.itemsize for s in steps), view)
 
 
 def _view(values: Tensor) -> _abi.View:

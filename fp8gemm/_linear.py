@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._api import scaled_mm
+from ._api import microscaled_mm, scaled_mm
 from ._arguments import FP8_DTYPES, WIDE_DTYPES, check_scale, check_tensor
+from ._microscaled_arguments import check_quantized, is_microscaled
+from ._microscales import depth
 from ._quantize import dequantize, quantize
 
 
@@ -33,21 +35,33 @@ def linear(
     *,
     input_scale: Tensor | None = None,
     amax_cap: float | None = None,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear` for FP8 weights. `x` and `bias` have gradients.
+    """`torch.nn.functional.linear` for quantised weights. `x` and `bias` have gradients.
 
     Args:
         x: (..., K) in bf16, fp16 or fp32, which is also the result's type. It is quantised to
-            e4m3: in 1x128 blocks if the weights have blocks, and otherwise row by row.
+            e4m3: in 1x128 blocks if the weights have blocks, and otherwise row by row. With MX or
+            NVFP4 weights it must be bf16, and is not quantised.
         weight: (N, K), with `weight_scale` as `quantize` returns them.
         input_scale: One element: a fixed scale for all of `x`.
         amax_cap: Magnitudes in `x` above this do not count for its scales, and saturate.
+        global_scale: The one that microscaled weights were quantised with.
     """
-    check_tensor("weight", weight, FP8_DTYPES)
-    check_tensor("weight_scale", weight_scale, WIDE_DTYPES)
+    check_tensor("weight", weight)
     rows = _rows(x, weight)
-    check_scale("weight_scale", weight_scale, *weight.shape)
-    arguments = (rows, bias, weight, weight_scale, input_scale, amax_cap)
+    if is_microscaled(weight, weight_scale):
+        check_tensor("x", rows, (torch.bfloat16,))
+        check_quantized(("weight", "weight_scale"), weight, weight_scale, global_scale)
+        if input_scale is not None or amax_cap is not None:
+            raise ValueError("input_scale and amax_cap take effect only without microscales")
+    else:
+        check_tensor("weight", weight, FP8_DTYPES)
+        check_tensor("weight_scale", weight_scale, WIDE_DTYPES)
+        check_scale("weight_scale", weight_scale, *weight.shape)
+        if global_scale is not None:
+            raise ValueError("global_scale takes effect only with microscales")
+    arguments = (rows, bias, weight, weight_scale, global_scale, input_scale, amax_cap)
     if torch.is_grad_enabled() and (
         rows.requires_grad or (bias is not None and bias.requires_grad)
     ):
@@ -73,7 +87,7 @@ def autocast(x: Tensor) -> Tensor:
 
 def _rows(x: Tensor, weight: Tensor) -> Tensor:
     check_tensor("x", x, WIDE_DTYPES)
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != depth(weight):
         raise ValueError(
             f"x is {tuple(x.shape)} and weight {tuple(weight.shape)}; use (..., K) and (N, K)"
         )
@@ -105,22 +119,28 @@ class _Frozen(torch.autograd.Function):
         bias: Tensor | None,
         weight: Tensor,
         weight_scale: Tensor,
+        global_scale: Tensor | None,
         input_scale: Tensor | None,
         amax_cap: float | None,
     ) -> Tensor:
+        if is_microscaled(weight, weight_scale):
+            scales = (x.new_empty(0), None), (weight_scale, global_scale)
+            return microscaled_mm(x, weight.t(), *scales, bias, x.dtype)
         granularity = activation_granularity(weight_scale) if input_scale is None else "tensorwise"
         data, scale = quantize(x, granularity, scale=input_scale, amax_cap=amax_cap)
         return scaled_mm(data, weight.t(), scale, weight_scale.t(), bias, None, x.dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[2:4])
+        ctx.save_for_backward(*inputs[2:5])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_bias = ctx.needs_input_grad[:2]
-        grad_x = grad @ dequantize(*ctx.saved_tensors).to(grad.dtype) if for_x else None
-        return grad_x, grad.sum(0) if for_bias else None, None, None, None, None
+        *weights, global_scale = ctx.saved_tensors
+        wide = dequantize(*weights, global_scale=global_scale) if for_x else None
+        grad_x = None if wide is None else grad @ wide.to(grad.dtype)
+        return grad_x, grad.sum(0) if for_bias else None, None, None, None, None, None
 
 
 class _Trainable(torch.autograd.Function):

@@ -37,6 +37,12 @@ def padded_like(matrices: Tensor) -> Tensor:
     return matrices.new_empty((*leading, round_up(columns, ALIGNMENT)))[..., :columns]
 
 
+def aligned_copy(matrices: Tensor) -> Tensor:
+    """Through bytes where there is a choice, since not every torch can copy FP4."""
+    plain = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices
+    return padded_like(plain).copy_(plain).view(matrices.dtype)
+
+
 def extent(tensor: Tensor) -> int:
     """The bytes from the first element to the end of the last."""
     if tensor.numel() == 0:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._arguments import Check, Tensors, check_bmm, check_mm
+from ._arguments import Check, Tensors, check_bmm
 from ._config import Config
 from ._grouped_arguments import check_grouped, check_masked
-from ._plan import plan_for
+from ._microscaled_arguments import check_dense, check_microscaled
+from ._plan import plans
 
 # Library.impl costs a third of the host time of torch.library.custom_op.
 LIBRARY = torch.library.Library("fp8gemm", "DEF")
@@ -31,6 +32,10 @@ _OPERANDS = "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b"
 _TYPES = "ScalarType? out_dtype=None, bool use_fast_accum=False"
 _DENSE = f"{_OPERANDS}, Tensor? bias=None, Tensor? scale_result=None, {_TYPES}, *, float alpha=1.0"
 _MASKED = f"{_OPERANDS}, Tensor counts, Tensor? bias=None, {_TYPES}, *, int? expected_m=None"
+_MICROSCALED = (
+    f"{_OPERANDS}, Tensor? bias=None, Tensor? global_a=None, Tensor? global_b=None, "
+    "ScalarType? out_dtype=None, *"
+)
 _GROUPED = (
     f"{_OPERANDS}, Tensor? offs=None, Tensor? bias=None, Tensor? scale_result=None, {_TYPES}, *"
 )
@@ -91,10 +96,10 @@ def _define_product(name: str, arguments: str, check: Check | None, writes: bool
         return tensors, check or check_masked(named.get("expected_m"))
 
     def run(*positional: Any, **named: Any) -> Tensor | None:
-        call, get = unpack(positional, named), named.get
+        (tensors, check_call), get = unpack(positional, named), named.get
         config = _parse_config(text) if (text := get("config")) is not None else None
-        plan = plan_for(*call, get("out_dtype"), get("use_fast_accum", False), config)
-        result = plan(*call[0], get("alpha", 1.0), get("beta", 0.0))
+        options = (check_call, get("out_dtype"), get("use_fast_accum", False), config)
+        result = plans.find(tensors, options)(tensors, get("alpha", 1.0), get("beta", 0.0))
         return None if writes else result
 
     def fake(*positional: Any, **named: Any) -> Tensor | None:
@@ -105,10 +110,11 @@ def _define_product(name: str, arguments: str, check: Check | None, writes: bool
     define(schema, run, fake)
 
 
-_define_product("scaled_mm", _DENSE, check_mm)
-_define_product("scaled_mm_into", f"{_DENSE}, float beta=0.0", check_mm, writes=True)
+_define_product("scaled_mm", _DENSE, check_dense)
+_define_product("scaled_mm_into", f"{_DENSE}, float beta=0.0", check_dense, writes=True)
 _define_product("scaled_bmm", _DENSE, check_bmm)
 _define_product("scaled_bmm_into", f"{_DENSE}, float beta=0.0", check_bmm, writes=True)
+_define_product("microscaled_mm", _MICROSCALED, check_microscaled)
 _define_product("scaled_grouped_mm", _GROUPED, check_grouped)
 _define_product("masked_grouped_mm", _MASKED, None)
 _define_product("masked_grouped_mm_into", _MASKED, None, writes=True)

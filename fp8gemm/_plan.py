@@ -3,83 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _dispatch, _first_use, _memory, _reference, _self_check, _settings, _shape_list
+from . import _copies, _dispatch, _first_use, _memory, _reference, _self_check, _shape_list
 from ._arguments import Check, Product, Tensors
+from ._call_cache import CallCache
 from ._config import Config
 from ._launch import Launch, output_is_aligned
 from ._target import device_target
 
-# Takes the fields of Tensors in order, then alpha and beta, and returns the output.
-Plan = Callable[..., Tensor]
+# Takes the fields of Tensors, alpha and beta, and returns the output.
+Plan = Callable[[tuple[Any, ...], float, float], Tensor]
 _Step = Callable[[Tensors, float, float], Tensor]
 _Replan = Callable[[Tensors], Plan]
-_Copies = dict[str, Callable[[Tensor], Tensor]]
-
-_MAX_PLANS = 8192
-_plans: dict[Hashable, Plan] = {}
-_sm_carve_out = torch._C._get_sm_carveout_experimental
-
-
-def plan_for(
-    tensors: tuple[Any, ...],
-    check: Check,
-    out_dtype: torch.dtype | None,
-    use_fast_accum: bool,
-    config: Config | None,
-) -> Plan:
-    key = (signature(tensors), check, out_dtype, use_fast_accum, config)
-    plan = _plans.get(key)
-    if plan is None:
-        plan = _make_plan(Tensors(*tensors), check, out_dtype, use_fast_accum, config)
-        remember(_plans, key, plan)
-    return plan
-
-
-def signature(tensors: tuple[Any, ...]) -> Hashable:
-    """All in the tensors and the process that a plan depends on, spelt out for speed."""
-    a, b, scale_a, scale_b, bias, scale_result, out, groups = tensors
-    # fmt: off
-    return (
-        a.shape, a.stride(), a.dtype, a.device, a.data_ptr() % 16,
-        b.shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16,
-        scale_a.shape, scale_a.stride(), scale_a.dtype, scale_a.device,
-        scale_b.shape, scale_b.stride(), scale_b.dtype, scale_b.device,
-        None if bias is None else _form(bias),
-        None if scale_result is None else _form(scale_result),
-        None if out is None else (_form(out), out.data_ptr() % 16),
-        None if groups is None else _form(groups),
-        _settings.current, _sm_carve_out(),
-    )
-    # fmt: on
-
-
-def remember(plans: dict[Hashable, Any], key: Hashable, plan: object) -> None:
-    if len(plans) >= _MAX_PLANS:
-        plans.clear()
-    plans[key] = plan
-
-
-def _form(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _make_plan(
-    tensors: Tensors,
+    given: tuple[Any, ...],
     check: Check,
     out_dtype: torch.dtype | None,
     use_fast_accum: bool,
     config: Config | None,
 ) -> Plan:
+    tensors = Tensors(*given)
     product = check(tensors, out_dtype)
-    replan = functools.partial(
-        plan_for, check=check, out_dtype=out_dtype, use_fast_accum=use_fast_accum, config=config
-    )
+    replan = functools.partial(plans.find, options=(check, out_dtype, use_fast_accum, config))
     if tensors.out is not None and tensors.out.shape != product.out_shape:
         return _resizing(product.out_shape, replan)
     if 0 in product.out_shape:
@@ -93,16 +45,23 @@ def _make_plan(
     return plan if tensors.out is None else _guarding_out(tensors, plan)
 
 
+plans = CallCache(_make_plan)
+
+
 def _by_kernel(
     tensors: Tensors, product: Product, use_fast_accum: bool, config: Config | None, replan: _Replan
 ) -> Plan:
-    if copies := _needed_copies(tensors, product):
+    if copies := _copies.for_any_kernel(tensors, product):
         return _copying_inputs(copies, replan)
     problem = product.problem(use_fast_accum)
     target = device_target(tensors.input.device.index)
     config = _dispatch.choose(problem, target, config).config
+    family = target.arch.family(config)
+    needs_atoms = problem.variant.microscaled and not family.reads_ragged_atoms
+    if needs_atoms and (copies := _copies.for_whole_atoms(product)):
+        return _copying_inputs(copies, replan)
     _shape_list.record(problem)
-    if target.arch.family(config).stores_anywhere:
+    if family.stores_anywhere:
         reachable = tensors.out is None or _memory.is_row_major(tensors.out)
     else:
         reachable = output_is_aligned(product, tensors.out)
@@ -121,42 +80,20 @@ def _by_kernel(
     )
 
 
-def _needed_copies(tensors: Tensors, product: Product) -> _Copies:
-    """How to replace each input that kernels cannot read as it is."""
-    depth = _memory.ALIGNMENT
-    if product.a.shape[2] == 0:  # An empty sum is a sum of zeros, whatever the scales hold.
-        return {
-            "input": lambda a: a.new_zeros((*a.shape[:-1], depth)),
-            "mat2": lambda b: b.new_zeros((*b.mT.shape[:-1], depth)).mT,
-            **dict.fromkeys(("scale_a", "scale_b"), lambda scale: scale.new_ones(())),
-        }
-    copies: _Copies = {}
-    if not _memory.is_aligned(product.a):
-        copies["input"] = lambda a: _memory.padded_like(a).copy_(a)
-    if not _memory.is_aligned(product.b):
-        copies["mat2"] = lambda b: _memory.padded_like(b.mT).copy_(b.mT).mT
-    for name in ("scale_a", "scale_b"):
-        if product.is_block_scaled and getattr(tensors, name).dtype != torch.float32:
-            copies[name] = Tensor.float
-    if tensors.groups is not None and not tensors.groups.is_contiguous():
-        copies["groups"] = Tensor.contiguous
-    return copies
-
-
 def _as_plan(step: _Step) -> Plan:
-    return lambda *arguments: step(Tensors(*arguments[:-2]), *arguments[-2:])
+    return lambda tensors, alpha, beta: step(Tensors(*tensors), alpha, beta)
 
 
 def _nothing(shape: tuple[int, ...], dtype: torch.dtype) -> Plan:
     return _as_plan(lambda t, *_: t.input.new_empty(shape, dtype=dtype) if t.out is None else t.out)
 
 
-def _copying_inputs(copies: _Copies, replan: _Replan) -> Plan:
+def _copying_inputs(copies: _copies.Copies, replan: _Replan) -> Plan:
     def step(given: Tensors, alpha: float, beta: float) -> Tensor:
         ready = given._replace(
             **{name: copy(getattr(given, name)) for name, copy in copies.items()}
         )
-        return replan(ready)(*ready, alpha, beta)
+        return replan(ready)(ready, alpha, beta)
 
     return _as_plan(step)
 
@@ -169,7 +106,7 @@ def _copying_output(result: Tensor, launch: Plan) -> Plan:
         padded = _memory.padded_like(out)
         if beta != 0 or given.groups is not None:  # Groups may leave rows unwritten.
             padded.copy_(out)
-        return out.copy_(launch(*given._replace(out=padded), alpha, beta))
+        return out.copy_(launch(given._replace(out=padded), alpha, beta))
 
     return _as_plan(step)
 
@@ -180,7 +117,7 @@ def _resizing(shape: tuple[int, ...], replan: _Replan) -> Plan:
             raise ValueError(f"out is empty, so beta={beta} has nothing to multiply")
         assert given.out is not None
         given.out.resize_(shape)
-        return replan(given)(*given, alpha, beta)
+        return replan(given)(given, alpha, beta)
 
     return _as_plan(step)
 
@@ -194,12 +131,12 @@ def _guarding_out(tensors: Tensors, inner: Plan) -> Plan:
     place = Tensors._fields.index("out")
     out_extent = extents.pop(place)
 
-    def plan(*arguments: Any) -> Tensor:
+    def plan(arguments: tuple[Any, ...], alpha: float, beta: float) -> Tensor:
         start = arguments[place].data_ptr()
         for index, extent in extents.items():
             if start and -extent < arguments[index].data_ptr() - start < out_extent:
                 raise ValueError(f"out overlaps {Tensors._fields[index]} in memory")
         torch.autograd.graph.increment_version(arguments[place])
-        return inner(*arguments)
+        return inner(arguments, alpha, beta)
 
     return plan

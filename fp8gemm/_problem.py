@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 BLOCK = 128
 MAX_DIMENSION = 2**31 - 2**12  # Kernels index in 32 bits, and a cluster of tiles may overhang.
 
-RECIPES = ("tensorwise", "rowwise", "blockwise")
+# The microscaled recipes, named for the format of B, and how many values share a scale.
+MICRO_BLOCKS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+FP8_RECIPES = ("tensorwise", "rowwise", "blockwise")
+RECIPES = (*FP8_RECIPES, *MICRO_BLOCKS)
 ACCUMULATIONS = ("fast", "accurate")
-OPERAND_TYPES = ("e4m3", "e5m2")
+FP8_TYPES = ("e4m3", "e5m2")
+OPERAND_BITS = {"e4m3": 8, "e5m2": 8, "e2m1": 4, "bf16": 16}
 OUTPUT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
 
 # How many rows of A and how many columns of B share a scale within one K block.
@@ -24,13 +28,21 @@ NO_BLOCKS = "none"
 # The axis that offsets on the device divide among the groups; or row counts, for "masked".
 GROUPINGS = ("none", "m", "n", "k", "masked")
 
+# The types that a recipe takes. The first is its default.
+_TYPES: dict[str, dict[str, tuple[str, ...]]] = {
+    **{recipe: {"a_dtype": FP8_TYPES, "b_dtype": FP8_TYPES} for recipe in FP8_RECIPES},
+    "mxfp8": {"a_dtype": (*FP8_TYPES, "e2m1", "bf16"), "b_dtype": FP8_TYPES},
+    "mxfp4": {"a_dtype": ("e2m1", *FP8_TYPES, "bf16"), "b_dtype": ("e2m1",)},
+    "nvfp4": {"a_dtype": ("e2m1", "bf16"), "b_dtype": ("e2m1",)},
+}
+
 # The words that each field of a Variant may hold.
 VOCABULARY: dict[str, tuple[str, ...]] = {
     "recipe": RECIPES,
     "blocks": (NO_BLOCKS, *BLOCK_ROWS),
     "accumulation": ACCUMULATIONS,
-    "a_dtype": OPERAND_TYPES,
-    "b_dtype": OPERAND_TYPES,
+    "a_dtype": tuple(OPERAND_BITS),
+    "b_dtype": (*FP8_TYPES, "e2m1"),
     "out_dtype": tuple(OUTPUT_BYTES),
     "grouping": GROUPINGS,
 }
@@ -50,15 +62,21 @@ class Variant:
 
     @classmethod
     def of(cls, **words: str) -> Variant:
-        """Checks the words, and fills in what a blockwise recipe implies."""
+        """Checks the words, and fills in what the recipe implies."""
         for field, word in words.items():
             if word not in VOCABULARY[field]:
                 raise ValueError(f"{field} is {word!r}; use one of {', '.join(VOCABULARY[field])}")
+        recipe = words.get("recipe", cls.recipe)
+        for field, types in _TYPES[recipe].items():
+            if words.setdefault(field, types[0]) not in types:
+                raise ValueError(f"{field} is {words[field]!r}; {recipe} takes {', '.join(types)}")
         variant = cls(**words)
-        if variant.recipe != "blockwise":
+        if variant.microscaled and variant.grouping != "none":
+            raise ValueError(f"grouping is {variant.grouping!r}, but {recipe} has no groups")
+        if recipe != "blockwise":
             if variant.blocks != NO_BLOCKS:
                 raise ValueError(f"blocks is {variant.blocks!r}, which needs the blockwise recipe")
-            return variant
+            return replace(variant, accumulation="accurate") if variant.microscaled else variant
         blocks = next(iter(BLOCK_ROWS)) if variant.blocks == NO_BLOCKS else variant.blocks
         return replace(variant, blocks=blocks, accumulation="accurate")
 
@@ -69,6 +87,10 @@ class Variant:
     @property
     def block_scaled(self) -> bool:
         return self.blocks != NO_BLOCKS
+
+    @property
+    def microscaled(self) -> bool:
+        return self.recipe in MICRO_BLOCKS
 
     @property
     def fast_accum(self) -> bool:
@@ -83,7 +105,8 @@ class Variant:
         detail = self.blocks if self.block_scaled else self.accumulation
         if self.grouping != "none":
             detail += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
-        return f"{self.recipe} {detail}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
+        recipe = self.recipe if self.microscaled else f"{self.recipe} {detail}"
+        return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
 
 
 @dataclass(frozen=True, order=True)
@@ -101,6 +124,10 @@ class Problem:
             size = getattr(self, name)
             if type(size) is not int or not 1 <= size <= MAX_DIMENSION:
                 raise ValueError(f"{name} is {size!r}; use an integer from 1 to {MAX_DIMENSION}")
+        if self.variant.microscaled and self.groups != 1:
+            raise ValueError(f"groups is {self.groups}, but {self.variant.recipe} has no batches")
+        if self.k % 2 and "e2m1" in (self.variant.a_dtype, self.variant.b_dtype):
+            raise ValueError(f"k is {self.k}; FP4 values come in pairs, so it must be even")
 
     @property
     def flops(self) -> int:
@@ -108,8 +135,11 @@ class Problem:
 
     @property
     def bytes_moved(self) -> int:
-        output = self.m * self.n * OUTPUT_BYTES[self.variant.out_dtype]
-        return self.groups * ((self.m + self.n) * self.k + output)
+        variant = self.variant
+        bits = self.m * OPERAND_BITS[variant.a_dtype] + self.n * OPERAND_BITS[variant.b_dtype]
+        scales = self.n * self.k // MICRO_BLOCKS[variant.recipe] if variant.microscaled else 0
+        output = self.m * self.n * OUTPUT_BYTES[variant.out_dtype]
+        return self.groups * (bits * self.k // 8 + scales + output)
 
     @property
     def shape(self) -> str:

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ._arguments import FP8_DTYPES, Product, Scale, Tensors
-from ._problem import BLOCK
+from ._arguments import FP8_DTYPES, Microscale, Product, Scale, Tensors
+from ._microscales import unswizzle_scales, values_of
+from ._problem import BLOCK, ceil_div
 
 
-def dequantized(operand: Tensor, scale: Scale) -> Tensor:
+def dequantized(operand: Tensor, scale: Scale | Microscale) -> Tensor:
+    if isinstance(scale, Microscale):
+        return _microscaled(values_of(operand), scale)
     _, rows, k = operand.shape
     factors = scale.values.float()
     if scale.block_rows == BLOCK:
@@ -19,6 +22,14 @@ def dequantized(operand: Tensor, scale: Scale) -> Tensor:
     if scale.varies_along_k:
         factors = factors.repeat_interleave(BLOCK, dim=2)[:, :, :k]
     return operand.float() * factors
+
+
+def _microscaled(values: Tensor, scale: Microscale) -> Tensor:
+    _, rows, k = values.shape
+    if scale.values is not None:
+        plain = unswizzle_scales(scale.values, rows, ceil_div(k, scale.block))
+        values = values * plain.float().repeat_interleave(scale.block, dim=1)[:, :k]
+    return values if scale.global_scale is None else values * scale.global_scale.reshape(())
 
 
 def saturating_cast(values: Tensor, dtype: torch.dtype) -> Tensor:

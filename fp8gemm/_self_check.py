@@ -15,11 +15,14 @@ from ._dispatch.layers import configs_in_tables
 from ._dispatch.tile_order import with_tile_order
 from ._grouped_arguments import check_grouped, check_masked
 from ._launch import Launch
-from ._problem import BLOCK, Variant, ceil_div
+from ._microscaled_arguments import check_microscaled
+from ._microscales import FP4, SCALE_DTYPES, pack, swizzle_scales
+from ._problem import BLOCK, MICRO_BLOCKS, Variant, ceil_div
 from ._target import Target
 
 # Ragged on every axis, with several tiles and several stages.
 _BATCHES, _M, _N, _K = 2, 333, 560, 1168
+_MICRO_K = 1152  # Whole atoms of microscales, which every family takes.
 _ALPHA, _BETA = 0.5, 2.0
 
 
@@ -32,11 +35,11 @@ def check(target: Target, variant: Variant, config: Config, device: torch.device
     """Raises unless the kernel's result is exactly right. It synchronises."""
     tensors, expected = _exact_case(variant)
     on_device = Tensors._make(None if t is None else t.to(device) for t in tensors)
-    product = _product(on_device, variant.grouping)
+    product = _product(on_device, variant)
     problem = product.problem(variant.fast_accum)
     ordered = with_tile_order(config, problem, target.sm_count)
     launch = Launch(product, on_device.out, problem, target, ordered)
-    result = launch(*on_device, _ALPHA, _BETA).cpu().float()
+    result = launch(on_device, _ALPHA, _BETA).cpu().float()
     wrong = int((result != expected).sum())
     _first_use.record(subject(target, variant, config), wrong, result.numel())
 
@@ -52,8 +55,9 @@ def check_tables(target: Target, variants: Iterable[Variant], device: torch.devi
     return len(entries)
 
 
-def _product(tensors: Tensors, grouping: str) -> Product:
-    check = {"none": check_bmm, "masked": check_masked(None)}.get(grouping, check_grouped)
+def _product(tensors: Tensors, variant: Variant) -> Product:
+    dense = check_microscaled if variant.microscaled else check_bmm
+    check = {"none": dense, "masked": check_masked(None)}.get(variant.grouping, check_grouped)
     return check(tensors, None)
 
 
@@ -71,18 +75,29 @@ def _exact_case(variant: Variant) -> tuple[Tensors, Tensor]:
         blocks = (ceil_div(rows, block_rows), ceil_div(_K, BLOCK)) if block_rows else (rows, 1)
         return integers(1, 7, *blocks) / 4
 
-    tensors = Tensors(
-        integers(-2, 2, _M, _K).to(DTYPES[variant.a_dtype]),
-        integers(-2, 2, _N, _K).to(DTYPES[variant.b_dtype]).mT,
-        scale(_M, variant.block_rows[0]),
-        scale(_N, variant.block_rows[1]).mT,
-        bias=integers(-8, 8, _N).bfloat16(),
-        out=integers(-4, 4, _M, _N).to(DTYPES[variant.out_dtype]),
+    def microscaled(rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        block, values = MICRO_BLOCKS[variant.recipe], integers(-4, 4, rows, _MICRO_K)[0]
+        codes = (values.abs() + 8 * (values < 0)).to(torch.uint8)
+        powers = (2 ** integers(-1, 1, rows, _MICRO_K // block)[0]).to(SCALE_DTYPES[block])
+        scale = values.new_empty(0) if dtype == torch.bfloat16 else swizzle_scales(powers)
+        return pack(codes) if dtype == FP4 else values.to(dtype), scale
+
+    a_dtype, b_dtype = DTYPES[variant.a_dtype], DTYPES[variant.b_dtype]
+    bias, old = (
+        integers(-8, 8, _N).bfloat16(),
+        integers(-4, 4, _M, _N).to(DTYPES[variant.out_dtype]),
     )
+    if variant.microscaled:
+        (a, scale_a), (b, scale_b) = microscaled(_M, a_dtype), microscaled(_N, b_dtype)
+        tensors = Tensors(a, b.t(), scale_a, scale_b, bias[0], out=old[0], global_b=scale(1, 0)[0])
+    else:
+        a, b = integers(-2, 2, _M, _K).to(a_dtype), integers(-2, 2, _N, _K).to(b_dtype)
+        scale_a, scale_b = scale(_M, variant.block_rows[0]), scale(_N, variant.block_rows[1])
+        tensors = Tensors(a, b.mT, scale_a, scale_b.mT, bias, out=old)
     if variant.grouping != "none":
         tensors = _grouped(tensors, variant)
     out = tensors.out.clone() if tensors.out is not None else None
-    expected = _reference.evaluate(_product(tensors, variant.grouping), tensors, _ALPHA, _BETA)
+    expected = _reference.evaluate(_product(tensors, variant), tensors, _ALPHA, _BETA)
     return tensors._replace(out=out), expected.float()
 
 

@@ -14,7 +14,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from ._files import StrPath, read_text
-from ._problem import NO_BLOCKS, VOCABULARY, Problem, Variant
+from ._problem import MICRO_BLOCKS, NO_BLOCKS, VOCABULARY, Problem, Variant
 from ._target import Target
 
 MAX_SHAPES = 200_000
@@ -43,8 +43,15 @@ class Shape(NamedTuple):
             own.setdefault("recipe", "blockwise")
         elif "recipe" in own:
             own["blocks"] = NO_BLOCKS
-        merged = dict.fromkeys(Variant.of(**{**asdict(variant), **own}) for variant in variants)
+        merged = dict.fromkeys(_overridden(variant, own) for variant in variants)
         return [Problem(self.m, self.n, self.k, variant, self.groups) for variant in merged]
+
+
+def _overridden(variant: Variant, own: dict[str, str]) -> Variant:
+    words, recipe = asdict(variant), own.get("recipe", variant.recipe)
+    if recipe != variant.recipe and (variant.microscaled or recipe in MICRO_BLOCKS):
+        del words["a_dtype"], words["b_dtype"]  # Another format has types of its own.
+    return Variant.of(**{**words, **own})
 
 
 def parse_shape(text: str) -> Shape:

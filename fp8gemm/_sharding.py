@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from ._arguments import FP8_DTYPES
+from ._microscales import BLOCKS
 from ._problem import BLOCK
 
 # For one mesh axis: the placements of the results, and of the arguments that give them.
@@ -41,6 +42,8 @@ def _scaled_mm(
             placements.append({_N: Shard(channels), _K: Partial()}.get(axis, Replicate()))
         return [result], [*placements, *[Replicate()] * (scale_result is not None)]
 
+    if scale_b.tensor_meta.dtype in BLOCKS:  # Swizzled scales have no axes to divide.
+        return [rule("-", Replicate())]
     rules = [rule("-", Replicate()), rule(_M, Shard(0)), rule(_N, Shard(1))]
     if (out_dtype or a.tensor_meta.dtype) not in FP8_DTYPES:
         rules.append(rule(_K, Partial()))
@@ -48,7 +51,7 @@ def _scaled_mm(
 
 
 def _quantize(
-    x: Any, dtype: torch.dtype, granularity: str, scale: Any = None, *_: Any
+    x: Any, dtype: torch.dtype, granularity: str, scale: Any = None, *rest: Any
 ) -> list[_Rule]:
     if scale is not None:
         by_rows = Shard(0) if granularity == "rowwise" else Replicate()
@@ -57,7 +60,8 @@ def _quantize(
     # A rank has to see all of the values that share a scale.
     blocks = {"rowwise": (1,), "1x128": (1, BLOCK), "128x128": (BLOCK, BLOCK)}.get(granularity, ())
     whole = [Shard(i) for i, block in enumerate(blocks) if _splits(x.shape[i], block, x.mesh)]
-    return [([place, place], [place]) for place in (Replicate(), *whole)]
+    others = [Replicate() for argument in rest if hasattr(argument, "mesh")]  # A global scale.
+    return [([place, place], [place, *others]) for place in (Replicate(), *whole)]
 
 
 def _along(scale: Any, axes: str, axis: str, sizes: dict[str, int]) -> Any:

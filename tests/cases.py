@@ -26,7 +26,8 @@ ARCH = named_target().arch  # The GPU's, or the one that FP8GEMM_ARCH puts in it
 
 
 def shipped_configs(variant):
-    return [config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant)]
+    named = (config for table in shipped_tables(ARCH.name) for config in table.configs_for(variant))
+    return [config for config in named if ARCH.why_illegal(config, variant) is None]
 
 
 def name_of(value):

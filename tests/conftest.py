@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif on_gpu and item.get_closest_marker("sm90") and ARCH.name != "sm90":
             item.add_marker(pytest.mark.skip(reason="tests what only the sm90 kernels do"))
+        elif on_gpu and item.get_closest_marker("microscaled") and ARCH.name == "sm89":
+            item.add_marker(pytest.mark.skip(reason="Ada has no microscaled kernels"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

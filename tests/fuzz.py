@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, RARE_TYPES, exact_case, integers
+from microscaled_cases import MICRO_VARIANTS, micro_case
 
 import fp8gemm
 from fp8gemm._dispatch import choose
@@ -54,7 +55,8 @@ def scattered(rng, case):
 def pick_config(rng, variant):
     """Rare variants get two kernels each, so that a run does not spend its time compiling."""
     target = named_target()
-    if replace(variant, grouping="none") in MAIN_VARIANTS and variant.grouping != "masked":
+    usual = (*MAIN_VARIANTS, *MICRO_VARIANTS)
+    if replace(variant, grouping="none") in usual and variant.grouping != "masked":
         config = rng.choice([None, *[rng.choice(configs_in_tables(target, variant))] * 3])
     else:
         config = choose(Problem(rng.choice((9, 1100)), 1296, 272, variant), target).config
@@ -64,7 +66,7 @@ def pick_config(rng, variant):
         {"split_k": rng.randint(1, 8)},
         {"stages": rng.randint(2, 5)},
     )
-    for change in changes if config and config.family == "native" else ():
+    for change in changes if config and config.family != "collective" else ():
         if rng.random() < 0.25 and not ARCH.why_illegal(replace(config, **change), variant):
             config = replace(config, **change)
     return config
@@ -119,10 +121,28 @@ def grouped(rng, device):
     return out[:-2], packed(expected)[:-2], out[:-2]
 
 
+def microscaled(rng, device):
+    variant = rng.choice(MICRO_VARIANTS)
+    m, n, k = size(rng), size(rng), 2 * size(rng)
+    case = micro_case(m, n, k, variant, device, rng.choice((None, torch.bfloat16, torch.float32)))
+    out, buffer = placed(rng, torch.full((m, n), torch.nan, dtype=case.out_dtype, device=device))
+
+    def moved(tensor):  # Any byte can be copied as e5m2.
+        if tensor.itemsize != 1 or rng.random() < 0.5:
+            return tensor
+        return placed(rng, tensor.view(torch.float8_e5m2))[0].view(tensor.dtype)
+
+    case = case.but(
+        **{name: moved(getattr(case, name)) for name in ("a", "b", "scale_a", "scale_b")}
+    )
+    case.run(out=out, alpha=0.5, config=pick_config(rng, variant))
+    return out, case.rounded(case.exact(0.5)), buffer
+
+
 def is_right(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    call = grouped if rng.random() < 0.25 and ARCH.name == "sm90" else dense
+    call = rng.choices((dense, grouped, microscaled), (6, 2, 0 if ARCH.name == "sm89" else 2))[0]
     result, expected, buffer = (tensor.float() for tensor in call(rng, device))
     same = ((result == expected) | (result.isnan() & expected.isnan())).all()
     return bool(same & ((~buffer.isnan()).sum() == (~expected.isnan()).sum()))

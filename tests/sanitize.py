@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from cases import ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
+from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import Experts
 
 from fp8gemm import dequantize, quantize
@@ -14,7 +15,7 @@ from fp8gemm._quantize.request import GRANULARITIES
 def representatives(variant):
     configs = shipped_configs(variant)
     configs += [
-        c for c in ARCH.search_space(variant) if ARCH.name == "sm90" and c.family != "native"
+        c for c in ARCH.search_space(variant) if ARCH.name == "sm90" and c.family == "collective"
     ]
     kinds = {
         (c.family, c.schedule, c.transposed, c.cluster != (1, 1), c.split_k > 1, c.stream_k): c
@@ -33,9 +34,13 @@ def main():
     launches = 0
     total = torch.cuda.get_device_properties(0).multi_processor_count
     torch._C._set_sm_carveout_experimental(total - 8)  # So that blocks take several tiles.
-    for variant in MAIN_VARIANTS:
+    microscaled = () if ARCH.name == "sm89" else (MXFP8, NVFP4, WEIGHT_ONLY[1])
+    for variant in (*MAIN_VARIANTS, *microscaled):
         for shape in ((3, 203, 400), (333, 648, 656)):
-            case = exact_case(*shape, variant)
+            if variant.microscaled:
+                case = micro_case(*shape[:2], shape[2] + 16, variant)
+            else:
+                case = exact_case(*shape, variant)
             ready, expected = on_gpu(case), case.exact()
             for config in representatives(variant):
                 case.assert_gives(ready.run(config=config).cpu(), expected)

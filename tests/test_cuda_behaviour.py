@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS, exact_case, name_of
+from microscaled_cases import NVFP4, WEIGHT_ONLY, micro_case
 
 import fp8gemm
 from fp8gemm._config import Config
@@ -155,7 +156,17 @@ def test_nothing_is_read_before_the_preceding_kernel_has_written_it(write_late, 
 
 
 @pytest.mark.sm90
-@pytest.mark.parametrize("granularity", ["tensorwise", "rowwise", "1x128", "128x128"])
+@pytest.mark.parametrize("variant", [NVFP4, *WEIGHT_ONLY], ids=name_of)
+def test_microscaled_kernels_wait_too(write_late, variant):
+    for _ in range(3):
+        stale, fresh = (micro_case(16, 1024, 1024, variant, "cuda") for _ in range(2))
+        stale.run()
+        write_late(stale.arguments, fresh.arguments)
+        fresh.assert_gives(stale.run())
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("granularity", ["tensorwise", "rowwise", "1x128", "128x128", "nvfp4"])
 def test_quantisers_wait_for_the_preceding_kernel(write_late, granularity):
     for transposed in (False, True):
         stale, fresh = (torch.randn(40, 1024, device="cuda") for _ in range(2))

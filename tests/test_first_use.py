@@ -33,7 +33,7 @@ def checks(monkeypatch, tmp_path):
         return launches[-1]
 
     monkeypatch.setattr(_plan, "device_target", lambda _: target)
-    monkeypatch.setattr(_plan, "_plans", {})
+    monkeypatch.setattr(_plan.plans, "entries", {})
     monkeypatch.setattr(_first_use, "_passed", set())
     monkeypatch.setattr(_self_check, "Launch", launch)
     monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path)
@@ -44,7 +44,7 @@ def checks(monkeypatch, tmp_path):
 def test_a_kernel_is_checked_once_and_remembered(checks):
     for _ in range(2):
         exact_case(16, 256, 256, device="cuda").check()
-        _plan._plans.clear()
+        _plan.plans.entries.clear()
         _first_use._passed.clear()
     assert len(checks) == 1
 
@@ -54,7 +54,7 @@ def test_without_a_writable_cache_it_is_remembered_in_memory(checks, monkeypatch
     monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path / "absent")
     for _ in range(2):
         exact_case(16, 256, 256, device="cuda").check()
-        _plan._plans.clear()
+        _plan.plans.entries.clear()
     assert len(checks) == 1
 
 

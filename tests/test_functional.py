@@ -43,7 +43,8 @@ def test_the_signature_is_torchs(name):
     def described(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert described(getattr(functional, name)) == described(getattr(torch.nn.functional, name))
+    ours, theirs = (described(getattr(m, name)) for m in (functional, torch.nn.functional))
+    assert ours[: len(theirs)] == theirs
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -86,5 +87,5 @@ def test_a_layout_is_never_guessed():
         functional.scaled_mm(
             a, b, scale_a, recipe_a, scale_b, recipe_b, None, SwizzleType.SWIZZLE_32_4_4
         )
-    with pytest.raises(ValueError, match="scale_recipe_a"):
+    with pytest.raises(TypeError, match=r"scale_a has dtype torch\.float32"):
         functional.scaled_mm(a, b, scale_a, ScalingType.BlockWise1x32, scale_b, recipe_b)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
+from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
 
 from fp8gemm import _abi, _paths
 from fp8gemm._config import Config
@@ -14,7 +15,13 @@ from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._families import ARCHITECTURES
 from fp8gemm._store import Kernel, Quantizers, obtain
 
-MMA = {"sm89": "QMMA", "sm90": "QGMMA", "sm100": "UTCQMMA", "sm120": "QMMA"}
+# For FP8 with float scales, for microscales, and for FP4 on both sides.
+MMA = {
+    "sm89": ("QMMA",),
+    "sm90": ("QGMMA",),
+    "sm100": ("UTCQMMA", "UTCQMMA", "UTCOMMA"),
+    "sm120": ("QMMA", "QMMA.SF", "OMMA.SF"),
+}
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "collective")),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
@@ -23,17 +30,21 @@ ONE_PER_FAMILY = [
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
     ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128))),
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
+    ("sm120", NVFP4, Config((128, 128, 128), "collective")),
+    ("sm90", NVFP4, Config((256, 128, 128), "decoding", transposed=True)),
+    ("sm120", WEIGHT_ONLY[0], Config((128, 16, 128), "decoding", transposed=True)),
 ]
 
 
 def pytest_generate_tests(metafunc):
     entries = ONE_PER_FAMILY
     if metafunc.config.getoption("--all-kernels"):
+        grouped = [replace(variant, grouping="m") for variant in MAIN_VARIANTS]
         entries = [
             (name, variant, config)
             for name in ARCHITECTURES
             for table in shipped_tables(name)
-            for variant in (*MAIN_VARIANTS, *(replace(v, grouping="m") for v in MAIN_VARIANTS))
+            for variant in (*MAIN_VARIANTS, *grouped, *MICRO_VARIANTS, *MIXED)
             for config in table.configs_for(variant)
         ]
     kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)
@@ -54,12 +65,19 @@ def cuobjdump(option, library):
     ).stdout
 
 
+def instruction_of(kernel):
+    arch, family, variant = kernel.arch.name, kernel.config.family, kernel.variant
+    if family == "decoding":
+        return "HGMMA" if arch == "sm90" else "HMMA"
+    if (arch, family) == ("sm100", "native"):
+        return "HMMA"  # Ada's instruction, emulated.
+    return MMA[arch][variant.microscaled + (variant.a_dtype == variant.b_dtype == "e2m1")]
+
+
 def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     library = obtain(kernel)  # Static assertions check that it fits in shared memory.
-    emulated = (kernel.arch.name, kernel.config.family) == ("sm100", "native")
-    instruction = "HMMA" if emulated else MMA[kernel.arch.name]
-    assert re.search(rf"\b{instruction}\b", cuobjdump("-sass", library))
-    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library)) == ["0"]
+    assert re.search(rf"\b{re.escape(instruction_of(kernel))}\b", cuobjdump("-sass", library))
+    assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
     assert _abi.Library(library).launch
     assert str(_paths.SOURCES).encode() not in library.read_bytes()
 

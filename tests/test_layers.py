@@ -179,6 +179,6 @@ def test_after_warm_up_no_batch_size_needs_a_new_kernel(monkeypatch):
         raise BuildError(f"{kernel.name} was not warmed up")
 
     monkeypatch.setattr(_launch._store, "obtain", refuse)
-    monkeypatch.setattr(_plan, "_plans", {})
+    monkeypatch.setattr(_plan.plans, "entries", {})
     for tokens in (1, 2, 40, 130, 700, 5000):
         assert model(torch.ones(tokens, 256, device="cuda").bfloat16()).isfinite().all()

@@ -3,11 +3,11 @@
 import stress
 
 import fp8gemm
-from fp8gemm import _plan
+from fp8gemm import _call_cache, _plan
 
 
 def test_threads_share_plans_that_keep_being_dropped(device, monkeypatch):
-    monkeypatch.setattr(_plan, "_MAX_PLANS", 5)
+    monkeypatch.setattr(_call_cache, "_MAX_KEYS", 5)
     calls, wrong = stress.mix_on_threads(1, device)
     assert calls >= stress.THREADS and wrong == 0
 
@@ -20,6 +20,6 @@ def test_wrong_results_are_counted(monkeypatch):
 
 
 def test_plans_do_not_pile_up(device, monkeypatch):
-    monkeypatch.setattr(_plan, "_MAX_PLANS", 20)
+    monkeypatch.setattr(_call_cache, "_MAX_KEYS", 20)
     stress.growth_over_shapes(60, device)
-    assert 0 < len(_plan._plans) <= 20
+    assert 0 < len(_plan.plans.entries) <= 20

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from cases import ACCURATE, MAIN_VARIANTS
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fp8gemm
@@ -181,6 +181,8 @@ def test_variables_name_tables_and_the_mode(table_file):
 @pytest.mark.parametrize("arch", ARCHITECTURES.values(), ids=ARCHITECTURES)
 @given(sizes, sizes, sizes, st.sampled_from(all_variants()), st.integers(1, 170), st.booleans())
 def test_every_problem_gets_a_legal_configuration(arch, m, n, k, variant, sm_count, invariant):
+    assume(arch.name != "sm89" or not variant.microscaled)
+    k += k % 2 * variant.microscaled
     problem, target = Problem(m, n, k, variant), Target(arch, "any card", sm_count)
     with fp8gemm.batch_invariant() if invariant else contextlib.nullcontext():
         config = choose(problem, target).config

@@ -15,7 +15,7 @@ from .._store.prebuild import build_all
 from .._target import Target
 from . import peers, timing
 from .timing import Call
-from .workload import Workload
+from .workload import Workload, workload_for
 
 OURS, OURS_PLAIN = "fp8gemm", "fp8gemm_plain"  # With dependent launch, and without.
 _PEAK_FLOPS_PER_SM = {"sm90": 1979e6 / 132}  # In a microsecond.
@@ -49,7 +49,7 @@ def measure(
     bandwidth, timer = timing.copy_bandwidth(), timing.Timer()
     peak = _PEAK_FLOPS_PER_SM.get(target.arch.name, float("inf")) * target.sm_count
     for problem, band in progress_bar(problems, "Timing", len(problems)):
-        work = Workload(problem, skewed)
+        work = workload_for(problem, skewed)
         calls, failures = _contenders(work)
         timed = [_then_elementwise(call) if elementwise else call for call in calls.values()]
         times = dict(zip(calls, timer.microseconds(timed, work.calls_per_graph), strict=True))

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._problem import Problem, Variant, round_up
+from .._microscales import FP4, unswizzle_scales
+from .._problem import MICRO_BLOCKS, Problem, Variant, round_up
 from .timing import Call
-from .workload import Workload
+from .workload import MicroscaledWorkload, Workload
 
 _PLAIN_TYPES = (Variant.a_dtype, Variant.b_dtype, Variant.out_dtype)
 
@@ -36,6 +37,8 @@ def _has_plain_types(problem: Problem) -> bool:
 def _torch(work: Workload) -> Call | None:
     variant, a, dtype = work.problem.variant, work.a, work.out_dtype
     scale_a, scale_b, fast = work.scale_a, work.scale_b, variant.fast_accum
+    if isinstance(work, MicroscaledWorkload):
+        return _torch_microscaled(work) if a.dtype == work.weights[0].dtype else None
     if variant.grouping != "none":
         return (
             _torch_grouped(work)
@@ -82,6 +85,64 @@ def _torch_blockwise(work: Workload) -> Call:
     return work.rotating(
         lambda w: torch.nn.functional.scaled_mm(work.a, w.mT, *scales, output_dtype=work.out_dtype)
     )
+
+
+def _torch_microscaled(work: MicroscaledWorkload) -> Call:
+    functional, count = torch.nn.functional, len(work.weights)
+    block = MICRO_BLOCKS[work.problem.variant.recipe]
+    recipe = getattr(functional.ScalingType, f"BlockWise1x{block}")
+    swizzles = (functional.SwizzleType.SWIZZLE_32_4_4,) * 2
+    return lambda i: functional.scaled_mm(
+        *(
+            work.a,
+            work.mat2[i % count],
+            work.scale_a,
+            recipe,
+            work.weight_scales[i % count],
+            recipe,
+        ),
+        *swizzles,
+        output_dtype=work.out_dtype,
+    )
+
+
+def _dequantizing(work: Workload) -> Call | None:
+    """What serves microscales without a kernel for them: compiled dequantisation, then bf16."""
+    block = MICRO_BLOCKS.get(work.problem.variant.recipe)
+    if block is None or work.problem.k % 32 or work.out_dtype != torch.bfloat16:
+        return None
+    k, widen = work.problem.k, _compiled_widen()
+
+    def widening(data: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:
+        if data.dtype == torch.bfloat16:
+            return lambda same: same
+        plain = unswizzle_scales(scale, len(data), k // block).view(-1, 1).bfloat16()
+        dtype = torch.uint8 if data.dtype == FP4 else data.dtype
+        return lambda x: widen(x.view(dtype).view(len(plain), -1), plain).view(-1, k)
+
+    wide_a, wide_b = widening(work.a, work.scale_a), widening(work.weights[0], work.scale_b)
+    return work.rotating(lambda weight: wide_a(work.a) @ wide_b(weight).t())
+
+
+@functools.cache
+def _compiled_widen() -> Callable[[Tensor, Tensor], Tensor]:
+    def widen(blocks: Tensor, scales: Tensor) -> Tensor:
+        if blocks.dtype != torch.uint8:
+            return blocks.bfloat16() * scales
+        shifts = torch.arange(0, 8, 4, dtype=torch.int32, device=blocks.device)
+        codes = (blocks[..., None] >> shifts).flatten(1)
+        tiny = ((codes & 8) << 12 | (codes & 7) << 9).to(torch.int16).view(torch.float16)
+        return (tiny.float() * 2**14 * scales).bfloat16()
+
+    compiled = torch.compile(widen, fullgraph=True)
+
+    def for_any_count(blocks: Tensor, scales: Tensor) -> Tensor:
+        torch._dynamo.maybe_mark_dynamic(blocks, 0)
+        torch._dynamo.maybe_mark_dynamic(scales, 0)
+        torch._dynamo.mark_static(blocks, 1)
+        return compiled(blocks, scales)
+
+    return for_any_count
 
 
 def _mslk(work: Workload) -> Call | None:
@@ -150,6 +211,7 @@ _PEERS: dict[str, tuple[str, Callable[[Workload], Call | None]]] = {
     "torch": ("torch", _torch),
     "mslk": ("mslk", _mslk),
     "deepgemm": ("deep_gemm", _deepgemm),
+    "bf16": ("torch", _dequantizing),
 }
 NAMES = tuple(_PEERS)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._problem import ceil_div
 from .._quantize import quantize
-from .._quantize.request import GRANULARITIES, Request
+from .._quantize.request import FP8_GRANULARITIES, Request
 from .timing import Call, Timer, copy_bandwidth
 
 _ROTATION_BYTES = 256 * 2**20
@@ -32,8 +32,8 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case(g, 16384, 8192, t) for g, t in itertools.product(GRANULARITIES, (False, True))),
-    *(Case(g, m, 4096, False) for g, m in itertools.product(GRANULARITIES[:3], (32, 1024))),
+    *(Case(g, 16384, 8192, t) for g, t in itertools.product(FP8_GRANULARITIES, (False, True))),
+    *(Case(g, m, 4096, False) for g, m in itertools.product(FP8_GRANULARITIES[:3], (32, 1024))),
 ]
 
 

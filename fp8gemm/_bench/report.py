@@ -94,6 +94,7 @@ def plot(results: Sequence[Result], card: str, path: Path) -> None:
     bands = _by_band(results)
     recipes = list(dict.fromkeys(recipe for recipe, _ in bands))
     colours = {OURS: "#0b6fb8", "torch": "#8c8c8c", "mslk": "#e39b2d", "deepgemm": "#4ca36b"}
+    colours["bf16"] = "#9a6fb0"
     figure = Figure(figsize=(max(4 * len(recipes), 7), 3.6), layout="constrained")
     figure.suptitle(f"Speed relative to the fastest peer, {card}")
     panels = figure.subplots(1, len(recipes), sharey=True, squeeze=False)[0]

@@ -32,6 +32,10 @@ _LARGE = (
     (7680, 8448, 8192),
     (1024, 50304, 8192),
 )
+_SMALL_LAYERS = (
+    *((4, 2880, 512), (16, 2112, 7168), (32, 4096, 512)),
+    *((32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)),
+)
 
 
 def band_of(m: int) -> str:
@@ -74,6 +78,11 @@ SUITES = {
         band: [shape for shape in _STANDARD if shape.band == band]
         for band in ("decode", "mid", "prefill", "special")
     },
+    "few-tokens": [
+        Shape(m, n, k, band=f"M = {m}") for m in (1, 16, 32) for n, k in _LLAMA_8B + _DEEPSEEK_V3
+    ],
+    "large": [Shape(*sizes, band="large") for sizes in _LARGE[:3]],
+    "small-layers": [Shape(*sizes, band="small layers") for sizes in _SMALL_LAYERS],
     "other-models": _layers(_GEMMA_27B + _QWEN_7B + _PHI_3),
     "unseen": _unseen(60),
     "training": list(dict.fromkeys(s for n, k in _LLAMA_8B for s in _training_step(n, k))),

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _api, _reference
-from .._arguments import DTYPES, Tensors, check_mm
+from .._arguments import DTYPES, Product, Tensors
 from .._config import Config
+from .._linear import linear
+from .._memory import aligned_copy
+from .._microscaled_arguments import check_dense
 from .._problem import BLOCK, Problem, ceil_div, round_up
+from .._quantize import quantize
 from .timing import Call
 
 # Weights have to come from device memory. With a shorter rotation, loads that ask to be evicted
@@ -53,7 +57,10 @@ class Workload:
         self.counts = route(problem, skewed and variant.grouping != "none")
         self.device_counts = torch.tensor(self.counts, dtype=torch.int32, device="cuda")
         self.offsets = self.device_counts.cumsum(0, dtype=torch.int32)
+        self._make_operands()
 
+    def _make_operands(self) -> None:
+        problem, variant = self.problem, self.problem.variant
         batch = () if problem.groups == 1 and variant.grouping == "none" else (problem.groups,)
         rows = (sum(self.counts),) if variant.grouping == "m" else (*batch, max(self.counts))
         self.a = self._operand(rows, variant.a_dtype)
@@ -122,15 +129,16 @@ class Workload:
                 .long()
                 .cuda()
             )
-            mat2, scale_b = (t[group] if t.dim() == 3 else t for t in (self.mat2[0], self.scale_b))
-            tensors = Tensors(
-                self.rows_of(self.a, group), mat2, self.rows_of(self.scale_a, group), scale_b
-            )
-            product = check_mm(tensors, self.out_dtype)
+            product = self._product(group)
             a = _reference.dequantized(product.a, product.scale_a)[0, rows]
             expected = a @ _reference.dequantized(product.b, product.scale_b)[0].T
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
+
+    def _product(self, group: int) -> Product:
+        mat2, scale_b = (t[group] if t.dim() == 3 else t for t in (self.mat2[0], self.scale_b))
+        a, scale_a = self.rows_of(self.a, group), self.rows_of(self.scale_a, group)
+        return check_dense(Tensors(a, mat2, scale_a, scale_b), self.out_dtype)
 
     def _operand(self, rows: tuple[int, ...], dtype: str) -> Tensor:
         shape = (*rows, round_up(self.problem.k, 16))
@@ -151,3 +159,36 @@ class Workload:
         if block_rows == BLOCK:
             return random(ceil_div(rows, BLOCK), k_blocks)
         return random(rows if self.problem.variant.recipe == "rowwise" else 1, 1)
+
+
+class MicroscaledWorkload(Workload):
+    """Quantised normal data. The weights' scales rotate with them."""
+
+    def _make_operands(self) -> None:
+        problem, variant = self.problem, self.problem.variant
+        self.a, self.scale_a = self._quantized(problem.m, variant.a_dtype)
+        weight, self.scale_b = self._quantized(problem.n, variant.b_dtype)
+        count = _copies(weight.numel())
+        self.weights = [aligned_copy(weight) for _ in range(count)]
+        self.weight_scales = [self.scale_b.clone() for _ in range(count)]
+        self.mat2 = [weight.t() for weight in self.weights]
+
+    def ours(self, config: Config | None = None) -> Call:
+        a, count, scales = self.a, len(self.weights), self.weight_scales
+        if a.dtype == self.out_dtype == torch.bfloat16 and config is None:
+            return lambda i: linear(a, self.weights[i % count], scales[i % count])
+        multiply = functools.partial(_api.scaled_mm, out_dtype=self.out_dtype, config=config)
+        return lambda i: multiply(a, self.mat2[i % count], self.scale_a, scales[i % count])
+
+    def _quantized(self, rows: int, dtype: str) -> tuple[Tensor, Tensor]:
+        shape = (rows, self.problem.k)
+        x = torch.randn(shape, generator=self._random, device="cuda", dtype=torch.bfloat16)
+        if dtype == "bf16":
+            return x, x.new_empty(0)
+        mx = "mxfp4" if dtype == "e2m1" else "mxfp8"
+        recipe = "nvfp4" if self.problem.variant.recipe == "nvfp4" else mx
+        return quantize(x, recipe, dtype=DTYPES[dtype])
+
+
+def workload_for(problem: Problem, skewed: bool = False) -> Workload:
+    return (MicroscaledWorkload if problem.variant.microscaled else Workload)(problem, skewed)

@@ -17,7 +17,7 @@ from .._bench.timing import Timer
 from .._bench.workload import Workload
 from .._dispatch.layers import tables_for
 from .._families import ARCHITECTURES
-from .._problem import Problem, Variant
+from .._problem import RECIPES, Problem, Variant
 from .._quantize import launch as quantizers
 from .._store import cache_folder, toolchain
 from .._target import current_target, device_target, named_target
@@ -104,6 +104,7 @@ def _gpus() -> Iterator[str]:
     yield "tested so far: " + "; ".join(
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
+    yield "Blackwell's MX and NVFP4 collectives: compiled only"
 
 
 def _compiler() -> Iterator[str]:
@@ -130,7 +131,8 @@ def _tables() -> Iterator[str]:
 
 def _kernels() -> Iterator[str]:
     target = current_target("the self-test")
-    variants = (Variant.of(accumulation="fast"), Variant.of(), Variant.of(recipe="blockwise"))
+    variants = [Variant.of(accumulation="fast"), *(Variant.of(recipe=r) for r in RECIPES[1:])]
+    variants += [Variant.of(recipe=recipe, a_dtype="bf16") for recipe in ("mxfp4", "nvfp4")]
     device = torch.device("cuda", torch.cuda.current_device())
     count = _self_check.check_tables(target, variants, device)
     quantizers.check(target, device)

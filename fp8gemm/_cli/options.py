@@ -24,8 +24,8 @@ def _words(field: str, purpose: str) -> typer.models.OptionInfo:
 Recipe = Annotated[str, _words("recipe", "How scales apply")]
 Blocks = Annotated[str, _words("blocks", "The scale blocks of A and B")]
 Accumulation = Annotated[str, _words("accumulation", "How sums are kept")]
-ADtype = Annotated[str, _words("a_dtype", "The type of A")]
-BDtype = Annotated[str, _words("b_dtype", "The type of B")]
+ADtype = Annotated[str | None, _words("a_dtype", "The type of A, by default the recipe's")]
+BDtype = Annotated[str | None, _words("b_dtype", "The type of B, by default the recipe's")]
 OutDtype = Annotated[str, _words("out_dtype", "The type of the output")]
 Grouping = Annotated[str, _words("grouping", "What groups divide")]
 ShapeTexts = Annotated[
@@ -38,8 +38,9 @@ Arch = Annotated[str | None, typer.Option(help="The architecture; the GPU's by d
 SmCount = Annotated[int | None, typer.Option(help="How many SMs may be used.")]
 
 
-def variants(**lists: str) -> list[Variant]:
+def variants(**given: str | None) -> list[Variant]:
     """Every combination of the comma-separated words given for each field of a Variant."""
+    lists = {field: text for field, text in given.items() if text is not None}
     choices = [
         [parse_word(field, word, VOCABULARY[field]) for word in text.split(",")]
         for field, text in lists.items()

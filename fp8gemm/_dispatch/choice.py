@@ -41,7 +41,7 @@ def explain(
     use_fast_accum: bool = False,
     sm_count: int | None = None,
 ) -> Choice:
-    """Says how an e4m3 x e4m3 -> bf16 product would run, and why. It needs no GPU.
+    """Says how a product in the recipe's usual types would run, and why. It needs no GPU.
 
     The result has the `config`, and the `file` and `rule` behind it. Without a GPU of the
     architecture `arch`, the answer is for a typical one.
@@ -84,6 +84,8 @@ def _look_up(problem: Problem, target: Target, invariant: bool) -> Choice:
     objection = functools.partial(
         _objection, arch=target.arch, variant=problem.variant, invariant=invariant
     )
+    if problem.variant.microscaled and not any(f.has_microscales for f in target.arch.families):
+        raise RuntimeError(f"{target.arch.name} has no {problem.variant.recipe} kernels")
     reason = "no entry matches"
     for table in tables_for(target):
         for number, rule in enumerate(table.rules, start=1):

@@ -22,6 +22,7 @@ COEFFICIENTS = {
     "launch": 1.5,
     "unshared_launch": 0.5,
     "cluster_launch": 0.1,
+    "preparing_launch": 1.5,
     "launch_per_sm": 2.0e-3,
     "block": 0.08,
     "block_latency": 0.8,
@@ -31,6 +32,7 @@ COEFFICIENTS = {
     "block_shared_byte": 4.0e-6,
     "block_loaded_byte": 8.0e-6,
     "block_column_scale": 1.0e-4,
+    "block_decoded_row": 2.0e-3,
     "tile": 0.2,
     "tile_byte": 1.0e-5,
     "last_tile_byte": 2.0e-5,
@@ -89,6 +91,7 @@ def predict(q: Mapping[str, Array], c: Mapping[str, Array]) -> Array:
         c["block_reader"] * q["readers"],
         (c["block_mma"] + c["block_promotion"] * q["promotes"]) * q["area"]
         + c["block_column_scale"] * q["column_scales"],
+        c["block_decoded_row"] * q["decoded_rows"],
         c["block_shared_byte"] * q["shared_bytes"],
         c["block_loaded_byte"] * q["loaded_bytes"],
     )
@@ -115,6 +118,7 @@ def predict(q: Mapping[str, Array], c: Mapping[str, Array]) -> Array:
         + c["unshared_launch"] * q["crowding"]
         + c["launch_per_sm"] * q["busy_sms"]
         + c["cluster_launch"] * q["is_clustered"]
+        + c["preparing_launch"] * q["prepares"]
     )
     return launch + body + c["last_tile_byte"] * q["tile_bytes"] + reduction
 

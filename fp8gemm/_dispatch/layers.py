@@ -41,7 +41,7 @@ def tables_for(target: Target) -> list[Table]:
 
 def configs_in_tables(target: Target, variant: Variant) -> list[Config]:
     named = (config for table in tables_for(target) for config in table.configs_for(variant))
-    return list(dict.fromkeys(named))
+    return [c for c in dict.fromkeys(named) if target.arch.why_illegal(c, variant) is None]
 
 
 @functools.cache

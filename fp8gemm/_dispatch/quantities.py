@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._config import Config
-from .._problem import BLOCK, OUTPUT_BYTES, Problem
+from .._problem import BLOCK, OPERAND_BITS, OUTPUT_BYTES, Problem
 
 Array = Any  # A NumPy array, or a torch tensor while a model is being fitted.
 
@@ -70,18 +70,21 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     all_blocks = clusters * cluster_m * cluster_n * k_blocks
 
     rows_m, rows_n = np.minimum(tile_m, m), np.minimum(tile_n, n)
-    loaded_bytes = (rows_m + rows_n) * BLOCK
-    shared_bytes = tile_m / 64 * (64 + tile_n) * BLOCK + loaded_bytes
+    # The bytes of one row in a stage. Microscaled weights lie along M, and tokens become bf16.
+    row_m = BLOCK * OPERAND_BITS[variant.b_dtype] / 8
+    row_n = BLOCK * (2 if variant.microscaled else 1)
+    loaded_bytes = rows_m * row_m + rows_n * row_n
+    shared_bytes = tile_m * row_m + tile_m / 64 * tile_n * row_n + loaded_bytes
     room = np.where(share_sm, _SHARED_BYTES / 2, _SHARED_BYTES)
     busy_sms = np.minimum(clusters / waves * size, sm_count)
-    stage_bytes = (tile_m + tile_n) * BLOCK
+    stage_bytes = tile_m * row_m + tile_n * row_n
     weight_readers = np.where(transposed, clusters_n, clusters_m)
     column_block = np.where(transposed, *variant.block_rows)
     return {
         "m": np.full_like(waves, problem.m),
         "n": np.full_like(waves, problem.n),
         "k": np.full_like(waves, problem.k),
-        "promotes": np.full_like(waves, not variant.fast_accum),
+        "promotes": np.full_like(waves, not variant.fast_accum and not variant.microscaled),
         "has_block_scales": np.full_like(waves, variant.block_scaled),
         **dict(zip(_COLUMNS, columns, strict=True)),
         "waves": waves,
@@ -93,6 +96,8 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "shared_bytes": shared_bytes,
         "stages": np.floor(room / stage_bytes).clip(2, _MAX_STAGES),
         "column_scales": np.where(column_block == 1, tile_m / 64 * tile_n, 0),
+        "decoded_rows": variant.microscaled * tile_m,
+        "prepares": 1.0 * variant.microscaled * ((variant.a_dtype != "bf16") | (tile_n > 64)),
         "tile_bytes": rows_m * rows_n * OUTPUT_BYTES[variant.out_dtype],
         "is_split": (split > 1) + stream_k,
         "split_bytes": 4 * tile_m * tile_n * ((split - 1) / split + stream_k),
@@ -105,7 +110,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "busy_sms": busy_sms,
         "readers": np.minimum(np.maximum(clusters_m, clusters_n), slots),
         "reread_bytes": (weight_readers > 1) * float(problem.groups * problem.n * problem.k),
-        "l2_bytes": all_blocks * (rows_m / cluster_n + rows_n / cluster_m) * BLOCK,
+        "l2_bytes": all_blocks * (rows_m * row_m / cluster_n + rows_n * row_n / cluster_m),
         "memory_bytes": np.full_like(waves, problem.bytes_moved),
         # The power limit grows with the GPU, so energy counts per SM of a 132-SM one.
         "energy_blocks": all_blocks * 132 / sm_count,

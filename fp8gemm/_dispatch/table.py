@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping
@@ -19,13 +20,11 @@ ANY_SIZE = (1, MAX_DIMENSION)
 
 @functools.cache
 def all_variants() -> tuple[Variant, ...]:
-    everything = (Variant(*words) for words in itertools.product(*VOCABULARY.values()))
-    return tuple(
-        variant
-        for variant in everything
-        if variant.block_scaled == (variant.recipe == "blockwise")
-        and not (variant.block_scaled and variant.fast_accum)
-    )
+    variants = []
+    for words in itertools.product(*VOCABULARY.values()):
+        with contextlib.suppress(ValueError):
+            variants.append(Variant.of(**dict(zip(VOCABULARY, words, strict=True))))
+    return tuple(dict.fromkeys(variants))
 
 
 @dataclass(frozen=True)

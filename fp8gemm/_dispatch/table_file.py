@@ -229,10 +229,10 @@ def _parse_range(name: str, bounds: list[Any]) -> tuple[int, int]:
 def _legal_config(fields: object, condition: Condition, arch: Architecture) -> Config:
     """An entry is passed over for the variants that cannot run it, but some variant has to."""
     config = Config.parse(fields)
-    if all(arch.why_illegal(config, variant) for variant in condition.variants()):
-        raise ValueError(
-            f"{config} is illegal: {arch.why_illegal(config, condition.variants()[0])}"
-        )
+    variants = condition.variants()
+    if all(arch.why_illegal(config, variant) for variant in variants):
+        meant = variants[-1 if config.family == "decoding" else 0]
+        raise ValueError(f"{config} is illegal: {arch.why_illegal(config, meant)}")
     return config
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .._config import parse_word
 from .base import Architecture, Evidence, Family
 from .blackwell_collectives import Sm100Collective, Sm120Collective
+from .decoding import Decoding, Sm120Decoding
 from .sm89_collective import Sm89Collective, Sm89ForBlackwell
 from .sm90_collective import Sm90Collective
 from .sm90_native import Sm90Native
@@ -31,7 +32,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA H100 80GB HBM3",
             typical_sm_count=132,
-            families=(Sm90Native(), Sm90Collective()),
+            families=(Sm90Native(), Sm90Collective(), Decoding()),
             evidence=Evidence.HARDWARE,
         ),
         Architecture(
@@ -41,7 +42,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 9),
             typical_card="NVIDIA B200",
             typical_sm_count=148,
-            families=(Sm100Collective(), Sm89ForBlackwell()),
+            families=(Sm100Collective(), Sm89ForBlackwell(), Decoding()),
             evidence=Evidence.COMPILED,
         ),
         Architecture(
@@ -51,7 +52,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 9),
             typical_card="NVIDIA GeForce RTX 5090",
             typical_sm_count=170,
-            families=(Sm120Collective(), Sm89ForBlackwell()),
+            families=(Sm120Collective(), Sm89ForBlackwell(), Sm120Decoding()),
             evidence=Evidence.HOPPER,
         ),
     )

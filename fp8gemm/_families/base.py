@@ -21,6 +21,9 @@ class Family(ABC):
     stores_anywhere = False  # Whether it writes outputs that are not 16-byte aligned.
     has_fast_accumulation = True  # Otherwise one kernel serves both modes.
     has_groups = False
+    has_float_scales = True
+    has_microscales = False
+    reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
 
     @abstractmethod
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
@@ -79,7 +82,11 @@ class Architecture:
     typical_sm_count: int
     families: tuple[Family, ...]
     evidence: Evidence
-    flags: tuple[str, ...] = ()
+    is_stand_in: bool = False  # Compiled for Hopper.
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("-DFP8GEMM_ON_HOPPER",) if self.is_stand_in else ()
 
     def family(self, config: Config) -> Family:
         return next(family for family in self.families if family.name == config.family)
@@ -87,9 +94,14 @@ class Architecture:
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if all(family.name != config.family for family in self.families):
             return f"{self.name} has no {config.family} family"
-        if variant.grouping != "none" and not self.family(config).has_groups:
+        family = self.family(config)
+        if variant.grouping != "none" and not family.has_groups:
             return f"the {config.family} family of {self.name} has no grouped kernels"
-        return self.family(config).why_illegal(config, variant)
+        if not (family.has_microscales if variant.microscaled else family.has_float_scales):
+            return f"the {config.family} family of {self.name} has no {variant.recipe} kernels"
+        if variant.microscaled and self.is_stand_in and isinstance(family, BuiltCollective):
+            return "Hopper has nothing to stand in for tensor cores that take microscales"
+        return family.why_illegal(config, variant)
 
     def on_hopper(self) -> Architecture:
         """The same kernels, compiled so that they can be tested on a Hopper GPU."""
@@ -97,7 +109,7 @@ class Architecture:
             raise RuntimeError(f"{self.name} kernels cannot run on Hopper")
         if self.evidence is Evidence.HARDWARE:
             return self
-        return replace(self, nvcc_target="90a", flags=("-DFP8GEMM_ON_HOPPER",))
+        return replace(self, nvcc_target="90a", is_stand_in=True)
 
     def search_space(self, variant: Variant) -> list[Config]:
         configs = (config for family in self.families for config in family.search_space(variant))

@@ -15,7 +15,7 @@ _SLAB_ROWS = 64
 _MAX_CLUSTER = 8
 _MATH_REGISTERS = {1: 248, 2: 232, 3: 160}  # Per thread, by the number of math warpgroups.
 _ADDRESS_REGISTERS = 28
-_SHARED_BYTES = (227 - 24 - 12) * 1024  # Less the most that staging and small buffers need.
+_STAGING_KIB, _CONTROL_KIB = 2, 12  # For each math warp; and the most that small buffers need.
 _STOCK_MMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
 
 # Tile widths worth timing, by (schedule, transposed, tile height).
@@ -48,6 +48,7 @@ class Sm90Native(Family):
     compile_memory_gib = 0.8
     stores_anywhere = True
     has_groups = True
+    shared_kib = 227
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile
@@ -68,12 +69,25 @@ class Sm90Native(Family):
             return "groups along K cannot be split"
         if config.stages == 1:
             return "a pipeline needs at least 2 stages"
-        needed, available = _registers(config, variant)
+        warpgroups = 2 if config.schedule == "pingpong" else team_warpgroups(config)
+        sums = rows * columns // (128 * team_warpgroups(config))
+        needed = sums + self.working_registers(config, variant) + _ADDRESS_REGISTERS
+        available = _MATH_REGISTERS[warpgroups]
         if needed > available:
             return f"the tile needs about {needed} registers per thread, and {available} exist"
-        if 2 * (rows + columns) * BLOCK + partial_sum_bytes(config) > _SHARED_BYTES:
+        room = 1024 * (self.shared_kib - 4 * warpgroups * _STAGING_KIB - _CONTROL_KIB)
+        if 2 * self.stage_bytes(config, variant) + partial_sum_bytes(config) > room:
             return "two stages and the split's partial sums do not fit in shared memory"
         return unused_field(config, "stream_k")
+
+    def stage_bytes(self, config: Config, variant: Variant) -> int:
+        return (config.tile[0] + config.tile[1]) * BLOCK
+
+    def working_registers(self, config: Config, variant: Variant) -> int:
+        """What a thread's mainloop holds besides its sums: a scratch fragment, and scales."""
+        columns, block = config.tile[1], oriented_block_rows(config, variant)[1]
+        scales = columns // (4 if block == 1 else math.gcd(columns, block))
+        return scales + (0 if variant.fast_accum else columns // 2)
 
     def compiled_part(self, config: Config) -> Config:
         return Config(
@@ -117,12 +131,3 @@ def partial_sum_bytes(config: Config) -> int:
     per_warp = 4 * config.tile[0] * config.tile[1] // warps
     splits = range(1, config.split_k + 1)
     return max(ceil_div(warps, ways) * (ways - 1) for ways in splits) * per_warp
-
-
-def _registers(config: Config, variant: Variant) -> tuple[int, int]:
-    rows, columns, _ = config.tile
-    fragments = rows // (_SLAB_ROWS * team_warpgroups(config)) + (not variant.fast_accum)
-    column_block = oriented_block_rows(config, variant)[1]
-    scales = columns // (4 if column_block == 1 else math.gcd(columns, column_block))
-    warpgroups = 2 if config.schedule == "pingpong" else team_warpgroups(config)
-    return fragments * columns // 2 + scales + _ADDRESS_REGISTERS, _MATH_REGISTERS[warpgroups]

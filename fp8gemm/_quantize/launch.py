@@ -12,7 +12,8 @@ from torch import Tensor
 from .. import _abi, _first_use, _settings, _store
 from .._arguments import FP8_DTYPES, WIDE_DTYPES
 from .._launch import allocate, current_device, current_stream
-from .._problem import MAX_DIMENSION
+from .._microscales import FP4
+from .._problem import BLOCK, MAX_DIMENSION, ceil_div
 from .._target import Target, device_target
 from . import reference
 from .request import GRANULARITIES, SMALLEST_AMAX, Request
@@ -37,12 +38,17 @@ def check(target: Target, device: torch.device) -> None:
     cases = itertools.product(WIDE_DTYPES, FP8_DTYPES, GRANULARITIES, (False, True))
     for dtype, fp8, granularity, transposed in cases:
         x = values.to(dtype).t() if transposed else values.to(dtype)
-        request, ready = Request(granularity, fp8), x.to(device)
+        request = Request(granularity, FP4 if granularity.endswith("fp4") else fp8)
+        ready = x.to(device)
         found = _plan(ready.shape, ready.stride(), dtype, device, request, False)(ready, None)
         for ours, expected in zip(found, reference.quantize(x, None, request), strict=True):
-            wrong += int((ours.cpu().float() != expected.float()).sum())
+            wrong += int((_bits(ours.cpu()) != _bits(expected)).sum())
             total += expected.numel()
     _first_use.record(_subject(target), wrong, total)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)
 
 
 def _subject(target: Target) -> _first_use.Subject:
@@ -76,21 +82,23 @@ def _plan(
     (rows, k), index = shape, device.index
     run = _library(_store.Quantizers(device_target(index).arch))
     data, scale = request.outputs(torch.empty(shape, device="meta"))
-    pitch = data.stride(0)  # Kernels write whole vectors, so the last row needs its padding too.
+    # Kernels write whole vectors, so the last row needs its padding too.
+    width, pitch = data.shape[1], data.stride(0)
     data_form = (rows, pitch), (pitch, 1), data.dtype
     scale_form = tuple(scale.shape), scale.stride(), scale.dtype
     whole_rows = request.granularity == "rowwise" or rows == 1
     one_pass = request.granularity not in ("tensorwise", "rowwise") or (
         whole_rows and k <= _LONGEST_ROW and (rows == 1 or strides[0] != 1)
     )
+    magnitudes_form = (scale.numel() + ceil_div(rows, BLOCK),), (1,), torch.int32
     layout = _abi.JOB_LAYOUT.pack(
         _abi.DATA_TYPES[dtype],
         *(0 if rows == 1 else strides[0], strides[1], pitch),
         _abi.GRANULARITIES[request.granularity],
-        *(rows, k, request.dtype == torch.float8_e5m2),
+        *(rows, k, _abi.FORMATS[request.dtype], _abi.ROUNDINGS[request.rounding]),
         dependent_launch and torch.cuda.get_device_properties(index).major >= 9,
         index,
-        *(SMALLEST_AMAX, request.largest_amax),
+        *(SMALLEST_AMAX, request.largest_amax, request.largest_value),
     )
 
     def plan(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -98,7 +106,7 @@ def _plan(
             with torch.cuda.device(index):
                 return plan(x, given)
         data, scale = allocate(*data_form), allocate(*scale_form)
-        magnitudes = None if one_pass or given is not None else allocate(*scale_form)
+        magnitudes = None if one_pass or given is not None else allocate(*magnitudes_form)
         pointers = _pack_pointers(
             x.data_ptr(),
             data.data_ptr(),
@@ -109,7 +117,7 @@ def _plan(
         )
         if error := run(pointers + layout):
             raise RuntimeError(f"cannot quantise a {rows}x{k} tensor: {error.decode()}")
-        return data if pitch == k else data[:, :k], scale
+        return data if pitch == width else data[:, :width], scale
 
     return plan
 

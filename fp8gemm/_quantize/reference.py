@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_scale
+from .._problem import MICRO_BLOCKS
 from .._reference import dequantized, saturating_cast
+from . import microscaled_reference
 from .request import Request
 
 
 @torch.no_grad()
 def quantize(x: Tensor, given: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
+    if request.granularity in MICRO_BLOCKS:
+        return microscaled_reference.quantize(x, given, request)
     data, scale = request.outputs(x)
     if given is not None:
         scale.copy_(given.reshape(scale.shape))

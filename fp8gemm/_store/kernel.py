@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from .. import _paths
 from .._config import Config
 from .._families import Architecture, Family
-from .._problem import Variant
+from .._problem import MICRO_BLOCKS, Variant
 from . import toolchain
 
 _CPP_TYPES = {
     "e4m3": "cutlass::float_e4m3_t",
     "e5m2": "cutlass::float_e5m2_t",
+    "e2m1": "cutlass::float_e2m1_t",
     "bf16": "cutlass::bfloat16_t",
     "fp16": "cutlass::half_t",
     "fp32": "float",
@@ -104,10 +105,11 @@ class Kernel(Unit):
     def name(self) -> str:
         """Also a C++ identifier, which profilers show."""
         variant, config = self.variant, self.config
+        detail = variant.blocks.replace("-", "_") if variant.block_scaled else variant.accumulation
         parts = [
             self.arch.name,
             config.family,
-            variant.blocks.replace("-", "_") if variant.block_scaled else variant.accumulation,
+            variant.recipe if variant.microscaled else detail,
             f"{variant.a_dtype}_{variant.b_dtype}_{variant.out_dtype}",
             f"grouped_{variant.grouping}" if variant.grouping != "none" else "",
             "x".join(map(str, config.tile)),
@@ -124,6 +126,7 @@ class Kernel(Unit):
         constants = {
             "kBlockRowsA": variant.block_rows[0],
             "kBlockRowsB": variant.block_rows[1],
+            "kMicroBlock": MICRO_BLOCKS.get(variant.recipe, 0),
             "kFastAccum": variant.fast_accum,
             "kTransposed": config.transposed,
             "kStreamK": config.stream_k,

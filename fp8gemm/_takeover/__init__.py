@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._arguments import Tensors
-from .._plan import remember, signature
+from .._call_cache import CallCache
 from .._store import BuildError
-from .overloads import OVERLOADS, Call, Options
-from .verdict import MALFORMED, NO_KERNEL, Verdict, judge
+from .overloads import OVERLOADS, Call
+from .verdict import MALFORMED, NO_KERNEL, judge
 
 _DISPATCH_KEY = "CUDA"
 
@@ -90,16 +90,13 @@ def stats() -> Stats:
 def _override(
     unpack: Callable[..., Call], original: Any, trust_priors: bool
 ) -> Callable[..., Tensor]:
-    verdicts: dict[Hashable, Verdict] = {}
+    verdicts = CallCache(functools.partial(judge, trust_priors=trust_priors))
 
     def serve(call: Call) -> Tensor | str:
         if call is None:
             return MALFORMED
         tensors, options = call
-        verdict = verdicts.get(key := (signature(tensors), options))
-        if verdict is None:
-            verdict = judge(Tensors(*tensors), Options(*options), trust_priors)
-            remember(verdicts, key, verdict)
+        verdict = verdicts.find(tensors, options)
         try:
             return verdict if isinstance(verdict, str) else verdict(tensors)
         except ValueError:  # An `out` that overlaps an input. Nothing has been launched.

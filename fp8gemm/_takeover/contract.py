@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .. import _memory
 from .._arguments import FP8_DTYPES, Tensors
+from .._microscales import BLOCKS, FP4, depth
 from .._problem import BLOCK, ceil_div, round_up
+from .._scale_layouts import MICRO_RECIPES
 
 E4M3, E5M2 = FP8_DTYPES
 _HALVES = (torch.bfloat16, torch.float16)
@@ -82,26 +84,56 @@ def accepts_grouped(tensors: Tensors, recipes: Recipes | None, out_dtype: torch.
     )
 
 
+def accepts_microscaled(
+    tensors: Tensors, recipes: Recipes | None, out_dtype: torch.dtype, fast: bool
+) -> bool:
+    """For both dense operators, as they are on Blackwell."""
+    a, b, block = tensors.input, tensors.mat2, BLOCKS[tensors.scale_b.dtype]
+    formats = {a.dtype, b.dtype}
+    if recipes is None:
+        known = formats in ({E4M3}, {E4M3, E5M2}) or (formats == {FP4} and block == 16)
+    else:
+        known = MICRO_RECIPES.get(recipes[0]) == block and formats in ({E4M3}, {FP4})
+    global_scales = (tensors.global_a, tensors.global_b)
+    return (
+        known
+        and not (fast and FP4 in formats)
+        and (a.shape[1] if recipes is None else depth(a)) % 16 == b.shape[1] % 16 == 0
+        and _accepts_layouts(tensors)
+        and tensors.scale_a.is_contiguous()
+        and tensors.scale_b.is_contiguous()
+        and all(scale is None or scale.dtype == torch.float32 for scale in global_scales)
+        and out_dtype not in FP8_DTYPES
+        and _accepts_bias(tensors.bias, out_dtype)
+    )
+
+
 def _accepts_dense(tensors: Tensors, out_dtype: torch.dtype, tensorwise: bool = False) -> bool:
-    formats, bias = (tensors.input.dtype, tensors.mat2.dtype), tensors.bias
-    bias_dtypes = _HALVES if out_dtype in FP8_DTYPES else {out_dtype} & {*_HALVES}
+    formats = (tensors.input.dtype, tensors.mat2.dtype)
     return (
         _accepts_operands(tensors)
         and formats != (E5M2, E5M2)
         and (out_dtype not in FP8_DTYPES or (tensorwise and out_dtype in formats))
-        and (bias is None or (bias.dtype in bias_dtypes and bias.stride() == (1,)))
+        and _accepts_bias(tensors.bias, out_dtype)
     )
+
+
+def _accepts_bias(bias: Tensor | None, out_dtype: torch.dtype) -> bool:
+    dtypes = _HALVES if out_dtype in FP8_DTYPES else {out_dtype} & {*_HALVES}
+    return bias is None or (bias.dtype in dtypes and bias.stride() == (1,))
 
 
 def _accepts_operands(tensors: Tensors) -> bool:
-    a, b = tensors.input, tensors.mat2
     return (
-        a.shape[-1] % 16 == b.shape[-1] % 16 == 0
-        and a.stride(-1) == b.stride(-2) == 1
-        and _memory.is_aligned(a)
-        and _memory.is_aligned(b.mT)
+        tensors.input.shape[-1] % 16 == tensors.mat2.shape[-1] % 16 == 0
+        and _accepts_layouts(tensors)
         and tensors.scale_a.dtype == tensors.scale_b.dtype == torch.float32
     )
+
+
+def _accepts_layouts(tensors: Tensors) -> bool:
+    a, b = tensors.input, tensors.mat2
+    return a.stride(-1) == b.stride(-2) == 1 and _memory.is_aligned(a) and _memory.is_aligned(b.mT)
 
 
 def _lies(scale: Tensor, shape: tuple[int, int], strides: tuple[int, int]) -> bool:

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
+from .._scale_layouts import MICRO_RECIPES
+
 _RECIPES = {int(member.value): name for name, member in ScalingType.__members__.items()}
+# The recipes and swizzles of the microscaled forms, which are the same for both operands.
+_MICROSCALED = (
+    (["BlockWise1x32"], [1]),
+    (["BlockWise1x16"], [1]),
+    (["BlockWise1x16", "TensorWise"], [1, 0]),
+    (["BlockWise1x16", "TensorWise"], [1]),
+)
 
 
 class Options(NamedTuple):
@@ -35,7 +44,8 @@ def _scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Call:
-    return (a, b, scale_a, scale_b, bias, scale_result, out, None), (False, None, out_dtype, fast)
+    tensors = (a, b, scale_a, scale_b, bias, scale_result, out, None, None, None)
+    return tensors, (False, None, out_dtype, fast)
 
 
 def _scaled_grouped_mm(
@@ -49,7 +59,8 @@ def _scaled_grouped_mm(
     out_dtype: torch.dtype | None = None,
     fast: bool = False,
 ) -> Call:
-    return (a, b, scale_a, scale_b, bias, scale_result, None, offs), (True, None, out_dtype, fast)
+    tensors = (a, b, scale_a, scale_b, bias, scale_result, None, offs, None, None)
+    return tensors, (True, None, out_dtype, fast)
 
 
 def _scaled_mm_v2(*arguments: Any, out: Tensor | None = None) -> Call:
@@ -71,13 +82,20 @@ def _spelt_out(
     fast: bool = False,
 ) -> Call:
     a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b = operands
-    one_level = len(scale_a) == len(scale_b) == len(recipe_a) == len(recipe_b) == 1
-    unswizzled = swizzle_a in ([], [0]) and swizzle_b in ([], [0])
-    if not one_level or not unswizzled or contraction_dim not in ((), [], [1, 0]):
+    names_a, names_b = [*map(_RECIPES.get, recipe_a)], [*map(_RECIPES.get, recipe_b)]
+    levels = len(scale_a)
+    if names_a and names_a[0] in MICRO_RECIPES:
+        known = (names_a, swizzle_a) == (names_b, swizzle_b) in _MICROSCALED and not grouped
+    else:
+        unswizzled = swizzle_a in ([], [0]) and swizzle_b in ([], [0])
+        known = levels == 1 and unswizzled
+    if not known or not levels == len(scale_b) == len(names_a) == len(names_b):
         return None
-    recipes = (_RECIPES.get(recipe_a[0]), _RECIPES.get(recipe_b[0]))
-    tensors = (a, b, scale_a[0], scale_b[0], bias, None, out, offs)
-    return tensors, (grouped, recipes, out_dtype, fast)
+    if contraction_dim not in ((), [], [1, 0]):
+        return None
+    global_scales = (scale_a[1], scale_b[1]) if levels == 2 else (None, None)
+    tensors = (a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
+    return tensors, (grouped, (names_a[0], names_b[0]), out_dtype, fast)
 
 
 OVERLOADS: dict[str, Callable[..., Call]] = {

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch, _settings
-from .._arguments import FP8_DTYPES, Product, Tensors, check_mm
+from .._arguments import FP8_DTYPES, Microscale, Product, Tensors
 from .._dispatch.layers import shipped_tables
 from .._grouped_arguments import check_grouped
-from .._plan import plan_for
-from .._scale_layouts import dense_scale, grouped_scale
+from .._microscaled_arguments import check_dense
+from .._plan import plans
+from .._scale_layouts import MICRO_RECIPES, dense_scale, grouped_scale
 from .._target import device_target
 from . import contract
 from .overloads import Options
@@ -28,12 +29,13 @@ NO_KERNEL = "no kernel"
 _TORCH_APPLIES_SCALE_RESULT = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 
-def judge(given: Tensors, options: Options, trust_priors: bool) -> Verdict:
-    check = check_grouped if options.grouped else check_mm
+def judge(fields: tuple[Any, ...], *settings: Any, trust_priors: bool) -> Verdict:
+    given, options = Tensors(*fields), Options(*settings)
+    check = check_grouped if options.grouped else check_dense
     layout = grouped_scale if options.grouped else dense_scale
 
     def translate(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        if options.recipes is None:
+        if options.recipes is None or options.recipes[0] in MICRO_RECIPES:
             return tensors
         a, b, scale_a, scale_b, *rest = tensors
         recipe_a, recipe_b = options.recipes
@@ -43,12 +45,14 @@ def judge(given: Tensors, options: Options, trust_priors: bool) -> Verdict:
         product = check(Tensors(*translate(given)), options.out_dtype)
         if reason := _objection(given, options, product) or _doubt(product, options, trust_priors):
             return reason
-        plan = plan_for(translate(given), check, options.out_dtype, options.use_fast_accum, None)
+        plan = plans.find(
+            translate(given), (check, options.out_dtype, options.use_fast_accum, None)
+        )
     except (ValueError, TypeError, IndexError):
         return MALFORMED
     except RuntimeError:  # An unsupported GPU, or a kernel that cannot be built.
         return NO_KERNEL
-    return lambda tensors: plan(*translate(tensors), 1.0, 0.0)
+    return lambda tensors: plan(translate(tensors), 1.0, 0.0)
 
 
 def _objection(given: Tensors, options: Options, product: Product) -> str | None:
@@ -56,7 +60,9 @@ def _objection(given: Tensors, options: Options, product: Product) -> str | None
     dtype, fast = product.out_dtype, options.use_fast_accum
     if 0 in (*product.a.shape, *product.b.shape):
         return "empty"
-    if options.grouped:
+    if isinstance(product.scale_b, Microscale):
+        accepted = contract.accepts_microscaled(given, options.recipes, dtype, fast)
+    elif options.grouped:
         accepted = contract.accepts_grouped(given, options.recipes, dtype)
     elif options.recipes is None:
         accepted = contract.accepts_inferred(given, dtype, fast)

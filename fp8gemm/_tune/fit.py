@@ -14,7 +14,7 @@ from .._config import Config
 from .._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
 from .._dispatch.quantities import NAMES, columns_of, quantities
 from .._dispatch.table import Condition
-from .._problem import GROUPINGS, Problem, Variant
+from .._problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
 from .._store import Kernel
 from .._target import Target
 from .journal import Trial
@@ -27,14 +27,17 @@ _TIE = 0.02  # Predictions this close count as equal.
 
 
 def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
-    """One model for dense and batched problems and one for grouped ones, each for all types."""
+    """A model each for microscaled, dense or batched, and grouped problems, for all types."""
+    kinds = (
+        Condition(words={"recipe": tuple(MICRO_BLOCKS)}),
+        Condition(words={"recipe": FP8_RECIPES, "grouping": GROUPINGS[:1]}),
+        Condition(words={"grouping": GROUPINGS[1:]}),
+    )
     models = []
-    for groupings in (GROUPINGS[:1], GROUPINGS[1:]):
-        timings = {
-            t.problem: _best_estimates(t) for t in trials if t.problem.variant.grouping in groupings
-        }
+    for kind in kinds:
+        timings = {t.problem: _best_estimates(t) for t in trials if kind.matches(t.problem)}
         if len(timings) >= _FEWEST_FOR_FORMULA:
-            models.append((Condition(words={"grouping": groupings}), _fit(timings, target)))
+            models.append((kind, _fit(timings, target)))
     return tuple(models)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from .. import _dispatch
 from .._bench import peers
 from .._bench.timing import Timer
-from .._bench.workload import Workload
+from .._bench.workload import workload_for
 from .._config import Config
 from .._dispatch.cost_model import CostModel, favourites
 from .._dispatch.layers import shipped_tables
@@ -43,7 +43,7 @@ def shortlist(problem: Problem, target: Target, exhaustive: bool) -> list[Config
 
 
 def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer: Timer) -> Trial:
-    work = Workload(problem, skewed=True)
+    work = workload_for(problem, skewed=True)
     wrong: list[Config] = []
 
     def screen(candidates: Sequence[Config]) -> dict[Config, float]:

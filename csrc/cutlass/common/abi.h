@@ -14,11 +14,12 @@ struct View {
   int64_t row_stride, column_stride, batch_stride;
 };
 
-// An FP8 matrix of `rows` x K with K contiguous. Its scale's columns run along K.
+// A matrix of `rows` x K with K contiguous, and strides in bytes. Its scale's columns run along K.
 struct Operand {
   void const* data;
   int64_t rows, pitch, batch_stride;
   View scale;
+  uint8_t const* microscales;  // Swizzled. With these, `scale` is the global scale or empty.
 };
 
 struct Output {
@@ -55,7 +56,7 @@ struct Options {
 
 // What changes from one launch of a plan to the next.
 struct Call {
-  void const *a, *b, *scale_a, *scale_b, *bias;
+  void const *a, *b, *scale_a, *scale_b, *global_a, *global_b, *bias;
   float const* result_scale;
   int32_t const* groups;
   void *out, *workspace, *stream;

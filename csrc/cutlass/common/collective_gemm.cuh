@@ -39,6 +39,12 @@ auto block_scale_layout(Operand const& operand, Gemm const& gemm) {
                                  make_stride(_0{}, scale.column_stride), scale.batch_stride));
 }
 
+// What CUTLASS calls an element together with its microscale.
+template <class Element, int kMicroBlock>
+using Microscaled = cute::tuple<
+    Element, std::conditional_t<kMicroBlock == 16, cutlass::float_ue4m3_t, cutlass::float_ue8m0_t>,
+    cute::Int<kMicroBlock>>;
+
 template <class T, class Tags>
 class CollectiveGemm {
  public:
@@ -72,9 +78,22 @@ class CollectiveGemm {
   using TileShape = cute::Shape<cute::Int<T::kTileM>, cute::Int<T::kTileN>, cute::Int<T::kTileK>>;
   using ClusterShape = cute::Shape<cute::Int<T::kClusterM>, cute::Int<T::kClusterN>, cute::_1>;
   using OutLayout = std::conditional_t<T::kTransposed, ColumnMajor, RowMajor>;
-  static constexpr int kOperandAlignment = 16;
   static constexpr int kOutAlignment = 16 / sizeof(ElementOut);
 
+  using OperatorClass =
+      std::conditional_t<T::kMicroscaled, cutlass::arch::OpClassBlockScaledTensorOp,
+                         cutlass::arch::OpClassTensorOp>;
+
+  template <class Element>
+  static constexpr int kPerByte = 8 / cutlass::sizeof_bits<Element>::value;
+  // Beside FP8, TMA spreads FP4 out to a byte each, which it does only for runs of 128.
+  template <class Element>
+  static constexpr int kAlignment = kPerByte<Element> == 1                     ? 16
+                                    : kPerByte<ElementA> == kPerByte<ElementB> ? 32
+                                                                               : 128;
+  template <class Element>
+  using OperandType =
+      std::conditional_t<T::kMicroscaled, Microscaled<Element, T::kMicroBlock>, Element>;
   template <class Layout, int kBlockRows>
   using OperandLayout =
       std::conditional_t<T::kBlockScaled,
@@ -83,15 +102,16 @@ class CollectiveGemm {
 
   // The source operand is void: the tree reads the old output itself, and only when beta asks.
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      typename Tags::Arch, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
+      typename Tags::Arch, OperatorClass, TileShape, ClusterShape,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, OutLayout, kOutAlignment,
       ElementOut, OutLayout, kOutAlignment, typename Tags::EpilogueSchedule,
       typename evt::ScaledEpilogue<T>::Tree>::CollectiveOp;
 
   using BuiltMainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      typename Tags::Arch, cutlass::arch::OpClassTensorOp, ElementA,
-      OperandLayout<RowMajor, T::kBlockRowsA>, kOperandAlignment, ElementB,
-      OperandLayout<ColumnMajor, T::kBlockRowsB>, kOperandAlignment, float, TileShape, ClusterShape,
+      typename Tags::Arch, OperatorClass, OperandType<ElementA>,
+      OperandLayout<RowMajor, T::kBlockRowsA>, kAlignment<ElementA>, OperandType<ElementB>,
+      OperandLayout<ColumnMajor, T::kBlockRowsB>, kAlignment<ElementB>, float, TileShape,
+      ClusterShape,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Tags::MainloopSchedule>::CollectiveOp;
   using Mainloop = typename Tags::template Mainloop<BuiltMainloop>;
@@ -116,13 +136,20 @@ class CollectiveGemm {
   static void describe_operands(typename Mainloop::Arguments& mainloop, Gemm const& gemm) {
     mainloop.ptr_A = static_cast<ElementA const*>(gemm.a.data);
     mainloop.ptr_B = static_cast<ElementB const*>(gemm.b.data);
-    mainloop.dA = {gemm.a.pitch, {}, gemm.a.batch_stride};
-    mainloop.dB = {gemm.b.pitch, {}, gemm.b.batch_stride};
+    mainloop.dA = {gemm.a.pitch * kPerByte<ElementA>, {}, gemm.a.batch_stride};
+    mainloop.dB = {gemm.b.pitch * kPerByte<ElementB>, {}, gemm.b.batch_stride};
     if constexpr (T::kBlockScaled) {
       mainloop.ptr_SFA = static_cast<float const*>(gemm.a.scale.data);
       mainloop.ptr_SFB = static_cast<float const*>(gemm.b.scale.data);
       mainloop.layout_SFA = block_scale_layout<T::kBlockRowsA>(gemm.a, gemm);
       mainloop.layout_SFB = block_scale_layout<T::kBlockRowsB>(gemm.b, gemm);
+    } else if constexpr (T::kMicroscaled) {
+      using Swizzle = typename Mainloop::Sm1xxBlkScaledConfig;
+      auto const shape = cute::make_shape(int(gemm.a.rows), int(gemm.b.rows), int(gemm.k), 1);
+      mainloop.ptr_SFA = reinterpret_cast<decltype(mainloop.ptr_SFA)>(gemm.a.microscales);
+      mainloop.ptr_SFB = reinterpret_cast<decltype(mainloop.ptr_SFB)>(gemm.b.microscales);
+      mainloop.layout_SFA = Swizzle::tile_atom_to_shape_SFA(shape);
+      mainloop.layout_SFB = Swizzle::tile_atom_to_shape_SFB(shape);
     } else if constexpr (Tags::kPromotesByInterval) {
       mainloop.mma_promotion_interval = T::kTileK / 32;  // It cannot promote within a tile.
     }

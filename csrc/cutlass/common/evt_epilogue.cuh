@@ -195,7 +195,7 @@ template <template <class> class Function>
 using Compute =
     fusion::Sm90Compute<Function, float, float, cutlass::FloatRoundStyle::round_to_nearest>;
 
-// Tokens are the caller's rows, channels the caller's columns. The mainloop applies block scales.
+// The mainloop applies block scales.
 template <class T>
 struct ScaledEpilogue {
   using TokenVector = Vector<T::kTransposed ? 1 : 0>;
@@ -209,12 +209,11 @@ struct ScaledEpilogue {
 
   // A tree's arguments are its children's, then its own.
   static typename Tree::Arguments arguments(Gemm const& gemm) {
-    View const& tokens = T::kTransposed ? gemm.b.scale : gemm.a.scale;
-    View const channels = T::kBlockScaled ? View{} : T::kTransposed ? gemm.a.scale : gemm.b.scale;
-    int64_t const bias_stride = T::kTransposed ? gemm.bias.row_stride : gemm.bias.column_stride;
+    View const& tokens = T::tokens(gemm).scale;
+    View const channels = T::kBlockScaled ? View{} : T::channels(gemm).scale;
     VectorArguments const token_scale{tokens, tokens.row_stride, 1.0f, 1.0f};
     VectorArguments const channel_scale{channels, channels.row_stride, 1.0f, gemm.alpha};
-    VectorArguments const bias{gemm.bias, bias_stride, 0.0f, 1.0f};
+    VectorArguments const bias{gemm.bias, T::bias_stride(gemm), 0.0f, 1.0f};
     FinishArguments const finish{gemm.out, gemm.beta, gemm.result_scale};
     typename TokenScaled::Arguments token_scaled{};
     if constexpr (!T::kBlockScaled) token_scaled = {{}, token_scale, {}};

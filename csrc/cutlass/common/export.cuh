@@ -49,10 +49,8 @@ class Plan {
 
   Error launch(Call const& call) const {
     Gemm gemm = gemm_;
-    gemm.a.data = call.a;
-    gemm.b.data = call.b;
-    gemm.a.scale.data = call.scale_a;
-    gemm.b.scale.data = call.scale_b;
+    point(gemm.a, call.a, call.scale_a, call.global_a);
+    point(gemm.b, call.b, call.scale_b, call.global_b);
     gemm.bias.data = call.bias;
     gemm.result_scale = call.result_scale;
     gemm.groups = call.groups;
@@ -65,6 +63,12 @@ class Plan {
   }
 
  private:
+  static void point(Operand& operand, void const* data, void const* scale, void const* global) {
+    operand.data = data;
+    operand.scale.data = Family::Traits::kMicroscaled ? global : scale;
+    if (Family::Traits::kMicroscaled) operand.microscales = static_cast<uint8_t const*>(scale);
+  }
+
   Family family_;
   Gemm gemm_;
   int device_;

@@ -2,6 +2,7 @@
 //
 //   ElementA, ElementB, ElementOut   the caller's types
 //   kBlockRowsA, kBlockRowsB         rows that share a block scale; 0 for scales without K blocks
+//   kMicroBlock                      values that share a microscale: 16, 32, or 0 for none
 //   kFastAccum                       whether partial sums may stay in the tensor cores
 //   kGrouping                        how batches divide the operands
 //   kTransposed                      whether the kernel computes out^T = b a^T
@@ -28,6 +29,8 @@ enum class Grouping {
   kMasked,  // Gemm::groups holds how many of each batch's rows of A count.
 };
 
+constexpr int kWarpThreads = 32;
+
 // The depth along K of a scale block.
 constexpr int kScaleBlock = 128;
 
@@ -42,6 +45,7 @@ struct Oriented : Spec {
   static constexpr int kBlockRowsA = kTransposed ? Spec::kBlockRowsB : Spec::kBlockRowsA;
   static constexpr int kBlockRowsB = kTransposed ? Spec::kBlockRowsA : Spec::kBlockRowsB;
   static constexpr bool kBlockScaled = kBlockRowsA != 0;
+  static constexpr bool kMicroscaled = Spec::kMicroBlock != 0;
 
   // Which of the tile's axes has a different length in each group.
   static constexpr bool kRaggedTokens =
@@ -59,6 +63,15 @@ struct Oriented : Spec {
       std::swap(gemm.bias.row_stride, gemm.bias.column_stride);
     }
     return gemm;
+  }
+
+  // The parts of an oriented Gemm by the caller's axes: tokens are its rows, channels its columns.
+  static constexpr Operand const& tokens(Gemm const& gemm) { return kTransposed ? gemm.b : gemm.a; }
+  static constexpr Operand const& channels(Gemm const& gemm) {
+    return kTransposed ? gemm.a : gemm.b;
+  }
+  static constexpr int64_t bias_stride(Gemm const& gemm) {
+    return kTransposed ? gemm.bias.row_stride : gemm.bias.column_stride;
   }
 };
 

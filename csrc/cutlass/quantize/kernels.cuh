@@ -1,4 +1,4 @@
-// The quantisers' kernels. Each reads its input once and keeps it in registers until it is stored.
+// The FP8 quantisers that read their input once, and keep it in registers until it is stored.
 #pragma once
 
 #include "common/dependent_launch.cuh"
@@ -63,60 +63,6 @@ __global__ void __launch_bounds__(kTileThreads) quantize_blocks(__grid_constant_
   if (threadIdx.x == 0) {
     job.scale[patch.row / kScaleBlock * Patch::tiles_across(job) + patch.column / kScaleBlock] =
         scale;
-  }
-}
-
-// The remaining three serve scales that no block can see whole. A memset in place of the first
-// would break the chain of dependent launches.
-__global__ void clear_magnitudes(__grid_constant__ Job const job) {
-  int const index = blockIdx.x * blockDim.x + threadIdx.x;
-  join_chain();
-  if (index < (job.granularity == Granularity::kRow ? job.rows : 1)) job.magnitudes[index] = 0;
-}
-
-template <class Patch>
-__global__ void __launch_bounds__(kTileThreads) find_magnitudes(__grid_constant__ Job const job) {
-  Patch patch(job, blockIdx.x);
-  join_chain();
-  patch.load(job);
-  if (job.granularity == Granularity::kRow) {
-#pragma unroll
-    for (int i = 0; i < Patch::kRows; ++i) {
-      Magnitude const largest = patch.largest_in_row(i);
-      if (patch.speaks_for_row(job, i)) atomicMax(job.magnitudes + patch.row + i, largest);
-    }
-  } else {
-    Magnitude const largest = largest_along_x(patch.largest());
-    if (threadIdx.x == 0) atomicMax(job.magnitudes, largest);
-  }
-}
-
-// It runs backwards, to start with what the first pass left in L2.
-template <class Patch>
-__global__ void __launch_bounds__(kTileThreads) apply_scales(__grid_constant__ Job const job) {
-  Patch patch(job, gridDim.x - 1 - blockIdx.x);
-  join_chain();
-  patch.load(job);
-  auto const* const words =
-      job.given_scale ? reinterpret_cast<unsigned const*>(job.given_scale) : job.magnitudes;
-  auto scale_of = [&](int index) {
-    unsigned const word = words[index];
-    return job.given_scale ? __uint_as_float(word) : scale_for(job, word);
-  };
-  if (job.granularity == Granularity::kRow) {
-    float scales[Patch::kRows];
-#pragma unroll
-    for (int i = 0; i < Patch::kRows; ++i) scales[i] = scale_of(min(patch.row + i, job.rows - 1));
-#pragma unroll
-    for (int i = 0; i < Patch::kRows; ++i) {
-      patch.store_row(job, i, 1.0f / scales[i]);
-      if (patch.column == 0 && patch.speaks_for_row(job, i)) job.scale[patch.row + i] = scales[i];
-    }
-  } else {
-    float const scale = scale_of(0), inverse = 1.0f / scale;
-#pragma unroll
-    for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
-    if (blockIdx.x == 0 && threadIdx.x == 0) *job.scale = scale;
   }
 }
 

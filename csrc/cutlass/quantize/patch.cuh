@@ -14,6 +14,7 @@ template <class Element, bool kColumnMajor, int kRows_>
 class Patch {
  public:
   static constexpr int kRows = kRows_;
+  static constexpr int kBytes = kRows * sizeof(Vector<Element>);
   static constexpr int kTileRows = kRows * kPatchesAcross;
   static_assert(!kColumnMajor || kRows == kWidth, "A column-major patch is a vector high.");
 
@@ -26,12 +27,12 @@ class Patch {
 
   int row, column;
 
-  // Tiles are numbered along the input's contiguous axis.
-  __device__ __forceinline__ Patch(Job const& job, unsigned tile) {
-    unsigned const length = kColumnMajor ? tiles_down(job) : tiles_across(job);
+  // Tiles are numbered along the input's contiguous axis, unless `down_first` says otherwise.
+  __device__ __forceinline__ Patch(Job const& job, unsigned tile, bool down_first = kColumnMajor) {
+    unsigned const length = down_first ? tiles_down(job) : tiles_across(job);
     int const major = tile / length, minor = tile % length;
-    row = (kColumnMajor ? minor : major) * kTileRows + threadIdx.x / kPatchesAcross * kRows;
-    column = (kColumnMajor ? major : minor) * kScaleBlock + threadIdx.x % kPatchesAcross * kWidth;
+    row = (down_first ? minor : major) * kTileRows + threadIdx.x / kPatchesAcross * kRows;
+    column = (down_first ? major : minor) * kScaleBlock + threadIdx.x % kPatchesAcross * kWidth;
   }
 
   __device__ __forceinline__ void load(Job const& job) {
@@ -55,11 +56,12 @@ class Patch {
     return found;
   }
 
-  // Over the tile's whole width.
+  // Over the kColumns values of a row that this thread's lie among.
+  template <int kColumns = kScaleBlock>
   __device__ __forceinline__ Magnitude largest_in_row(int i) const {
     Magnitude found = largest_of(values_of(i));
 #pragma unroll
-    for (int distance = 1; distance < kPatchesAcross; distance *= 2) {
+    for (int distance = 1; distance < kColumns / kWidth; distance *= 2) {
       found = max(found, __shfl_xor_sync(~0u, found, distance));
     }
     return found;
@@ -74,11 +76,11 @@ class Patch {
     store(job, row + i, column, inverse, values_of(i));
   }
 
- private:
   __device__ __forceinline__ auto values_of(int i) const {
     return [this, i](int j) { return kColumnMajor ? vectors_[j % kRows][i] : vectors_[i][j]; };
   }
 
+ private:
   Vector<Element> vectors_[kRows];
 };
 

@@ -1,24 +1,16 @@
 // The host side of the quantisers: picks the kernels for a job, and launches them.
 #pragma once
 
-#include <climits>
+#include <algorithm>
 
-#include "common/export.cuh"
-#include "quantize/kernels.cuh"
+#include "common/launch.cuh"
+#include "quantize/microscaled.cuh"
+#include "quantize/two_passes.cuh"
 
 namespace fp8gemm::quantize {
 
 inline Error launch(void (*kernel)(Job), int64_t blocks, dim3 threads, Job const& job) {
-  if (blocks > INT_MAX) return "the tensor has too many tiles";
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t const config{dim3(blocks),
-                                  threads,
-                                  0,
-                                  static_cast<cudaStream_t>(job.stream),
-                                  &overlap,
-                                  job.dependent_launch ? 1u : 0u};
-  return describe(cudaLaunchKernelEx(&config, kernel, job));
+  return launch_simple(kernel, job, blocks, threads, job.stream, job.dependent_launch);
 }
 
 template <class Element>
@@ -33,26 +25,40 @@ Error run_by_rows(Job const& job) {
 }
 
 template <class Patch>
+int64_t count_tiles(Job const& job) {
+  return int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
+}
+
+template <class Patch>
 Error launch_tiles(void (*kernel)(Job), Job const& job) {
-  int64_t const tiles = int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
-  return launch(kernel, tiles, kTileThreads, job);
+  return launch(kernel, count_tiles<Patch>(job), kTileThreads, job);
 }
 
 template <class Element, bool kColumnMajor>
 Error run_by_tiles(Job const& job) {
   using Square = Patch<Element, kColumnMajor, kWidth>;
   using Low = Patch<Element, kColumnMajor, kColumnMajor ? kWidth : kWidth / 2>;
-  if (job.granularity == Granularity::kBlock) {
-    return launch_tiles<Square>(quantize_blocks<Square>, job);
-  }
-  if (job.granularity == Granularity::kSegment) {
-    return launch_tiles<Low>(quantize_segments<Low>, job);
+  switch (job.granularity) {
+    case Granularity::kSegment:
+      return launch_tiles<Low>(quantize_segments<Low>, job);
+    case Granularity::kBlock:
+      return launch_tiles<Square>(quantize_blocks<Square>, job);
+    case Granularity::kMx:
+      return launch_tiles<Square>(quantize_micro<Square, 32>, job);
+    case Granularity::kNvfp4:
+      return launch_tiles<Square>(quantize_micro<Square, 16>, job);
+    default:
+      break;
   }
   if (job.given_scale == nullptr) {
-    int64_t const scales = job.granularity == Granularity::kRow ? job.rows : 1;
-    int64_t const blocks = (scales + kTileThreads - 1) / kTileThreads;
+    int64_t const blocks = (magnitude_words(job) + kTileThreads - 1) / kTileThreads;
     FP8GEMM_TRY(launch(clear_magnitudes, blocks, kTileThreads, job));
-    FP8GEMM_TRY(launch_tiles<Square>(find_magnitudes<Square>, job));
+    if (job.granularity == Granularity::kRow) {
+      int64_t const tiles = count_tiles<Square>(job);
+      int64_t const lag = std::min<int64_t>(strip_lag<Square>(job), tiles);
+      return launch(quantize_strips<Square>, 2 * (tiles + lag), kTileThreads, job);
+    }
+    FP8GEMM_TRY(launch_tiles<Square>(find_magnitude<Square>, job));
   }
   return launch_tiles<Low>(apply_scales<Low>, job);
 }

@@ -7,12 +7,12 @@
 
 #include <type_traits>
 
+#include "common/spec.h"
 #include "quantize/abi.h"
 
 namespace fp8gemm::quantize {
 
 constexpr int kWidth = 8;
-constexpr int kWarpThreads = 32;
 
 // The bits of an absolute value. They order as the values do, and NaN is the largest, so it spreads
 // to the scale.
@@ -78,7 +78,7 @@ __device__ __forceinline__ float scale_for(Job const& job, Magnitude largest) {
   float const amax = __uint_as_float(largest);
   float const counted =
       isnan(amax) ? amax : fminf(fmaxf(amax, job.smallest_amax), job.largest_amax);
-  return counted * (job.to_e5m2 ? 1.0f / 57344 : 1.0f / 448);
+  return counted * (job.format == Format::kE5m2 ? 1.0f / 57344 : 1.0f / 448);
 }
 
 // Rounds to nearest even, and saturates. The pitch leaves room for all eight.
@@ -94,7 +94,7 @@ __device__ __forceinline__ void store(Job const& job, int row, int column, float
     return uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   };
   *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) =
-      job.to_e5m2 ? convert(__NV_E5M2) : convert(__NV_E4M3);
+      job.format == Format::kE5m2 ? convert(__NV_E5M2) : convert(__NV_E4M3);
 }
 
 // The largest magnitude among the threads that share threadIdx.y. Those are whole warps, and if

@@ -2,6 +2,7 @@
 // block's tiles only move forward, so it walks along the sizes as it goes.
 #pragma once
 
+#include "common/groups.cuh"
 #include "sm89/traits.cuh"
 
 namespace fp8gemm::sm89 {
@@ -46,14 +47,10 @@ class GroupWalk {
   }
 
  private:
-  // Sizes are clamped to the tensors, and an offset below its predecessor makes an empty group, so
-  // no value can lead to an access outside them.
+  // An offset below its predecessor makes an empty group.
   CUTLASS_DEVICE void enter(int group) {
-    constexpr int kUnit = !T::kRaggedK ? 1 : T::kBlockScaled ? kBlockK : kVectorBytes;
-    int const length = T::kRaggedM ? gemm_.a.rows : T::kRaggedN ? gemm_.b.rows : gemm_.k;
-    int const number = gemm_.groups[group];
     begin_ = T::kGrouping == Grouping::kMasked ? 0 : end_;
-    end_ = max(number >= length ? length : number / kUnit * kUnit, begin_);
+    end_ = max(group_end<T>(gemm_, group), begin_);
   }
 
   Gemm const& gemm_;

@@ -37,7 +37,7 @@ struct Traits : Oriented<Spec> {
 
   static constexpr bool kPromoting = kBlockScaled || !Spec::kFastAccum;
   static constexpr int kWarpsM = kTileM >= 64 ? 2 : 1, kWarpsN = 4;
-  static constexpr int kThreads = 32 * kWarpsM * kWarpsN;
+  static constexpr int kThreads = kWarpThreads * kWarpsM * kWarpsN;
 
   using TileShape = cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>>;
   // A warp takes 16 columns at a time, which is what one ldmatrix brings.

@@ -5,6 +5,7 @@
 
 #include <cute/arch/copy_sm90_desc.hpp>
 
+#include "sm90/native/decoding_mainloop.cuh"
 #include "sm90/native/epilogue.cuh"
 #include "sm90/native/mainloop.cuh"
 #include "sm90/native/operand_loader.cuh"
@@ -26,8 +27,10 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, int warp)
   } else if (warp == kScaleWarp) {
     if constexpr (T::kBlockScaled) {
       load_block_scales(params, shared);
-    } else {
+    } else if constexpr (T::kTokenScaled) {
       load_token_scales(params, shared);
+    } else if constexpr (T::kReordersStages) {
+      reorder_stages(params, shared);
     }
   }
 }
@@ -38,7 +41,8 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
   int const warp = math_warp - team * T::kTeamWarps;
   Barrier* const turn = shared.control().turn;
   Scheduler<T> tiles(params, shared.groups());
-  Mainloop<T> mainloop(params, shared, warp);
+  std::conditional_t<T::kMicroscaled, DecodingMainloop<T>, Mainloop<T>> mainloop(params, shared,
+                                                                                 warp);
   Reducer<T> reducer(params.grid, shared, warp);
   Epilogue<T> epilogue(params, shared, team, warp);
   wait_for_preceding_kernel();
@@ -55,7 +59,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
     }
     typename T::Accumulators sums;
     mainloop.run(blocks, sums, [&] {
-      if constexpr (T::kPingpong) arrive_as_warp(turn[team ^ 1]);
+      if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
     });
     epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
   }

@@ -26,9 +26,8 @@ struct Chunk {
 
   // Where the element at (m, n) of the tile's axes is staged.
   CUTLASS_DEVICE static int offset(int m, int n) {
-    int const linear =
-        T::kTransposed ? n * kRowBytes + m * kElementBytes : m * kRowBytes + n * kElementBytes;
-    return linear ^ (linear >> 3 & (kRowBytes - 16));
+    return swizzled<kRowBytes>(T::kTransposed ? n * kRowBytes + m * kElementBytes
+                                              : m * kRowBytes + n * kElementBytes);
   }
 };
 
@@ -46,7 +45,7 @@ class Epilogue {
     Tile const tile = control.vectors[team_].tile;
     bool const unchanged = T::kBlockScaled && params_.gemm.alpha == 1.0f && !params_.gemm.bias.data;
     if (!unchanged) scale(sums, control.vectors[team_]);
-    arrive_as_warp(control.vectors_empty[team_]);
+    control.vectors_empty[team_].arrive();
     if (!owns_sums || tile.n >= tile.n_end) return;
     slot_ = 0;
 #pragma unroll
@@ -80,7 +79,7 @@ class Epilogue {
       for (int slab = 0; slab < T::kSlabs; ++slab) {
         float& sum = sums[slab][i];
         unsigned const m = T::warp_row(warp_, slab) + row_of(i), n = column_of(i);
-        if constexpr (!T::kBlockScaled) sum *= vectors.token_scales[T::kTransposed ? n : m];
+        if constexpr (T::kTokenScaled) sum *= vectors.token_scales[T::kTransposed ? n : m];
         if constexpr (T::kTransposed) {
           auto const& pair = vectors.channels[m / 2];
           sum = fmaf(sum, pair.scales[m % 2], pair.biases[m % 2]);

@@ -4,8 +4,10 @@
 #include <climits>
 #include <cute/layout.hpp>  // It declares device variables, which both passes have to see.
 
+#include "common/launch.cuh"
 #include "sm90/native/shared_layout.cuh"
 #include "sm90/native/tensor_map.cuh"
+#include "sm90/native/token_order.cuh"
 
 // Sparing the host pass the MMA headers saves a third of the compile time.
 #ifdef __CUDA_ARCH__
@@ -28,8 +30,10 @@ class NativeGemm {
  public:
   using Traits = native::Traits<Spec>;
 
-  Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
-    workspace = 0;
+  Error plan(Gemm gemm, Options const& options, int64_t& workspace) {
+    if (T::kMicroscaled && gemm.k > INT_MAX / 4) return "K is too long for microscales";
+    if constexpr (T::kPreparesTokens) use_prepared_tokens(gemm, nullptr);
+    workspace = T::kPreparesTokens ? gemm.b.rows * gemm.b.pitch : 0;
     dependent_launch_ = options.dependent_launch;
     Grid& grid = params_.grid;
     int64_t const k_blocks = divide_up(gemm.k, kBlockK);
@@ -47,8 +51,12 @@ class NativeGemm {
 
     int64_t const slots = std::max<int64_t>(options.sm_count / cluster_size(), 1);
     int64_t const blocks_each = divide_up(k_blocks, grid.splits) * divide_up(work, slots);
-    FP8GEMM_TRY(lay_out_shared<T>(params_.shared, gemm, options, grid.splits, blocks_each));
-    FP8GEMM_TRY(size_grid(work, slots));
+    int whole_sm;
+    FP8GEMM_TRY(
+        cudaDeviceGetAttribute(&whole_sm, cudaDevAttrMaxSharedMemoryPerBlockOptin, options.device));
+    FP8GEMM_TRY(
+        lay_out_shared<T>(params_.shared, gemm, options, grid.splits, whole_sm, blocks_each));
+    FP8GEMM_TRY(size_grid(work, slots, whole_sm));
     FP8GEMM_TRY(describe_tensors(gemm));
 
     if ((T::kTransposed ? clusters_n : clusters_m) == 1) {
@@ -58,7 +66,11 @@ class NativeGemm {
     return nullptr;
   }
 
-  Error launch(Gemm const& gemm, void* /*workspace*/, cudaStream_t stream) const {
+  Error launch(Gemm gemm, void* workspace, cudaStream_t stream) const {
+    if constexpr (T::kPreparesTokens) {
+      FP8GEMM_TRY(launch_preparation(gemm, workspace, stream));
+      use_prepared_tokens(gemm, workspace);
+    }
     Params params = params_;
     params.gemm = gemm;
     FP8GEMM_TRY(aim(params.a, gemm, gemm.a));
@@ -80,6 +92,19 @@ class NativeGemm {
 
   Feed& weights() { return T::kTransposed ? params_.a : params_.b; }
 
+  static void use_prepared_tokens(Gemm& gemm, void const* workspace) {
+    gemm.b.data = workspace;
+    gemm.b.pitch = divide_up(gemm.k, kBlockK) * T::kRowBytesB;
+  }
+
+  Error launch_preparation(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
+    Preparation const job{gemm.b, int(gemm.k), divide_up<int>(gemm.k, kBlockK),
+                          static_cast<uint4*>(workspace)};
+    int64_t const blocks = divide_up(gemm.b.rows, job.kRows) * divide_up(job.k_blocks, job.kBlocks);
+    return launch_simple(prepare_tokens<Spec>, job, blocks, dim3(kWarpThreads, job.kRows), stream,
+                         dependent_launch_);
+  }
+
   void shape_groups(int even_clusters, int band_width) {
     Grid const& grid = params_.grid;
     params_.groups.cluster_rows =
@@ -93,17 +118,19 @@ class NativeGemm {
   // rings of stages are still to come, so that its prefetch starts as that gap opens and fills it.
   void plan_overlap(int64_t blocks_each) {
     constexpr int kGapBytes = 5 << 20;
-    constexpr int kMostBlocks = 12;  // Prefetches queue ahead of the first loads.
-    int const step_bytes = params_.grid.clusters * cluster_size() * weights().slice_rows * kBlockK;
+    constexpr int kRowBytes = T::kRowBytesA;       // FP8 has the same in both operands.
+    constexpr int kMostBlocks = 1536 / kRowBytes;  // Prefetches queue ahead of the first loads.
+    int const step_bytes =
+        params_.grid.clusters * cluster_size() * weights().slice_rows * kRowBytes;
     bool const known = dependent_launch_ && !T::kGrouped;
     params_.prefetch = known ? std::min(kGapBytes / step_bytes, kMostBlocks) : 0;
     params_.release = std::clamp<int64_t>(blocks_each - params_.shared.stages, 1, INT_MAX);
   }
 
   // As few clusters as finish in the fewest waves: more would only compete for memory and power.
-  Error size_grid(int64_t work, int64_t slots) {
+  Error size_grid(int64_t work, int64_t slots, int whole_sm) {
     FP8GEMM_TRY(
-        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSm));
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, whole_sm));
     FP8GEMM_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                      cudaSharedmemCarveoutMaxShared));
     if (cluster_size() > 1) {
@@ -121,8 +148,8 @@ class NativeGemm {
 
   Error describe_tensors(Gemm const& gemm) {
     Grid const& grid = params_.grid;
-    FP8GEMM_TRY(describe_feed(params_.a, gemm, gemm.a, T::kTileM, grid.cluster_n, grid.cluster_m));
-    FP8GEMM_TRY(describe_feed(params_.b, gemm, gemm.b, T::kTileN, grid.cluster_m, 1));
+    FP8GEMM_TRY(describe_feed<true>(params_.a, gemm, grid.cluster_n, grid.cluster_m));
+    FP8GEMM_TRY(describe_feed<false>(params_.b, gemm, grid.cluster_m, 1));
     if (params_.shared.staging_slots == 0) return nullptr;
     BoxedTensor const out{Chunk<T>::kElementBytes,
                           T::kTransposed ? gemm.a.rows : gemm.b.rows,
@@ -135,19 +162,29 @@ class NativeGemm {
     return encode(params_.map_out, out);
   }
 
-  Error describe_feed(Feed& feed, Gemm const& gemm, Operand const& operand, int tile_rows,
-                      int sharers, int rank_stride) {
+  template <bool kIsA>
+  Error describe_feed(Feed& feed, Gemm const& gemm, int sharers, int rank_stride) {
+    constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
+    constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
+    Operand const& operand = kIsA ? gemm.a : gemm.b;
     feed.slice_rows =
-        sharers > 1 ? tile_rows / sharers : std::min<int64_t>(tile_rows, operand.rows);
+        sharers > 1 ? kTileRows / sharers : std::min<int64_t>(kTileRows, operand.rows);
     feed.tile_rows = sharers * feed.slice_rows;
     feed.policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     for (int i = 0; i < sharers; ++i) feed.sharers |= 1 << (i * rank_stride);
-    BoxedTensor tensor{
-        1,       gemm.k,         operand.rows, gemm.batches, operand.pitch, operand.batch_stride,
-        kBlockK, feed.slice_rows};
+    int64_t const bytes =
+        !kIsA && T::kPreparesTokens ? operand.pitch : gemm.k * kRowBytes / kBlockK;
+    BoxedTensor tensor{1,
+                       bytes,
+                       operand.rows,
+                       gemm.batches,
+                       operand.pitch,
+                       operand.batch_stride,
+                       std::min(kRowBytes, kBoxBytes),
+                       feed.slice_rows};
     if constexpr (T::kRaggedK) {
-      tensor.batches = gemm.k / RaggedK::kStep + 1;
-      tensor.batch_stride = RaggedK::kStep;
+      tensor.batches = gemm.k / kGroupStepK + 1;
+      tensor.batch_stride = kGroupStepK;
     }
     FP8GEMM_TRY(encode(feed.map, tensor));
     tensor.box_rows = operand.rows % feed.slice_rows;

@@ -22,21 +22,16 @@ CUTLASS_DEVICE int scan_warp(int value, Combine combine) {
   return value;
 }
 
-// Called by the whole block, which then has to synchronise. Sizes are clamped to the tensors, and
-// an offset below its predecessor makes an empty group, so no value can lead to an access outside
-// them.
+// Called by the whole block, which then has to synchronise. An offset below its predecessor makes
+// an empty group.
 template <class T>
 CUTLASS_DEVICE void list_groups(Params const& params, Group* groups) {
   constexpr bool kOffsets = T::kGrouping != Grouping::kMasked;
-  constexpr int kUnit = !T::kRaggedK ? 1 : T::kBlockScaled ? kBlockK : RaggedK::kStep;
-  Gemm const& gemm = params.gemm;
-  int const count = gemm.batches;
-  int const length = T::kRaggedM ? gemm.a.rows : T::kRaggedN ? gemm.b.rows : gemm.k;
+  int const count = params.gemm.batches;
 
   wait_for_preceding_kernel();
   for (int i = threadIdx.x; i < count; i += T::kThreads) {
-    int const end = max(gemm.groups[i], 0);
-    groups[i + 1].begin = end >= length ? length : end / kUnit * kUnit;
+    groups[i + 1].begin = group_end<T>(params.gemm, i);
   }
   __syncthreads();
   if (threadIdx.x < kWarpThreads) {

@@ -167,7 +167,7 @@ class Mainloop {
   }
 
   CUTLASS_DEVICE void start_scratch(Fragment& scratch, int slot, int slab) const {
-    Mma<T>::pin(scratch);
+    pin(scratch);
     cute::warpgroup_arrive();
     mma_.start(scratch, slot, slab, false);
     cute::warpgroup_commit_batch();
@@ -188,20 +188,10 @@ class Mainloop {
   CUTLASS_DEVICE void promote(Fragment& sum, Fragment& scratch, int slot, int slab,
                               Promotion<T> const& promotion) const {
     cute::warpgroup_wait<kInFlight>();
-    Mma<T>::pin(scratch);
+    pin(scratch);
     if (slab == T::kSlabs - 1) stages_.release(slot);
     promotion.add(sum, scratch);
-    Mma<T>::pin(sum);  // Additions that sank below the next MMA would need a copy of `scratch`.
-  }
-
-  CUTLASS_DEVICE static void clear(Fragment& sum) {
-#pragma unroll
-    for (int i = 0; i < T::kFragmentSize; ++i) sum[i] = 0.0f;
-  }
-
-  CUTLASS_DEVICE static void pin(Accumulators& sums) {
-#pragma unroll
-    for (int slab = 0; slab < T::kSlabs; ++slab) Mma<T>::pin(sums[slab]);
+    pin(sum);  // Additions that sank below the next MMA would need a copy of `scratch`.
   }
 
   Shared<T> shared_;

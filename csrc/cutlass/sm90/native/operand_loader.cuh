@@ -4,7 +4,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/dependent_launch.cuh"
-#include "sm90/native/pipeline.cuh"
+#include "sm90/native/microscale_loader.cuh"
 
 namespace fp8gemm::sm90::native {
 
@@ -24,7 +24,7 @@ class OperandLoader {
     int const slice = kIsA ? seat.n : seat.m;
     int const first_sharer =
         (kIsA ? Seat{seat.m, 0, seat.split} : Seat{0, seat.n, seat.split}).rank(grid);
-    if (feed_.sharers == 1) {
+    if (!kHasMulticast || feed_.sharers == 1) {
       stream<false>(0, 0);
     } else {
       stream<true>(slice * feed_.slice_rows, feed_.sharers << first_sharer);
@@ -32,8 +32,11 @@ class OperandLoader {
   }
 
  private:
+  static constexpr bool kHasMulticast = __CUDA_ARCH__ < 1200;
   static constexpr bool kIsWeights = kIsA == T::kTransposed;
-
+  static constexpr bool kHasMicroscales = kIsA && T::kMicroscaled;
+  static constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
+  static constexpr int kBoxWidth = std::min(kRowBytes, kBoxBytes);
   static constexpr bool kIsRagged =
       (kIsA ? T::kRaggedM : T::kRaggedN) && T::kGrouping != Grouping::kMasked;
 
@@ -55,7 +58,7 @@ class OperandLoader {
             : mine > 0               ? &feed_.edge_map
                                      : nullptr,
             first_row + slice_row, T::kRaggedK ? tile.k_limit : batch_coordinate(operand, tile),
-            min(max(rows_left, 0), feed_.tile_rows) * kBlockK};
+            min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
   }
 
   template <bool kMulticast>
@@ -74,22 +77,30 @@ class OperandLoader {
       auto const [map, row, batch, tile_bytes] = slice_of(tile, slice_row);
       int const shift = T::kRaggedK ? tile.k_shift : 0;
 #pragma unroll 1
-      for (int k = tile.k_begin * kBlockK + shift; k != tile.k_end * kBlockK + shift;
-           k += kBlockK) {
+      for (int block = tile.k_begin; block != tile.k_end; ++block) {
         Stage<T>& stage = shared_.stage(cursor.slot);
-        uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row * kBlockK;
-        ByteBarrier& full = control.stage_full[cursor.slot];
+        uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row * kBoxWidth;
+        ByteBarrier& full = !kIsA && T::kReordersStages ? control.tokens_landed[cursor.slot]
+                                                        : control.stage_full[cursor.slot];
         auto* const barrier = reinterpret_cast<uint64_t*>(&full);
         control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
-        if (map != nullptr) {
+#pragma unroll
+        for (int byte = 0; map != nullptr && byte < kRowBytes; byte += kBoxWidth) {
+          uint8_t* const box = target + byte * T::kTileN;  // Only B can have a second one.
+          int const column = block * kRowBytes + shift + byte;
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, receivers, feed_.policy, target, k,
-                                                   row, batch);
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, receivers, feed_.policy, box,
+                                                   column, row, batch);
           } else {
-            cute::SM90_TMA_LOAD_3D::copy(map, barrier, feed_.policy, target, k, row, batch);
+            cute::SM90_TMA_LOAD_3D::copy(map, barrier, feed_.policy, box, column, row, batch);
           }
         }
-        full.arrive_and_expect_tx(tile_bytes);
+        int bytes = tile_bytes;
+        if constexpr (kHasMicroscales) {
+          bytes += MicroscaleSource<T>(params_.gemm, tile)
+                       .copy(block, shared_.scales(cursor.slot), barrier);
+        }
+        full.arrive_and_expect_tx(bytes);
         cursor.advance(stages);
         if (!kIsWeights && --until_release == 0) release_following_kernel();
       }
@@ -108,9 +119,11 @@ class OperandLoader {
   CUTLASS_DEVICE void prefetch(Tile const& tile, Slice const& slice) const {
     if (slice.map == nullptr) return;
     int const end = min(tile.k_end, tile.k_begin + params_.prefetch);
+    if constexpr (kHasMicroscales)
+      MicroscaleSource<T>(params_.gemm, tile).prefetch(tile.k_begin, end);
 #pragma unroll 1
     for (int k = tile.k_begin; k < end; ++k) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, k * kBlockK, slice.row, slice.batch);
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, k * kRowBytes, slice.row, slice.batch);
     }
   }
 

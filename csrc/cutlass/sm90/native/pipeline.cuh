@@ -10,12 +10,6 @@ namespace fp8gemm::sm90::native {
 using Barrier = cutlass::arch::ClusterBarrier;
 using ByteBarrier = cutlass::arch::ClusterTransactionBarrier;
 
-// One arrival that stands for the whole warp's accesses.
-CUTLASS_DEVICE void arrive_as_warp(Barrier const& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
-
 // A position in a ring of buffers. The phase tells this lap from the one before.
 struct Cursor {
   int slot = 0;
@@ -34,12 +28,12 @@ struct Cursor {
 
 template <class T>
 struct Stage {
-  uint8_t a[T::kTileM * kBlockK];
-  uint8_t b[T::kTileN * kBlockK];
+  uint8_t a[T::kTileM * T::kRowBytesA];
+  uint8_t b[T::kTileN * T::kRowBytesB];
 };
 
 // The MMAs use most of shared memory's bandwidth, so scales are placed for few, wide loads.
-template <class T>
+template <class T, bool kMicroscaled = T::kMicroscaled>
 struct StageScales {
   alignas(16) float a[T::RunsA::kCount];
   alignas(16) float b[T::RunsB::kCount];
@@ -56,7 +50,14 @@ struct StageScales {
   }
 };
 
-// The epilogue's inputs for one tile. Tokens are the caller's rows, channels the caller's columns.
+// The weights' microscales, swizzled as they are in memory.
+template <class T>
+struct StageScales<T, true> {
+  static constexpr int kAcross = atoms_across(kBlockK, T::kMicroBlock);
+  alignas(16) uint8_t atoms[T::kTileM / kAtomRows * kAcross * kAtomBytes];
+};
+
+// The epilogue's inputs for one tile.
 template <class T>
 struct alignas(16) Vectors {
   static constexpr int kTokens = T::kTransposed ? T::kTileN : T::kTileM;
@@ -67,7 +68,7 @@ struct alignas(16) Vectors {
     float scales[2], biases[2];
   };
   ChannelPair channels[kChannels / 2];
-  float token_scales[T::kBlockScaled ? 2 : kTokens];
+  float token_scales[T::kTokenScaled ? kTokens : 2];
   Tile tile;
 };
 
@@ -76,6 +77,7 @@ struct Control {
   Vectors<T> vectors[T::kTeams];
   ByteBarrier stage_full[kMaxStages];
   Barrier stage_empty[kMaxStages];
+  ByteBarrier tokens_landed[T::kReordersStages ? kMaxStages : 1];
   Barrier vectors_full[T::kTeams], vectors_empty[T::kTeams];
   Barrier turn[T::kTeams];
   ByteBarrier partials_full[T::kTeamWarps];
@@ -84,13 +86,15 @@ struct Control {
   // Barriers are initialised one at a time, so three threads take a part each.
   CUTLASS_DEVICE void initialise(int part, Grid const& grid) {
     if (part == 0) {
-      initialise(stage_full, 2 + (T::kBlockScaled ? kWarpThreads : 0));
+      int const for_b = T::kReordersStages ? kWarpThreads : 1;
+      initialise(stage_full, 1 + for_b + (T::kBlockScaled ? kWarpThreads : 0));
     } else if (part == 1) {
       // A stage is written by every block in its cluster row and column, and so freed by all.
       initialise(stage_empty, (grid.cluster_m + grid.cluster_n - 1) * T::kTeamWarps);
     } else {
-      initialise(vectors_full, T::kBlockScaled ? 1 : 2);
-      initialise(vectors_empty, T::kTeamWarps);
+      if constexpr (T::kReordersStages) initialise(tokens_landed, 1);
+      initialise(vectors_full, (T::kTokenScaled ? 2 : 1) * kWarpThreads);
+      initialise(vectors_empty, T::kTeamWarps * kWarpThreads);
       initialise(turn, T::kTeamWarps);
       initialise(partials_full, 1);
       initialise(partials_empty, 1);
@@ -159,7 +163,7 @@ class StageReader {
   }
 
   CUTLASS_DEVICE void release(int slot) const {
-    if constexpr (T::kBlockScaled) __syncwarp();  // Every lane has read its scales.
+    if constexpr (!T::kTokenScaled) __syncwarp();  // Every lane has read its scales.
     control_.stage_empty[slot].arrive(reports_to_, reports_to_ >= 0);
   }
 

@@ -15,6 +15,14 @@ CUTLASS_DEVICE void copy_word_async(uint32_t shared, float const* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(shared), "l"(global) : "memory");
 }
 
+// CuTe's form names the whole cluster as its target, which sm120 can only emulate.
+CUTLASS_DEVICE void copy_bulk(void* shared, void const* global, int bytes, uint64_t* barrier) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
 // Stores four values in another block's shared memory and counts them on that block's barrier.
 CUTLASS_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barrier) {
   asm volatile(

@@ -3,6 +3,7 @@
 
 #include "common/dependent_launch.cuh"
 #include "common/view.cuh"
+#include "sm90/native/decoder.cuh"
 #include "sm90/native/pipeline.cuh"
 #include "sm90/native/ptx.cuh"
 
@@ -25,15 +26,11 @@ class BlockScaleSource {
   // their results are never stored.
   CUTLASS_DEVICE void copy_next(uint32_t target) {
     static_assert(Runs::kCount <= kWarpThreads || Runs::kBlockRows == 1);
-    constexpr int kWholeRounds = Runs::kCount / kWarpThreads * kWarpThreads;
-    if (kWholeRounds != 0 && view_.row_stride == 1 && rows_left_ > kWholeRounds - kWarpThreads) {
+    if (Runs::kCount <= kWarpThreads || view_.row_stride == 1) {
 #pragma unroll
       for (int i = 0; i < Runs::kCount; i += kWarpThreads) {
-        if (i < kWholeRounds || i < rows_left_)
-          ptx::copy_word_async(target + i * sizeof(float), next_ + i);
+        if (i < rows_left_) ptx::copy_word_async(target + i * sizeof(float), next_ + i);
       }
-    } else if (Runs::kCount <= kWarpThreads) {
-      if (rows_left_ > 0) ptx::copy_word_async(target, next_);
     } else {
       float const* source = next_;
 #pragma unroll 1
@@ -59,12 +56,10 @@ CUTLASS_DEVICE void load_block_scales(Params const& params, Shared<T> shared) {
   uint32_t const target_b = ptx::shared_address(first.b + first.place_in_b(lane_index()));
   Scheduler<T> tiles(params, shared.groups());
   Cursor cursor;
-  Tile tile;
-  bool more = tiles.next(tile);
-  wait_for_preceding_kernel();
-  for (; more; more = tiles.next(tile)) {
+  for (Tile tile; tiles.next(tile);) {
     BlockScaleSource<typename T::RunsA> a(params.gemm.a.scale, tile, tile.m, tile.m_end);
     BlockScaleSource<typename T::RunsB> b(params.gemm.b.scale, tile, tile.n, tile.n_end);
+    wait_for_preceding_kernel();
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; ++k) {
       control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
@@ -110,15 +105,26 @@ CUTLASS_DEVICE void fill_vectors(Params const& params, Shared<T> shared, Fill fi
   Control<T>& control = shared.control();
   Scheduler<T> tiles(params, shared.groups());
   Cursor cursor;
-  Tile tile;
-  bool more = tiles.next(tile);
-  wait_for_preceding_kernel();
-  for (; more; more = tiles.next(tile), cursor.advance(T::kTeams)) {
+  for (Tile tile; tiles.next(tile); cursor.advance(T::kTeams)) {
+    wait_for_preceding_kernel();
     fill(tile, [&]() -> Vectors<T>& {
       control.vectors_empty[cursor.slot].wait(cursor.phase ^ 1);
       return control.vectors[cursor.slot];
     });
-    arrive_as_warp(control.vectors_full[cursor.slot]);
+    control.vectors_full[cursor.slot].arrive();
+  }
+}
+
+// What all sums are multiplied by.
+template <class T>
+CUTLASS_DEVICE float common_factor(Gemm const& gemm) {
+  if constexpr (!T::kMicroscaled) {
+    return gemm.alpha;
+  } else {
+    auto const* const global_scale = static_cast<float const*>(T::tokens(gemm).scale.data);
+    return gemm.alpha * (global_scale ? *global_scale : 1.0f) *
+           Decoder<typename T::ElementA, T::kMicroBlock>::kShortfall *
+           Decoder<typename T::ElementB, T::kMicroBlock>::kShortfall;
   }
 }
 
@@ -126,16 +132,15 @@ template <class T>
 CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared) {
   using Vector = WarpVector<Vectors<T>::kChannels, T::kTransposed>;
   Gemm const& gemm = params.gemm;
-  View const scale = T::kBlockScaled ? View{} : T::kTransposed ? gemm.a.scale : gemm.b.scale;
-  int64_t const bias_stride = T::kTransposed ? gemm.bias.row_stride : gemm.bias.column_stride;
+  View const scale = T::kBlockScaled ? View{} : T::channels(gemm).scale;
   fill_vectors(params, shared, [&](Tile const& tile, auto acquire) {
     Vector const scales(scale, scale.row_stride, 1.0f, tile);
-    Vector const biases(gemm.bias, bias_stride, 0.0f, tile);
+    Vector const biases(gemm.bias, T::bias_stride(gemm), 0.0f, tile);
+    float const factor = common_factor<T>(gemm);
     Vectors<T>& vectors = acquire();
     auto& channels = vectors.channels;
     if (lane_index() == 0) vectors.tile = tile;
-    scales.for_each(
-        [&](int i, float value) { channels[i / 2].scales[i % 2] = gemm.alpha * value; });
+    scales.for_each([&](int i, float value) { channels[i / 2].scales[i % 2] = factor * value; });
     biases.for_each([&](int i, float value) { channels[i / 2].biases[i % 2] = value; });
   });
 }
@@ -143,7 +148,7 @@ CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared)
 template <class T>
 CUTLASS_DEVICE void load_token_scales(Params const& params, Shared<T> shared) {
   using Vector = WarpVector<Vectors<T>::kTokens, !T::kTransposed>;
-  View const& scale = T::kTransposed ? params.gemm.b.scale : params.gemm.a.scale;
+  View const& scale = T::tokens(params.gemm).scale;
   fill_vectors(params, shared, [&](Tile const& tile, auto acquire) {
     Vector const scales(scale, scale.row_stride, 1.0f, tile);
     auto& token_scales = acquire().token_scales;

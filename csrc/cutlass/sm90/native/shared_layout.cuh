@@ -6,15 +6,14 @@
 
 namespace fp8gemm::sm90::native {
 
-// Hopper has 228 KB per SM, of which the system keeps 1 KB for each block.
-constexpr int kWholeSm = 227 * 1024;
-constexpr int kHalfSm = 113 * 1024;
-
-// `useful_stages` is the number of K blocks that one block will ever load.
+// `whole_sm` is the most that a block can have, and `useful_stages` the number of K blocks that it
+// will ever load.
 template <class T>
 Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& options, int splits,
-                     int64_t useful_stages) {
-  constexpr int kScaleBytes = T::kBlockScaled ? sizeof(StageScales<T>) : 0;
+                     int whole_sm, int64_t useful_stages) {
+  constexpr int kReservedPerBlock = 1024;
+  int const half_sm = (whole_sm - kReservedPerBlock) / 2;
+  constexpr int kScaleBytes = T::kTokenScaled ? 0 : sizeof(StageScales<T>);
   constexpr int kStageBytes = sizeof(Stage<T>) + kScaleBytes;
   constexpr int kSlotBytes = T::kMathWarps * Chunk<T>::kBytes;
   int const all_slots =
@@ -28,8 +27,8 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
   };
 
   bool const share_sm =
-      options.share_sm && T::kBlocksPerSm == 2 && stages_in(kHalfSm, few_slots) >= 2;
-  int const budget = share_sm ? kHalfSm : kWholeSm;
+      options.share_sm && T::kBlocksPerSm == 2 && stages_in(half_sm, few_slots) >= 2;
+  int const budget = share_sm ? half_sm : whole_sm;
   int64_t const most = stages_in(budget, few_slots);
   if (most < 2) return "the tile, its split and the list of groups do not fit in shared memory";
 

@@ -3,6 +3,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "common/groups.cuh"
 #include "sm90/native/params.cuh"
 #include "sm90/native/traits.cuh"
 
@@ -41,11 +42,9 @@ CUTLASS_DEVICE int batch_coordinate(Tensor const& tensor, Tile const& tile) {
 // Lets TMA fill with zeros from the end of a group along K. The tensor map starts one row's length
 // early, and its batch axis steps along the row, so a coordinate there moves the end of the row.
 struct RaggedK {
-  static constexpr int kStep = 16;
-
   CUTLASS_DEVICE static void confine(Tile& tile, int begin, int end, int k) {
     tile.k_shift = k - (end - begin) - tile.k_begin * kBlockK;
-    tile.k_limit = end / kStep;
+    tile.k_limit = end / kGroupStepK;
   }
 };
 

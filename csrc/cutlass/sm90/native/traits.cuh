@@ -6,22 +6,29 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/microscales.h"
 #include "common/spec.h"
 
 namespace fp8gemm::sm90::native {
 
-constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kSlabRows = 64;                           // The rows of one MMA instruction.
 constexpr int kWarpRows = kSlabRows / kWarpgroupWarps;  // A warp's share of them.
-constexpr int kBlockK = kScaleBlock;                    // One stage, and one 128-byte swizzle row.
+constexpr int kBlockK = kScaleBlock;                    // One stage.
+constexpr int kBoxBytes = 128;                          // The widest row that TMA can swizzle.
 constexpr int kMaxStages = 16;
 
 template <class Integer = int64_t>
 CUTLASS_HOST_DEVICE constexpr Integer divide_up(std::common_type_t<Integer> count,
                                                 std::common_type_t<Integer> size) {
   return (count + size - 1) / size;
+}
+
+// Where TMA puts a byte of a box whose rows are that wide.
+template <int kRowBytes>
+CUTLASS_DEVICE constexpr int swizzled(int offset) {
+  return offset ^ (offset >> 3 & (kRowBytes - 16));
 }
 
 // How one operand's block scales map onto a tile. Rows are taken in runs that never cross a scale
@@ -36,14 +43,24 @@ struct ScaleRuns {
 template <class Spec>
 struct Traits : Oriented<Spec> {
   using Base = Oriented<Spec>;
-  using Base::kBlockScaled, Base::kTileM, Base::kTileN, Base::kTransposed;
+  using Base::kBlockScaled, Base::kMicroscaled, Base::kTileM, Base::kTileN, Base::kTransposed;
 
   static_assert(kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256 &&
                     Spec::kTileK == kBlockK,
                 "A tile is a multiple of 64 by a multiple of 8 up to 256, and 128 deep.");
 
   static constexpr bool kPingpong = Spec::kSchedule == Schedule::kPingpong;
-  static constexpr bool kPromoting = kBlockScaled || !Spec::kFastAccum;
+  static constexpr bool kPromoting = !kMicroscaled && (kBlockScaled || !Spec::kFastAccum);
+  static constexpr bool kTokenScaled = !kMicroscaled && !kBlockScaled;
+
+  // With microscales, the weights are A and stay packed, and the tokens are B and become bf16.
+  static_assert(!kMicroscaled || (kTransposed && !kPingpong && kTileM % kAtomRows == 0));
+  static constexpr int kBitsA = cutlass::sizeof_bits<typename Base::ElementA>::value;
+  static constexpr int kRowBytesA = kBlockK * kBitsA / 8;
+  static constexpr int kRowBytesB = kBlockK * (kMicroscaled ? 2 : 1);
+  static constexpr bool kWideTokens = std::is_same_v<typename Base::ElementB, cutlass::bfloat16_t>;
+  static constexpr bool kReordersStages = kWideTokens && kTileN <= 64;
+  static constexpr bool kPreparesTokens = kMicroscaled && !kReordersStages;
 
   // A team is the warpgroups that compute one tile. Each warpgroup holds kSlabs slabs of it.
   static constexpr int kTeams = kPingpong ? 2 : 1;
@@ -85,7 +102,8 @@ struct Traits : Oriented<Spec> {
   }
   static constexpr int registers_needed(int scratch_fragments) {
     int const scales = Base::kBlockRowsB == 1 ? kTileN / 4 : RunsB::kCount;
-    return (kSlabs + scratch_fragments) * kFragmentSize + scales + 31;
+    int const weights = kMicroscaled ? 32 + 2 * kBitsA : 0;  // Decoded, and still packed.
+    return (kSlabs + scratch_fragments) * kFragmentSize + scales + weights + 31;
   }
   // Small tiles leave half the register file free, so that the next kernel can start beside them.
   // ptxas also wants a single MMA to fit in the registers that a thread starts with.
