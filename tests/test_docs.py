@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import ACCURATE, BLOCKWISE, exact_case, integers, name_of
+from cases import ACCURATE, ARCH, BLOCKWISE, exact_case, integers, name_of, relative_error
 
 import fp8gemm
 from fp8gemm._problem import Variant
@@ -38,6 +38,14 @@ def test_the_readme_example():
 def test_the_rule_added_by_hand(table_file):
     fp8gemm.load_table(table_file(example("docs/dispatch.md", "toml"), header=""))
     assert fp8gemm.explain(20, 4096, 4096, arch="sm90").config.tile == (64, 24, 128)
+
+
+@pytest.mark.skipif(ARCH.name == "sm89", reason="Ada has no microscaled kernels")
+def test_the_microscaled_example():
+    names = {}
+    exec(example("docs/microscaling.md", "python"), names)
+    exact = names["x"].double() @ names["weight"].double().T
+    assert max(relative_error(names[name], exact) for name in "yz") < 0.13
 
 
 def test_the_converted_model():
