@@ -13,7 +13,7 @@ from . import _settings
 _Made = TypeVar("_Made")
 
 _MAX_KEYS = 8192
-_MAX_LAYOUTS = 16  # For one key.
+_MAX_LAYOUTS = 32  # Shapes, types and strides that share a key.
 _sm_carve_out = torch._C._get_sm_carveout_experimental
 _Guards: Any = torch._C._dynamo.guards.TensorGuards
 
@@ -28,7 +28,7 @@ class CallCache(Generic[_Made]):
         a, b, scale_a, scale_b, bias, scale_result, out, groups, global_a, global_b = tensors
         # fmt: off
         key = (
-            a.shape, b.shape, a.device, options, _settings.current, _sm_carve_out(),
+            a.numel(), b.numel(), a.get_device(), options, _settings.current, _sm_carve_out(),
             a.data_ptr() % 32, b.data_ptr() % 32, scale_a.data_ptr() % 16, scale_b.data_ptr() % 16,
             None if bias is None else _form(bias),
             None if scale_result is None else _form(scale_result),

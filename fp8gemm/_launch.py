@@ -46,10 +46,10 @@ class Launch:
         weakref.finalize(self, library.destroy_plan, self._handle).atexit = False
         self._workspace_bytes = workspace_bytes.value
 
-    def __call__(self, tensors: tuple[Any, ...], alpha: float, beta: float) -> Tensor:
+    def run(self, tensors: tuple[Any, ...], alpha: float, beta: float) -> Tensor:
         if current_device() != self._device:
             with torch.cuda.device(self._device):
-                return self(tensors, alpha, beta)
+                return self.run(tensors, alpha, beta)
         a, b, scale_a, scale_b, bias, scale_result, out, groups, global_a, global_b = tensors
         if out is None:
             out = allocate(self._shape, self._strides, self._dtype)

@@ -22,7 +22,7 @@ from ._plan import plans
 # Library.impl costs a third of the host time of torch.library.custom_op.
 LIBRARY = torch.library.Library("fp8gemm", "DEF")
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 _transforms = torch._C._are_functorch_transforms_active
@@ -43,11 +43,17 @@ _GROUPED = (
 
 def need_dispatcher(tensors: tuple[Any, ...], has_gradient: bool = True) -> bool:
     """Whether anything in torch has to see this call. If not, going round it saves host time."""
-    if is_dynamo_compiling() or not _PLAIN_TYPES.issuperset(map(type, tensors)):
+    if is_dynamo_compiling():
         return meet_dtensor()
+    wants_gradient = False
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN_TYPES:
+                return meet_dtensor()
+            wants_gradient = wants_gradient or tensor.requires_grad
     if _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
         return True
-    return has_gradient and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return wants_gradient and has_gradient and torch.is_grad_enabled()
 
 
 def meet_dtensor() -> bool:

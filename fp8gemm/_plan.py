@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _copies, _dispatch, _first_use, _memory, _reference, _self_check, _shape_list
-from ._arguments import Check, Product, Tensors
+from ._arguments import Check, Microscale, Product, Tensors, check_mm
 from ._call_cache import CallCache
 from ._config import Config
 from ._launch import Launch, output_is_aligned
@@ -36,7 +36,14 @@ def _make_plan(
         return _resizing(product.out_shape, replan)
     if 0 in product.out_shape:
         return _nothing(product.out_shape, product.out_dtype)
-    if tensors.input.is_cuda:
+    if (
+        tensors.input.is_cuda
+        and product.a.shape[2] == 0
+        and isinstance(product.scale_b, Microscale)
+    ):
+        as_fp8 = functools.partial(plans.find, options=(check_mm, product.out_dtype, False, None))
+        plan = _copying_inputs(_copies.for_any_kernel(tensors, product), as_fp8)
+    elif tensors.input.is_cuda:
         plan = _by_kernel(tensors, product, use_fast_accum, config, replan)
     else:
         plan = _as_plan(
@@ -67,11 +74,11 @@ def _by_kernel(
         reachable = output_is_aligned(product, tensors.out)
     plan: Plan
     if reachable:
-        plan = Launch(product, tensors.out, problem, target, config)
+        plan = Launch(product, tensors.out, problem, target, config).run
     else:
         result = torch.empty(product.out_shape, dtype=product.out_dtype, device="meta")
         plan = _copying_output(
-            result, Launch(product, _memory.padded_like(result), problem, target, config)
+            result, Launch(product, _memory.padded_like(result), problem, target, config).run
         )
     return _first_use.guarded(
         plan,

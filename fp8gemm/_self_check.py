@@ -39,7 +39,7 @@ def check(target: Target, variant: Variant, config: Config, device: torch.device
     problem = product.problem(variant.fast_accum)
     ordered = with_tile_order(config, problem, target.sm_count)
     launch = Launch(product, on_device.out, problem, target, ordered)
-    result = launch(on_device, _ALPHA, _BETA).cpu().float()
+    result = launch.run(on_device, _ALPHA, _BETA).cpu().float()
     wrong = int((result != expected).sum())
     _first_use.record(subject(target, variant, config), wrong, result.numel())
 

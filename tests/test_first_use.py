@@ -73,7 +73,8 @@ def test_capture_puts_the_check_off(checks):
 
 @pytest.mark.gpu
 def test_a_mismatch_raises_every_time(checks, monkeypatch):
-    monkeypatch.setattr(_self_check, "Launch", lambda *a: lambda *b: Launch(*a)(*b).roll(1, -1))
+    honest = Launch.run
+    monkeypatch.setattr(Launch, "run", lambda *arguments: honest(*arguments).roll(1, -1))
     for _ in range(2):
         with pytest.raises(RuntimeError, match="values wrong in a check"):
             exact_case(16, 256, 256, device="cuda").run()

@@ -31,8 +31,8 @@ ONE_PER_FAMILY = [
     ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128))),
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
     ("sm120", NVFP4, Config((128, 128, 128), "collective")),
-    ("sm90", NVFP4, Config((256, 128, 128), "decoding", transposed=True)),
-    ("sm120", WEIGHT_ONLY[0], Config((128, 16, 128), "decoding", transposed=True)),
+    ("sm90", NVFP4, Config((128, 192, 128), "decoding", transposed=True)),
+    ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "decoding", transposed=True)),
 ]
 
 
@@ -76,7 +76,10 @@ def instruction_of(kernel):
 
 def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     library = obtain(kernel)  # Static assertions check that it fits in shared memory.
-    assert re.search(rf"\b{re.escape(instruction_of(kernel))}\b", cuobjdump("-sass", library))
+    sass = cuobjdump("-sass", library)
+    assert re.search(rf"\b{re.escape(instruction_of(kernel))}\b", sass)
+    # Where ptxas has serialised warpgroup MMAs, every one of them ends a batch.
+    assert "GMMA" not in sass or sass.count("GMMA.") > len(re.findall(r"GMMA\..*gsb0", sass))
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
     assert _abi.Library(library).launch
     assert str(_paths.SOURCES).encode() not in library.read_bytes()

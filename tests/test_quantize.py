@@ -105,11 +105,6 @@ def test_any_strides(layout):
     assert_like_the_cpu(x, "rowwise", scale=torch.rand(200, 2, device="cuda")[:, :1] + 0.1)
 
 
-@pytest.mark.gpu
-def test_strips_whose_second_pass_overlaps_the_first():
-    assert_like_the_cpu(varied(2100, 9000, device="cuda").t(), "rowwise")
-
-
 @each_granularity
 def test_nan_and_infinity_are_not_hidden(device, granularity):
     for poison in (torch.nan, torch.inf):

@@ -23,6 +23,7 @@ COEFFICIENTS = {
     "unshared_launch": 0.5,
     "cluster_launch": 0.1,
     "preparing_launch": 1.5,
+    "prepared_value": 1.0e-6,
     "launch_per_sm": 2.0e-3,
     "block": 0.08,
     "block_latency": 0.8,
@@ -119,6 +120,7 @@ def predict(q: Mapping[str, Array], c: Mapping[str, Array]) -> Array:
         + c["launch_per_sm"] * q["busy_sms"]
         + c["cluster_launch"] * q["is_clustered"]
         + c["preparing_launch"] * q["prepares"]
+        + c["prepared_value"] * q["prepared_values"]
     )
     return launch + body + c["last_tile_byte"] * q["tile_bytes"] + reduction
 

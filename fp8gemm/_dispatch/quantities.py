@@ -15,6 +15,7 @@ Array = Any  # A NumPy array, or a torch tensor while a model is being fitted.
 _COLUMNS = (
     "tile_m",
     "tile_n",
+    "tile_k",
     "cluster_m",
     "cluster_n",
     "split_k",
@@ -34,7 +35,7 @@ _GPCS_PER_SM = 7.5 / 132
 def columns_of(configs: Sequence[Config]) -> Array:
     rows = [
         (
-            *c.tile[:2],
+            *c.tile,
             *c.cluster,
             c.split_k,
             c.transposed,
@@ -49,7 +50,8 @@ def columns_of(configs: Sequence[Config]) -> Array:
 
 def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Array]:
     """An array per quantity, with an element for each configuration in `columns`."""
-    tile_m, tile_n, cluster_m, cluster_n, split, transposed, pingpong, share_sm, stream_k = columns
+    tile_m, tile_n, tile_k, cluster_m, cluster_n, split = columns[:6]
+    transposed, pingpong, share_sm, stream_k = columns[6:]
     variant = problem.variant
     m = np.where(transposed, problem.n, problem.m)
     n = np.where(transposed, problem.m, problem.n)
@@ -61,17 +63,22 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     clusters = clusters_m * clusters_n * problem.groups
 
     k_blocks = np.ceil(problem.k / BLOCK)
-    split = np.minimum(split, k_blocks)
+    steps = np.ceil(problem.k / tile_k)
+    split = np.minimum(split, steps)
     size = cluster_m * cluster_n * split
     in_gpcs = _GPC_SMS // size * _GPCS_PER_SM * sm_count
     slots = np.floor(np.where(size > 2, in_gpcs + 1e-6, sm_count / size)).clip(1)
     waves = np.where(stream_k, np.maximum(clusters / slots, 0.25), np.ceil(clusters / slots))
-    blocks_per_tile = np.ceil(k_blocks / split)
+    blocks_per_tile = np.ceil(steps / split) * (tile_k / BLOCK)
     all_blocks = clusters * cluster_m * cluster_n * k_blocks
 
     rows_m, rows_n = np.minimum(tile_m, m), np.minimum(tile_n, n)
-    # The bytes of one row in a stage. Microscaled weights lie along M, and tokens become bf16.
-    row_m = BLOCK * OPERAND_BITS[variant.b_dtype] / 8
+    # The bytes of one row in a stage. With microscales, those along N become bf16.
+    row_m = (
+        BLOCK
+        / 8
+        * np.where(transposed, OPERAND_BITS[variant.b_dtype], OPERAND_BITS[variant.a_dtype])
+    )
     row_n = BLOCK * (2 if variant.microscaled else 1)
     loaded_bytes = rows_m * row_m + rows_n * row_n
     shared_bytes = tile_m * row_m + tile_m / 64 * tile_n * row_n + loaded_bytes
@@ -80,6 +87,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     stage_bytes = tile_m * row_m + tile_n * row_n
     weight_readers = np.where(transposed, clusters_n, clusters_m)
     column_block = np.where(transposed, *variant.block_rows)
+    prepares = 1.0 * variant.microscaled * ((variant.a_dtype != "bf16") | (tile_n > 64))
     return {
         "m": np.full_like(waves, problem.m),
         "n": np.full_like(waves, problem.n),
@@ -97,7 +105,8 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "stages": np.floor(room / stage_bytes).clip(2, _MAX_STAGES),
         "column_scales": np.where(column_block == 1, tile_m / 64 * tile_n, 0),
         "decoded_rows": variant.microscaled * tile_m,
-        "prepares": 1.0 * variant.microscaled * ((variant.a_dtype != "bf16") | (tile_n > 64)),
+        "prepares": prepares,
+        "prepared_values": prepares * n * problem.k,
         "tile_bytes": rows_m * rows_n * OUTPUT_BYTES[variant.out_dtype],
         "is_split": (split > 1) + stream_k,
         "split_bytes": 4 * tile_m * tile_n * ((split - 1) / split + stream_k),

@@ -49,6 +49,7 @@ class Sm90Native(Family):
     stores_anywhere = True
     has_groups = True
     shared_kib = 227
+    depths: tuple[int, ...] = (BLOCK,)
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile
@@ -57,7 +58,7 @@ class Sm90Native(Family):
             return "tile M must be 64, 128, 192 or 256"
         if columns % 8 or columns > 256:
             return "tile N must be a multiple of 8 up to 256"
-        if depth != BLOCK:
+        if depth not in self.depths:
             return f"tile K must be {BLOCK}"
         if cluster_m * cluster_n * config.split_k > _MAX_CLUSTER:
             return f"cluster M x cluster N x split_k must be at most {_MAX_CLUSTER}"
@@ -120,7 +121,7 @@ def _launch_choices(tile: Config) -> Iterator[Config]:
 
 
 def team_warpgroups(config: Config) -> int:
-    """How many warpgroups share one tile."""
+    """How many warpgroups share the rows of one tile."""
     rows = config.tile[0]
     return 1 if config.schedule == "pingpong" else 2 if rows > 192 else rows // _SLAB_ROWS
 
@@ -130,4 +131,5 @@ def partial_sum_bytes(config: Config) -> int:
     warps = 4 * team_warpgroups(config)
     per_warp = 4 * config.tile[0] * config.tile[1] // warps
     splits = range(1, config.split_k + 1)
-    return max(ceil_div(warps, ways) * (ways - 1) for ways in splits) * per_warp
+    within_block = warps if config.tile[0] == _SLAB_ROWS and config.tile[2] != BLOCK else 0
+    return (within_block + max(ceil_div(warps, ways) * (ways - 1) for ways in splits)) * per_warp

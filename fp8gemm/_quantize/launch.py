@@ -13,7 +13,7 @@ from .. import _abi, _first_use, _settings, _store
 from .._arguments import FP8_DTYPES, WIDE_DTYPES
 from .._launch import allocate, current_device, current_stream
 from .._microscales import FP4
-from .._problem import BLOCK, MAX_DIMENSION, ceil_div
+from .._problem import MAX_DIMENSION
 from .._target import Target, device_target
 from . import reference
 from .request import GRANULARITIES, SMALLEST_AMAX, Request
@@ -90,7 +90,6 @@ def _plan(
     one_pass = request.granularity not in ("tensorwise", "rowwise") or (
         whole_rows and k <= _LONGEST_ROW and (rows == 1 or strides[0] != 1)
     )
-    magnitudes_form = (scale.numel() + ceil_div(rows, BLOCK),), (1,), torch.int32
     layout = _abi.JOB_LAYOUT.pack(
         _abi.DATA_TYPES[dtype],
         *(0 if rows == 1 else strides[0], strides[1], pitch),
@@ -106,7 +105,7 @@ def _plan(
             with torch.cuda.device(index):
                 return plan(x, given)
         data, scale = allocate(*data_form), allocate(*scale_form)
-        magnitudes = None if one_pass or given is not None else allocate(*magnitudes_form)
+        magnitudes = None if one_pass or given is not None else allocate(*scale_form)
         pointers = _pack_pointers(
             x.data_ptr(),
             data.data_ptr(),

@@ -19,7 +19,7 @@ struct Job {
   uint8_t* data;  // Row-major, with a pitch that is a multiple of 16.
   float* scale;   // Column-major for segments, swizzled bytes for microscales, or else row-major.
   float const* given_scale;  // For NVFP4, the global scale.
-  unsigned* magnitudes;  // For jobs that take two passes: a word per scale, then one per 128 rows.
+  unsigned* magnitudes;  // A word per scale, for jobs that take two passes. Null for the others.
   void* stream;
   DataType type;
   int64_t row_stride, column_stride, pitch;

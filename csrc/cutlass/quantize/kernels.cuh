@@ -42,12 +42,10 @@ __global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constan
   Patch patch(job, blockIdx.x);
   join_chain();
   patch.load(job);
-  float* const scales = job.scale + patch.column / kScaleBlock * int64_t(job.rows) + patch.row;
-#pragma unroll
-  for (int i = 0; i < Patch::kRows; ++i) {
-    float const scale = scale_for(job, patch.largest_in_row(i));
-    patch.store_row(job, i, 1.0f / scale);
-    if (patch.speaks_for_row(job, i)) scales[i] = scale;
+  float const scale = scale_for(job, patch.largest_in_own_row());
+  patch.store_rows(job, scale);
+  if (patch.reports(job)) {
+    job.scale[patch.column / kScaleBlock * int64_t(job.rows) + patch.own_row()] = scale;
   }
 }
 

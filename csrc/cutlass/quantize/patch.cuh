@@ -14,7 +14,6 @@ template <class Element, bool kColumnMajor, int kRows_>
 class Patch {
  public:
   static constexpr int kRows = kRows_;
-  static constexpr int kBytes = kRows * sizeof(Vector<Element>);
   static constexpr int kTileRows = kRows * kPatchesAcross;
   static_assert(!kColumnMajor || kRows == kWidth, "A column-major patch is a vector high.");
 
@@ -27,12 +26,12 @@ class Patch {
 
   int row, column;
 
-  // Tiles are numbered along the input's contiguous axis, unless `down_first` says otherwise.
-  __device__ __forceinline__ Patch(Job const& job, unsigned tile, bool down_first = kColumnMajor) {
-    unsigned const length = down_first ? tiles_down(job) : tiles_across(job);
+  // Tiles are numbered along the input's contiguous axis.
+  __device__ __forceinline__ Patch(Job const& job, unsigned tile) {
+    unsigned const length = kColumnMajor ? tiles_down(job) : tiles_across(job);
     int const major = tile / length, minor = tile % length;
-    row = (down_first ? minor : major) * kTileRows + threadIdx.x / kPatchesAcross * kRows;
-    column = (down_first ? major : minor) * kScaleBlock + threadIdx.x % kPatchesAcross * kWidth;
+    row = (kColumnMajor ? minor : major) * kTileRows + threadIdx.x / kPatchesAcross * kRows;
+    column = (kColumnMajor ? major : minor) * kScaleBlock + threadIdx.x % kPatchesAcross * kWidth;
   }
 
   __device__ __forceinline__ void load(Job const& job) {
@@ -57,7 +56,7 @@ class Patch {
   }
 
   // Over the kColumns values of a row that this thread's lie among.
-  template <int kColumns = kScaleBlock>
+  template <int kColumns>
   __device__ __forceinline__ Magnitude largest_in_row(int i) const {
     Magnitude found = largest_of(values_of(i));
 #pragma unroll
@@ -67,9 +66,37 @@ class Patch {
     return found;
   }
 
-  // Whether this is the one thread across the tile that reports on a row.
-  __device__ __forceinline__ bool speaks_for_row(Job const& job, int i) const {
-    return threadIdx.x % kPatchesAcross == 0 && row + i < job.rows;
+  // The largest in own_row(), over the tile's whole width. Each exchange halves the rows
+  // that a thread keeps, so this takes far fewer than finding every row's would.
+  __device__ __forceinline__ Magnitude largest_in_own_row() const {
+    Magnitude found[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) found[i] = largest_of(values_of(i));
+#pragma unroll
+    for (int distance = 1; distance < kPatchesAcross; distance *= 2) {
+      bool const odd = distance < kRows && threadIdx.x & distance;
+#pragma unroll
+      for (int i = 0; i < kRows; i += 2 * distance) {
+        Magnitude const even_row = found[i], odd_row = found[(i + distance) % kRows];
+        found[i] =
+            max(odd ? odd_row : even_row, __shfl_xor_sync(~0u, odd ? even_row : odd_row, distance));
+      }
+    }
+    return found[0];
+  }
+
+  __device__ __forceinline__ int own_row() const { return row + threadIdx.x % kRows; }
+
+  // Whether this is the one thread across the tile that reports on its own row.
+  __device__ __forceinline__ bool reports(Job const& job) const {
+    return threadIdx.x % kPatchesAcross < kRows && own_row() < job.rows;
+  }
+
+  // `scale` is that of this thread's own row.
+  __device__ __forceinline__ void store_rows(Job const& job, float scale) const {
+    float const inverse = 1.0f / scale;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) store_row(job, i, __shfl_sync(~0u, inverse, i, kPatchesAcross));
   }
 
   __device__ __forceinline__ void store_row(Job const& job, int i, float inverse) const {

@@ -1,8 +1,6 @@
 // The host side of the quantisers: picks the kernels for a job, and launches them.
 #pragma once
 
-#include <algorithm>
-
 #include "common/launch.cuh"
 #include "quantize/microscaled.cuh"
 #include "quantize/two_passes.cuh"
@@ -25,22 +23,19 @@ Error run_by_rows(Job const& job) {
 }
 
 template <class Patch>
-int64_t count_tiles(Job const& job) {
-  return int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
-}
-
-template <class Patch>
 Error launch_tiles(void (*kernel)(Job), Job const& job) {
-  return launch(kernel, count_tiles<Patch>(job), kTileThreads, job);
+  int64_t const tiles = int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
+  return launch(kernel, tiles, kTileThreads, job);
 }
 
 template <class Element, bool kColumnMajor>
 Error run_by_tiles(Job const& job) {
   using Square = Patch<Element, kColumnMajor, kWidth>;
   using Low = Patch<Element, kColumnMajor, kColumnMajor ? kWidth : kWidth / 2>;
+  using Flat = Patch<Element, kColumnMajor, kColumnMajor ? kWidth : kWidth / 4>;
   switch (job.granularity) {
     case Granularity::kSegment:
-      return launch_tiles<Low>(quantize_segments<Low>, job);
+      return launch_tiles<Flat>(quantize_segments<Flat>, job);
     case Granularity::kBlock:
       return launch_tiles<Square>(quantize_blocks<Square>, job);
     case Granularity::kMx:
@@ -51,14 +46,10 @@ Error run_by_tiles(Job const& job) {
       break;
   }
   if (job.given_scale == nullptr) {
-    int64_t const blocks = (magnitude_words(job) + kTileThreads - 1) / kTileThreads;
+    int64_t const scales = job.granularity == Granularity::kRow ? job.rows : 1;
+    int64_t const blocks = (scales + kTileThreads - 1) / kTileThreads;
     FP8GEMM_TRY(launch(clear_magnitudes, blocks, kTileThreads, job));
-    if (job.granularity == Granularity::kRow) {
-      int64_t const tiles = count_tiles<Square>(job);
-      int64_t const lag = std::min<int64_t>(strip_lag<Square>(job), tiles);
-      return launch(quantize_strips<Square>, 2 * (tiles + lag), kTileThreads, job);
-    }
-    FP8GEMM_TRY(launch_tiles<Square>(find_magnitude<Square>, job));
+    FP8GEMM_TRY(launch_tiles<Square>(find_magnitudes<Square>, job));
   }
   return launch_tiles<Low>(apply_scales<Low>, job);
 }

@@ -1,4 +1,4 @@
-// One persistent block: a warpgroup of loaders, and one to three math warpgroups.
+// One persistent block: a warpgroup or two of loaders, and one to three math warpgroups.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -29,9 +29,9 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, int warp)
       load_block_scales(params, shared);
     } else if constexpr (T::kTokenScaled) {
       load_token_scales(params, shared);
-    } else if constexpr (T::kReordersStages) {
-      reorder_stages(params, shared);
     }
+  } else if constexpr (T::kReordersStages) {
+    reorder_stages(params, shared, warp - kWarpgroupWarps);
   }
 }
 
@@ -61,7 +61,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
     mainloop.run(blocks, sums, [&] {
       if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
     });
-    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
+    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()), tiles.has_next());
   }
   epilogue.drain();
 }
@@ -89,12 +89,13 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
     cute::cluster_wait();
   }
 
-  if (warp < kWarpgroupWarps) {
+  constexpr int kLoaderWarps = T::kLoaderWarpgroups * kWarpgroupWarps;
+  if (warp < kLoaderWarps) {
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
     load_tiles(params, shared, warp);
   } else {
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
-    compute_tiles(params, shared, warp - kWarpgroupWarps);
+    compute_tiles(params, shared, warp - kLoaderWarps);
   }
 }
 

@@ -11,6 +11,8 @@
 
 #include <type_traits>
 
+#include "sm90/native/ptx.cuh"
+
 namespace fp8gemm::sm90::native {
 
 constexpr int kWordValues = 8;
@@ -30,29 +32,31 @@ class Decoder {
   // What results are short of. It lets one factor hold both the scale and FP4's exponent bias.
   static constexpr float kShortfall = kIsNvfp4 ? 0x1p8f : 1.0f;
 
-  CUTLASS_DEVICE explicit Decoder(uint32_t scale = 0) {
+  // `scales` holds one scale, or for blocks of 16 two.
+  CUTLASS_DEVICE explicit Decoder(uint32_t scales = 0) {
     if constexpr (kIsNvfp4) {
-      float const value = __half2float(__nv_cvt_fp8_to_halfraw(scale, __NV_E4M3));
-      factor_ = __float2bfloat162_rn(value * (kFp4Bias / kShortfall));
+      __half2 const values = __nv_cvt_fp8x2_to_halfraw2(scales, __NV_E4M3);
+      factors_ = __hmul2(__float22bfloat162_rn(__half22float2(values)),
+                         __float2bfloat162_rn(kFp4Bias / kShortfall));
     } else {
       // The smallest scale is subnormal in bf16, and the largest has to be NaN, not infinity.
-      __nv_bfloat162 const power = as_pair(max(scale * 0x0080'0080, 0x0040'0040u));
-      factor_ = __hfma2(power, as_pair(0), power);
+      __nv_bfloat162 const power = as_pair(max(scales * 0x80, 0x40u));
+      factors_ = __hfma2(power, as_pair(0), power);
     }
   }
 
-  CUTLASS_DEVICE Pairs operator()(Word const& word) const {
-    Pairs pairs;
-#pragma unroll
-    for (int j = 0; j < kWordPairs; ++j) {
-      if constexpr (kBits == 16) {
-        pairs[j] = __byte_perm(word[j / 2], word[2 + j / 2], j % 2 ? 0x7632 : 0x5410);
-      } else {
-        __nv_bfloat162 const scaled = __hmul2(unscaled(word, j), factor_);
-        pairs[j] = reinterpret_cast<uint32_t const&>(scaled);
-      }
+  CUTLASS_DEVICE uint32_t pair(Word const& word, int j, bool second_scale = false) const {
+    if constexpr (kBits == 16) {
+      return __byte_perm(word[j / 2], word[2 + j / 2], j % 2 ? 0x7632 : 0x5410);
+    } else {
+      __nv_bfloat162 const scaled = __hmul2(
+          unscaled(word, j), second_scale ? __high2bfloat162(factors_) : __low2bfloat162(factors_));
+      return reinterpret_cast<uint32_t const&>(scaled);
     }
-    return pairs;
+  }
+
+  CUTLASS_DEVICE Pairs pairs(Word const& word) const {
+    return {pair(word, 0), pair(word, 1), pair(word, 2), pair(word, 3)};
   }
 
  private:
@@ -64,11 +68,12 @@ class Decoder {
 
   CUTLASS_DEVICE static __nv_bfloat162 unscaled(Word const& word, int j) {
     if constexpr (kBits == 4) {
-      // One multiplication copies each value to bits 6 and 12, for its magnitude and for its sign.
-      // That makes a bf16 which is kFp4Bias times too small, subnormals included.
-      int const shift = j % 2 * 4;
-      uint32_t const two = word[0] >> j / 2 * 8 & 0x000F'000F << shift;
-      __nv_bfloat162 const tiny = as_pair(two * (0x1040 >> shift) & 0x81C0'81C0);
+      // With its magnitude in bits 6 to 8 and its sign in bit 15, a value is a bf16 that is
+      // kFp4Bias times too small, subnormals included. Two pairs are spread that far apart at once.
+      uint32_t const signs = j < 2 ? word[0] << 8 : word[0];
+      uint32_t const magnitudes = j < 2 ? word[0] << 2 : word[0] >> 6;
+      uint32_t const spread = ptx::select_bits<0x8800'8800>(signs, magnitudes);
+      __nv_bfloat162 const tiny = as_pair(spread << (j % 2 ? 0 : 4) & 0x81C0'81C0);
       return kIsNvfp4 ? tiny : __hmul2(tiny, __float2bfloat162_rn(kFp4Bias));
     } else {
       constexpr auto kFormat =
@@ -79,7 +84,7 @@ class Decoder {
     }
   }
 
-  __nv_bfloat162 factor_;
+  __nv_bfloat162 factors_;
 };
 
 }  // namespace fp8gemm::sm90::native

@@ -6,61 +6,65 @@
 
 namespace fp8gemm::sm90::native {
 
-// Where a thread's first run and its first scale lie in every stage.
+// Where a thread's first run and its first scale lie in every stage of a tile.
 template <class T>
 struct RunPlace {
+  static constexpr int kRunBytes = kRunValues * T::kBitsA / 8;
+  static constexpr int kBoxWidth = std::min(T::kRowBytesA, kBoxBytes);
+
   int weights, scales;
+  int scale_bits;  // From that scale to the end of K. What follows may hold anything.
 
-  CUTLASS_DEVICE explicit RunPlace(int warp) {
-    unsigned const row = T::warp_row(warp, 0) + lane_index() / kRuns, run = lane_index() % kRuns;
-    weights = kept(swizzled<T::kRowBytesA>(row * T::kRowBytesA + run * T::kRowBytesA / kRuns));
-    scales = kept(
-        microscale_offset<int>(row, run * kRunValues / T::kMicroBlock, StageScales<T>::kAcross));
+  // `run` counts along a stage.
+  CUTLASS_DEVICE RunPlace(Gemm const& gemm, Tile const& tile, unsigned row, unsigned run) {
+    unsigned const byte = run * kRunBytes, column = run * kRunValues / T::kMicroBlock;
+    weights = kept(byte / kBoxWidth * T::kTileM * kBoxWidth +
+                   swizzled<kBoxWidth>(row * kBoxWidth + byte % kBoxWidth));
+    scales = kept(microscale_offset<int>(unsigned(tile.m) % kAtomRows + row, column,
+                                         StageScales<T>::kAcross));
+    scale_bits = 8 * (divide_up<int>(gemm.k - tile.k_begin * T::kTileK, T::kMicroBlock) - column);
   }
-
-  // The shuffle keeps the compiler from deriving a value anew for every stage.
-  CUTLASS_DEVICE static int kept(int value) { return __shfl_sync(~0u, value, lane_index()); }
 };
 
-// A thread's runs in one slab of one stage. They belong to two rows, 8 apart.
+// A thread's runs in one K block. They belong to two rows, 8 apart.
 template <class T>
 class PackedWeights {
  public:
-  // Only a run's first `length` values exist. The scales past them may hold anything.
-  CUTLASS_DEVICE PackedWeights(Shared<T> shared, int slot, RunPlace<T> place, int slab,
-                               int length) {
+  CUTLASS_DEVICE PackedWeights(Shared<T> shared, int slot, RunPlace<T> place, int block) {
+    constexpr int kBoxWidth = RunPlace<T>::kBoxWidth;
+    int const column = block * kBlockK / T::kMicroBlock;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      int const row = slab * kSlabRows + 8 * i;
+      int const row = 8 * i;
 #pragma unroll
-      for (int byte = 0; byte < sizeof(words_[i]); byte += sizeof(uint4)) {
-        reinterpret_cast<uint4*>(words_[i])[byte / sizeof(uint4)] = *reinterpret_cast<uint4 const*>(
-            shared.stage(slot).a + (place.weights ^ byte) + row * T::kRowBytesA);
+      for (int part = 0; part < sizeof(words_[i]) / sizeof(uint4); ++part) {
+        int const byte = block * kRuns * sizeof(words_[i]) + part * sizeof(uint4);
+        int const offset =
+            (place.weights ^ byte % kBoxWidth) + (byte / kBoxWidth * T::kTileM + row) * kBoxWidth;
+        reinterpret_cast<uint4*>(words_[i])[part] =
+            *reinterpret_cast<uint4 const*>(shared.stage(slot).a + offset);
       }
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        uint32_t const scale =
-            shared.scales(slot).atoms[place.scales + microscale_offset<int>(row, block, 0)];
-        readers_[i][block] = Reader(block * T::kMicroBlock < length ? scale : 0);
-      }
+      auto const scales = *reinterpret_cast<Scales const*>(
+          shared.scales(slot).atoms + place.scales + microscale_offset<int>(row, column, 0));
+      readers_[i] = Reader(ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
     }
   }
 
-  CUTLASS_DEVICE void decode(DecodedHalf& decoded, int half) const {
+  CUTLASS_DEVICE void decode(DecodedStep& decoded, int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Pairs const pairs = readers_[i % 2][half % kBlocks](words_[i % 2][2 * half + i / 2]);
-#pragma unroll
-      for (int j = 0; j < kWordPairs; ++j) decoded[j][i] = pairs[j];
+      int const word = first_word_of(step) + i / 2;
+      decoded[i] = readers_[i % 2].pair(words_[i % 2][word], pair_of(step),
+                                        word * kWordValues >= T::kMicroBlock);
     }
   }
 
  private:
   using Reader = Decoder<typename T::ElementA, T::kMicroBlock>;
-  static constexpr int kBlocks = kRunValues / T::kMicroBlock;
+  using Scales = std::conditional_t<T::kMicroBlock == kRunValues, uint8_t, uint16_t>;
 
   alignas(16) typename Reader::Word words_[2][kRunWords];
-  Reader readers_[2][kBlocks];
+  Reader readers_[2];
 };
 
 template <class T>
@@ -68,47 +72,78 @@ class DecodingMainloop {
  public:
   // `warp` counts within the team.
   CUTLASS_DEVICE DecodingMainloop(Params const& params, Shared<T> shared, int warp)
-      : shared_(shared),
+      : gemm_(params.gemm),
+        shared_(shared),
+        tiles_(params, shared.groups()),
         stages_(params, shared.control()),
-        mma_(shared.stage(0)),
-        place_(warp),
-        length_(params.gemm.k - first_block(params, Seat::mine().split) * kBlockK -
-                lane_index() % kRuns * kRunValues) {}
+        mma_(shared.stage(0).b + token_chunk_offset<T>(0, first_block(warp) * kBlockChunks)),
+        warp_(warp) {}
 
-  // One half is decoded while the tensor cores multiply the one before.
+  // One batch of steps is decoded while the tensor cores multiply the one before. A K block's last
+  // batch waits until the next block's weights have been asked for, and so covers their latency.
   template <class Callback>
-  CUTLASS_DEVICE void run(int blocks, typename T::Accumulators& sums, Callback all_started) {
+  CUTLASS_DEVICE void run(int stages, typename T::Accumulators& sums, Callback all_started) {
+    Tile tile;
+    tiles_.next(tile);
+    RunPlace<T> place(gemm_, tile, T::warp_row(warp_, 0) + lane_index() / kRuns,
+                      first_block(warp_) * kRuns + lane_index() % kRuns);
     clear(sums);
-    int previous = 0;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      int const slot = stages_.acquire();
+    int slot = stages_.acquire();
+    PackedWeights<T> weights(shared_, slot, place, 0);
+    auto multiply = [&](int first_step, int end_step) {
 #pragma unroll
-      for (int slab = 0; slab < T::kSlabs; ++slab) {
-        PackedWeights<T> const weights(shared_, slot, place_, slab, length_ - block * kBlockK);
+      for (int step = first_step; step < end_step; step += kBatch) {
+        DecodedStep decoded[kBatch];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          DecodedHalf decoded;
-          weights.decode(decoded, half);
-          mma_.start(sums[slab], decoded, slot, half);
-          mma_.template wait<1>();
-          if (slab == 0 && half == 0 && block != 0) stages_.release(previous);
-        }
+        for (int i = 0; i < kBatch; ++i) weights.decode(decoded[i], step + i);
+        mma_.start(sums[0], decoded, slot, step);
+        mma_.template wait<1>();
       }
-      previous = slot;
+    };
+    auto finish_block = [&](int block, PackedWeights<T> const& next) {
+      multiply((block + 1) * kBlockSteps - kBatch, (block + 1) * kBlockSteps);
+      weights = next;
+    };
+    auto all_but_the_last_batch = [&](int first_step) {
+      multiply(first_step, kBlockSteps - kBatch);
+      if constexpr (kBlocks == 2) {
+        finish_block(0, PackedWeights<T>(shared_, slot, place, 1));
+        multiply(kBlockSteps, 2 * kBlockSteps - kBatch);
+      }
+    };
+
+    all_but_the_last_batch(0);
+#pragma unroll 1
+    while (--stages != 0) {
+      int const previous = slot, next = stages_.acquire();
+      place.scale_bits -= 8 * T::kTileK / T::kMicroBlock;
+      finish_block(kBlocks - 1, PackedWeights<T>(shared_, next, place, 0));
+      slot = next;
+      multiply(0, kBatch);
+      stages_.release(previous);
+      all_but_the_last_batch(kBatch);
     }
+    finish_block(kBlocks - 1, weights);
     all_started();
     mma_.template wait<0>();
     pin(sums);
-    stages_.release(previous);
+    stages_.release(slot);
   }
 
  private:
+  static constexpr int kBlocks = T::kTileK / kBlockK / T::kDepthWarpgroups;  // Of each stage.
+  static constexpr int kBatch = T::kTileN < 32 ? 4 : 2;  // As many steps as registers allow.
+
+  CUTLASS_DEVICE static int first_block(unsigned warp) {
+    return T::kDepthWarpgroups > 1 ? warp / T::kRowWarps : 0;
+  }
+
+  Gemm const& gemm_;
   Shared<T> shared_;
+  Scheduler<T> tiles_;
   StageReader<T> stages_;
   DecodingMma<T> mma_;
-  RunPlace<T> place_;
-  int length_;  // From this thread's first value to the end of K.
+  int warp_;
 };
 
 }  // namespace fp8gemm::sm90::native

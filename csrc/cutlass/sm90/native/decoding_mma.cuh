@@ -1,5 +1,5 @@
 // The bf16 MMA of the decoding mainloop: weights from registers, times tokens in shared memory.
-// Both classes multiply one half of a stage at a time, and leave the same layout of sums.
+// Both classes multiply a few steps of 16 along K at a time, and leave the same layout of sums.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -10,26 +10,33 @@
 
 namespace fp8gemm::sm90::native {
 
-// A thread's weights for a half: for each j, pair j of two words of two rows.
-using DecodedHalf = uint32_t[kWordPairs][4];
+constexpr int kBlockSteps = kBlockK / 16;
 
-CUTLASS_DEVICE int first_chunk(int half, int j) { return j * kRunWords + 2 * half; }
+// A thread's weights for one step: the same pair of two words of two rows.
+using DecodedStep = uint32_t[4];
+CUTLASS_DEVICE constexpr int pair_of(int step) { return step % kWordPairs; }
+CUTLASS_DEVICE constexpr int first_word_of(int step) { return step % kBlockSteps / kWordPairs * 2; }
+CUTLASS_DEVICE constexpr int first_chunk_of(int step) {
+  return step / kBlockSteps * kBlockChunks + pair_of(step) * kRunWords + first_word_of(step);
+}
 
 template <class T>
 class WarpgroupDecodingMma {
  public:
   using Fragment = typename T::Fragment;
 
-  CUTLASS_DEVICE explicit WarpgroupDecodingMma(Stage<T> const& first_stage)
-      : tokens_(first_stage.b) {}
+  // `tokens` is where this warpgroup's first K block lies in the first stage.
+  CUTLASS_DEVICE explicit WarpgroupDecodingMma(uint8_t const* tokens) : tokens_(tokens) {}
 
-  CUTLASS_DEVICE void start(Fragment& sum, DecodedHalf& weights, int slot, int half) const {
+  template <int kSteps>
+  CUTLASS_DEVICE void start(Fragment& sum, DecodedStep (&weights)[kSteps], int slot,
+                            int step) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kWordPairs; ++i) cute::warpgroup_fence_operand(weights[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kSteps; ++i) cute::warpgroup_fence_operand(weights[i / 4][i % 4]);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int j = 0; j < kWordPairs; ++j) {
-      issue(weights[j], tokens_.at(slot, token_chunk_offset<T>(0, first_chunk(half, j))), sum,
+    for (int i = 0; i < kSteps; ++i) {
+      issue(weights[i], tokens_.at(slot, token_chunk_offset<T>(0, first_chunk_of(step + i))), sum,
             std::make_index_sequence<T::kFragmentSize>());
     }
     cute::warpgroup_commit_batch();
@@ -63,14 +70,18 @@ class WarpDecodingMma {
  public:
   using Fragment = typename T::Fragment;
 
-  CUTLASS_DEVICE explicit WarpDecodingMma(Stage<T> const& first_stage) : stages_(&first_stage) {}
+  CUTLASS_DEVICE explicit WarpDecodingMma(uint8_t const* tokens) : tokens_(tokens) {}
 
-  CUTLASS_DEVICE void start(Fragment& sum, DecodedHalf& weights, int slot, int half) const {
-    int const matrix = lane_index() / 8;  // Of the four that one load brings.
+  template <int kSteps>
+  CUTLASS_DEVICE void start(Fragment& sum, DecodedStep (&weights)[kSteps], int slot,
+                            int step) const {
+    static_assert(kSteps % 2 == 0, "One load brings four matrices, which make two steps.");
+    int const matrix = lane_index() / 8;
 #pragma unroll
-    for (int j = 0; j < kWordPairs; j += 2) {
-      int const chunk = first_chunk(half, j + matrix / 2) + matrix % 2;
-      uint8_t const* const line = stages_[slot].b + token_chunk_offset<T>(lane_index() % 8, chunk);
+    for (int j = 0; j < kSteps; j += 2) {
+      int const chunk = first_chunk_of(step + j) + matrix / 2 * kRunWords + matrix % 2;
+      uint8_t const* const line =
+          tokens_ + slot * sizeof(Stage<T>) + token_chunk_offset<T>(lane_index() % 8, chunk);
 #pragma unroll
       for (int group = 0; group < T::kColumnGroups; ++group) {
         uint32_t b[4];
@@ -92,7 +103,7 @@ class WarpDecodingMma {
                                               b[1], c[0], c[1], c[2], c[3]);
   }
 
-  Stage<T> const* stages_;
+  uint8_t const* tokens_;
 };
 
 #if __CUDA_ARCH__ == 900 && !defined(FP8GEMM_ON_HOPPER)

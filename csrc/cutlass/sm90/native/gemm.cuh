@@ -36,7 +36,7 @@ class NativeGemm {
     workspace = T::kPreparesTokens ? gemm.b.rows * gemm.b.pitch : 0;
     dependent_launch_ = options.dependent_launch;
     Grid& grid = params_.grid;
-    int64_t const k_blocks = divide_up(gemm.k, kBlockK);
+    int64_t const k_blocks = divide_up(gemm.k, T::kTileK);
     grid.cluster_m = options.cluster_m;
     grid.cluster_n = options.cluster_n;
     grid.splits = int(std::min(options.split_k, k_blocks));
@@ -59,7 +59,7 @@ class NativeGemm {
     FP8GEMM_TRY(size_grid(work, slots, whole_sm));
     FP8GEMM_TRY(describe_tensors(gemm));
 
-    if ((T::kTransposed ? clusters_n : clusters_m) == 1) {
+    if ((T::kWeightsAreA ? clusters_n : clusters_m) == 1) {
       weights().policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);  // They are read once.
     }
     plan_overlap(blocks_each);
@@ -90,11 +90,11 @@ class NativeGemm {
     return params_.grid.cluster_m * params_.grid.cluster_n * params_.grid.splits;
   }
 
-  Feed& weights() { return T::kTransposed ? params_.a : params_.b; }
+  Feed& weights() { return T::kWeightsAreA ? params_.a : params_.b; }
 
   static void use_prepared_tokens(Gemm& gemm, void const* workspace) {
     gemm.b.data = workspace;
-    gemm.b.pitch = divide_up(gemm.k, kBlockK) * T::kRowBytesB;
+    gemm.b.pitch = divide_up(gemm.k, kBlockK) * kBlockK * sizeof(cutlass::bfloat16_t);
   }
 
   Error launch_preparation(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
@@ -124,6 +124,7 @@ class NativeGemm {
         params_.grid.clusters * cluster_size() * weights().slice_rows * kRowBytes;
     bool const known = dependent_launch_ && !T::kGrouped;
     params_.prefetch = known ? std::min(kGapBytes / step_bytes, kMostBlocks) : 0;
+    params_.vanguard = params_.shared.stages;
     params_.release = std::clamp<int64_t>(blocks_each - params_.shared.stages, 1, INT_MAX);
   }
 
@@ -173,7 +174,7 @@ class NativeGemm {
     feed.policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     for (int i = 0; i < sharers; ++i) feed.sharers |= 1 << (i * rank_stride);
     int64_t const bytes =
-        !kIsA && T::kPreparesTokens ? operand.pitch : gemm.k * kRowBytes / kBlockK;
+        !kIsA && T::kPreparesTokens ? operand.pitch : gemm.k * kRowBytes / T::kTileK;
     BoxedTensor tensor{1,
                        bytes,
                        operand.rows,

@@ -15,7 +15,8 @@ class MicroscaleSource {
   CUTLASS_DEVICE MicroscaleSource(Gemm const& gemm, Tile const& tile)
       : across_(atoms_across(gemm.k, T::kMicroBlock)),
         rows_left_(tile.m_end - tile.m),
-        first_(gemm.a.microscales + microscale_offset(tile.m, 0, across_)) {}
+        first_(gemm.a.microscales + microscale_offset(tile.m / kAtomRows * kAtomRows, 0, across_)) {
+  }
 
   // Returns the number of bytes that the barrier has to expect.
   CUTLASS_DEVICE int copy(int block, StageScales<T>& target, uint64_t* barrier) const {
@@ -36,12 +37,12 @@ class MicroscaleSource {
  private:
   static constexpr int kAcross = StageScales<T>::kAcross;
 
-  // Visits what exists of the atoms for a range of K blocks.
+  // Visits what exists of the atoms for a range of stages.
   template <class Visit>
   CUTLASS_DEVICE void for_each_row(int begin, int end, Visit visit) const {
     int const bytes = (min(end * kAcross, across_) - begin * kAcross) * kAtomBytes;
 #pragma unroll
-    for (int row = 0; row < T::kTileM / kAtomRows; ++row) {
+    for (int row = 0; row < StageScales<T>::kDown; ++row) {
       int64_t const atom = row * across_ + begin * kAcross;
       if (row * kAtomRows < rows_left_) visit(row, first_ + atom * kAtomBytes, bytes);
     }

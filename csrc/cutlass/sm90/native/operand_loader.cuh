@@ -33,7 +33,7 @@ class OperandLoader {
 
  private:
   static constexpr bool kHasMulticast = __CUDA_ARCH__ < 1200;
-  static constexpr bool kIsWeights = kIsA == T::kTransposed;
+  static constexpr bool kIsWeights = kIsA == T::kWeightsAreA;
   static constexpr bool kHasMicroscales = kIsA && T::kMicroscaled;
   static constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
   static constexpr int kBoxWidth = std::min(kRowBytes, kBoxBytes);
@@ -66,6 +66,7 @@ class OperandLoader {
     Control<T>& control = shared_.control();
     int const stages = params_.shared.stages;
     int until_release = params_.release;
+    unsigned until_first_lands = params_.vanguard;
     Scheduler<T> tiles(params_, shared_.groups());
     Tile tile;
     bool more = tiles.next(tile);
@@ -84,9 +85,10 @@ class OperandLoader {
                                                         : control.stage_full[cursor.slot];
         auto* const barrier = reinterpret_cast<uint64_t*>(&full);
         control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
+        if (until_first_lands-- == 0) control.stage_full[0].wait(0);
 #pragma unroll
         for (int byte = 0; map != nullptr && byte < kRowBytes; byte += kBoxWidth) {
-          uint8_t* const box = target + byte * T::kTileN;  // Only B can have a second one.
+          uint8_t* const box = target + byte * (kIsA ? T::kTileM : T::kTileN);
           int const column = block * kRowBytes + shift + byte;
           if constexpr (kMulticast) {
             cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, receivers, feed_.policy, box,
@@ -122,8 +124,8 @@ class OperandLoader {
     if constexpr (kHasMicroscales)
       MicroscaleSource<T>(params_.gemm, tile).prefetch(tile.k_begin, end);
 #pragma unroll 1
-    for (int k = tile.k_begin; k < end; ++k) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, k * kRowBytes, slice.row, slice.batch);
+    for (int byte = tile.k_begin * kRowBytes; byte < end * kRowBytes; byte += kBoxWidth) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, byte, slice.row, slice.batch);
     }
   }
 

@@ -3,12 +3,16 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include "common/microscales.h"
 #include "sm90/native/scheduler.cuh"
 
 namespace fp8gemm::sm90::native {
 
 using Barrier = cutlass::arch::ClusterBarrier;
 using ByteBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+// Named barriers. Those before the team's are for pairs of warps.
+constexpr int kTeamBarrier = kWarpgroupWarps;
 
 // A position in a ring of buffers. The phase tells this lap from the one before.
 struct Cursor {
@@ -53,8 +57,9 @@ struct StageScales {
 // The weights' microscales, swizzled as they are in memory.
 template <class T>
 struct StageScales<T, true> {
-  static constexpr int kAcross = atoms_across(kBlockK, T::kMicroBlock);
-  alignas(16) uint8_t atoms[T::kTileM / kAtomRows * kAcross * kAtomBytes];
+  static constexpr int kDown = divide_up(T::kTileM, kAtomRows);
+  static constexpr int kAcross = atoms_across(T::kTileK, T::kMicroBlock);
+  alignas(16) uint8_t atoms[kDown * kAcross * kAtomBytes];
 };
 
 // The epilogue's inputs for one tile.
@@ -80,17 +85,18 @@ struct Control {
   ByteBarrier tokens_landed[T::kReordersStages ? kMaxStages : 1];
   Barrier vectors_full[T::kTeams], vectors_empty[T::kTeams];
   Barrier turn[T::kTeams];
-  ByteBarrier partials_full[T::kTeamWarps];
-  Barrier partials_empty[T::kTeamWarps];
+  ByteBarrier partials_full[T::kRowWarps];
+  Barrier partials_empty[T::kRowWarps];
 
   // Barriers are initialised one at a time, so three threads take a part each.
   CUTLASS_DEVICE void initialise(int part, Grid const& grid) {
     if (part == 0) {
-      int const for_b = T::kReordersStages ? kWarpThreads : 1;
+      int const for_b = T::kReordersStages ? T::kReorderingWarps * kWarpThreads : 1;
       initialise(stage_full, 1 + for_b + (T::kBlockScaled ? kWarpThreads : 0));
     } else if (part == 1) {
       // A stage is written by every block in its cluster row and column, and so freed by all.
-      initialise(stage_empty, (grid.cluster_m + grid.cluster_n - 1) * T::kTeamWarps);
+      int const own = T::kLanesReadStages ? kWarpThreads : 1;
+      initialise(stage_empty, (own + grid.cluster_m + grid.cluster_n - 2) * T::kTeamWarps);
     } else {
       if constexpr (T::kReordersStages) initialise(tokens_landed, 1);
       initialise(vectors_full, (T::kTokenScaled ? 2 : 1) * kWarpThreads);
@@ -152,6 +158,7 @@ class StageReader {
       sharer.n = other + (other >= sharer.n);
     }
     reports_to_ = lane < grid.cluster_m + grid.cluster_n - 1 ? sharer.rank(grid) : -1;
+    if (T::kLanesReadStages && reports_to_ == Seat::mine().rank(grid)) reports_to_ = -1;
   }
 
   // Waits for the next stage and returns its slot.
@@ -163,7 +170,7 @@ class StageReader {
   }
 
   CUTLASS_DEVICE void release(int slot) const {
-    if constexpr (!T::kTokenScaled) __syncwarp();  // Every lane has read its scales.
+    if constexpr (T::kLanesReadStages) control_.stage_empty[slot].arrive();
     control_.stage_empty[slot].arrive(reports_to_, reports_to_ >= 0);
   }
 

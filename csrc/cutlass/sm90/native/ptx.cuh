@@ -15,6 +15,20 @@ CUTLASS_DEVICE void copy_word_async(uint32_t shared, float const* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(shared), "l"(global) : "memory");
 }
 
+// Bits from `set` where the mask is set, and from `clear` elsewhere.
+template <uint32_t kMask>
+CUTLASS_DEVICE uint32_t select_bits(uint32_t set, uint32_t clear) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(set), "r"(clear), "n"(kMask));
+  return result;
+}
+
+// The lowest `count` bits, or all of them if that is 32 or more.
+CUTLASS_DEVICE uint32_t low_bits(uint32_t value, uint32_t count) {
+  asm("szext.clamp.u32 %0, %0, %1;" : "+r"(value) : "r"(count));
+  return value;
+}
+
 // CuTe's form names the whole cluster as its target, which sm120 can only emulate.
 CUTLASS_DEVICE void copy_bulk(void* shared, void const* global, int bytes, uint64_t* barrier) {
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

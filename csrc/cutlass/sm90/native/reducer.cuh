@@ -15,9 +15,11 @@ class Reducer {
   static constexpr int kQuads = T::kSlabs * T::kColumnGroups;  // Groups of four sums in a thread.
   static constexpr int kMessageBytes = kQuads * kWarpThreads * sizeof(float4);
 
+  static constexpr int kFolded = T::kTeamWarps - T::kRowWarps;  // Warps that pass their sums on.
+
   static constexpr int shared_bytes(int splits) {
-    int const owned_warps = (T::kTeamWarps + splits - 1) / splits;
-    return owned_warps * (splits - 1) * kMessageBytes;
+    int const owned_warps = (T::kRowWarps + splits - 1) / splits;
+    return (kFolded + owned_warps * (splits - 1)) * kMessageBytes;
   }
 
   CUTLASS_DEVICE Reducer(Grid const& grid, Shared<T> shared, int warp)
@@ -25,6 +27,7 @@ class Reducer {
 
   // Returns whether this warp now holds the complete sums.
   CUTLASS_DEVICE bool reduce(typename T::Accumulators& sums, bool more_tiles) {
+    if (kFolded != 0 && !fold(sums, more_tiles)) return false;
     if (T::kPingpong || __builtin_expect(grid_.splits == 1, true)) return true;
     Seat const seat = Seat::mine();
     Seat const owner{seat.m, seat.n, grid_.splits.rem(warp_)};
@@ -48,8 +51,36 @@ class Reducer {
   }
 
   CUTLASS_DEVICE float4* message(int sender) const {
-    int const index = grid_.splits.div(warp_) * (grid_.splits - 1) + sender;
+    return buffer(kFolded + grid_.splits.div(warp_) * (grid_.splits - 1) + sender);
+  }
+
+  CUTLASS_DEVICE float4* buffer(int index) const {
     return shared_.partials() + index * kQuads * kWarpThreads + lane_index();
+  }
+
+  CUTLASS_DEVICE static void add(typename T::Accumulators& sums, float4 const* source) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      float4 const part = source[quad * kWarpThreads];
+      float* const sum = quad_of(sums, quad);
+      sum[0 ^ kSwap] += part.x, sum[1 ^ kSwap] += part.y;
+      sum[2 ^ kSwap] += part.z, sum[3 ^ kSwap] += part.w;
+    }
+  }
+
+  // Where two warps of a block have the same rows, the first takes the second's sums.
+  CUTLASS_DEVICE bool fold(typename T::Accumulators& sums, bool more_tiles) const {
+    int const pair = unsigned(warp_) % T::kRowWarps;
+    bool const takes = warp_ == pair;
+    auto meet = [&] { cutlass::arch::NamedBarrier::sync(2 * kWarpThreads, pair); };
+#pragma unroll
+    for (int quad = 0; quad < kQuads && !takes; ++quad) {
+      buffer(pair)[quad * kWarpThreads] = pack(quad_of(sums, quad));
+    }
+    meet();
+    if (takes) add(sums, buffer(pair));
+    if (more_tiles) meet();
+    return takes;
   }
 
   CUTLASS_DEVICE void send(typename T::Accumulators const& sums, int owner_rank, int sender) const {
@@ -73,16 +104,7 @@ class Reducer {
     }
     control.partials_full[warp_].wait(phase_);
 #pragma unroll 1
-    for (int sender = 0; sender < senders; ++sender) {
-      float4 const* const source = message(sender);
-#pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) {
-        float4 const part = source[quad * kWarpThreads];
-        float* const sum = quad_of(sums, quad);
-        sum[0 ^ kSwap] += part.x, sum[1 ^ kSwap] += part.y;
-        sum[2 ^ kSwap] += part.z, sum[3 ^ kSwap] += part.w;
-      }
-    }
+    for (int sender = 0; sender < senders; ++sender) add(sums, message(sender));
     // After the last tile the senders may be gone, and their barriers with them.
     __syncwarp();
     Seat const other{seat.m, seat.n, lane_index()};

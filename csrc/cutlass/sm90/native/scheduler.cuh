@@ -5,20 +5,15 @@
 
 namespace fp8gemm::sm90::native {
 
-// The K block at which a piece of a split starts.
-CUTLASS_DEVICE int first_block(Params const& params, int split) {
-  return params.grid.splits.div(divide_up<unsigned>(params.gemm.k, kBlockK) * split);
-}
-
 template <class T>
 class Scheduler {
  public:
   CUTLASS_DEVICE Scheduler(Params const& params, Group const* groups)
-      : params_(params),
-        groups_(groups),
-        index_(cute::cluster_id_in_grid().x),
-        k_begin_(first_block(params, Seat::mine().split)),
-        k_end_(first_block(params, Seat::mine().split + 1)) {}
+      : params_(params), groups_(groups), index_(cute::cluster_id_in_grid().x) {
+    int const k_blocks = divide_up<unsigned>(params.gemm.k, T::kTileK), split = Seat::mine().split;
+    k_begin_ = params.grid.splits.div(k_blocks * split);
+    k_end_ = params.grid.splits.div(k_blocks * (split + 1));
+  }
 
   CUTLASS_DEVICE bool has_next() const {
     return index_ <

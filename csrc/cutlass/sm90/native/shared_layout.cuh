@@ -15,7 +15,7 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
   int const half_sm = (whole_sm - kReservedPerBlock) / 2;
   constexpr int kScaleBytes = T::kTokenScaled ? 0 : sizeof(StageScales<T>);
   constexpr int kStageBytes = sizeof(Stage<T>) + kScaleBytes;
-  constexpr int kSlotBytes = T::kMathWarps * Chunk<T>::kBytes;
+  constexpr int kSlotBytes = T::kTeams * T::kRowWarps * Chunk<T>::kBytes;
   int const all_slots =
       gemm.out.aligned && Chunk<T>::kStorable ? T::kSlabs * Chunk<T>::kPerSlab : 0;
   int const few_slots = std::min(all_slots, 2048 / Chunk<T>::kBytes);
@@ -33,8 +33,10 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
   if (most < 2) return "the tile, its split and the list of groups do not fit in shared memory";
 
   // A cooperative team that can stage its whole tile goes on to the next without waiting for
-  // stores.
-  bool const stage_all = !T::kPingpong && stages_in(budget, all_slots) >= 3;
+  // stores. With a long K, more stages gain more, and soonest where a stage is held until the next
+  // is begun.
+  bool const is_short = gemm.k <= (T::kPromoting ? 32 : 4) * kBlockK;
+  bool const stage_all = !T::kPingpong && is_short && stages_in(budget, all_slots) >= 3;
   int64_t const wanted = options.stages != 0 ? options.stages
                          : stage_all         ? stages_in(budget, all_slots)
                                              : most;
@@ -43,6 +45,7 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
       std::min<int>(all_slots, (budget - fixed - layout.stages * kStageBytes) / kSlotBytes);
 
   layout.staging = layout.stages * sizeof(Stage<T>);
+  layout.last_slots = std::min(all_slots, layout.staging / kSlotBytes);
   layout.partials = layout.staging + layout.staging_slots * kSlotBytes;
   layout.block_scales = layout.partials + partial_bytes;
   layout.control = layout.block_scales + layout.stages * kScaleBytes;

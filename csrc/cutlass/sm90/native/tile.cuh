@@ -29,7 +29,7 @@ struct Tile {
   int batch;
   int m, n;
   int m_end, n_end;
-  int k_begin, k_end;    // In K blocks.
+  int k_begin, k_end;    // In stages.
   int k_shift, k_limit;  // Only for groups along K: see RaggedK.
 };
 

@@ -15,6 +15,10 @@ namespace fp8gemm::sm90::native {
 constexpr int kRuns = 4;
 constexpr int kRunValues = kBlockK / kRuns;
 constexpr int kRunWords = kRunValues / kWordValues;
+constexpr int kBlockChunks = kRuns * kRunWords;
+
+// The shuffle keeps the compiler from deriving a value anew for every stage.
+CUTLASS_DEVICE int kept(int value) { return __shfl_sync(~0u, value, lane_index()); }
 
 // `word_of(run)` gives one word's pairs, and `store(j, chunk)` takes the chunk made of pairs j.
 template <class WordOf, class Store>
@@ -32,27 +36,35 @@ CUTLASS_DEVICE int token_chunk_offset(unsigned token, unsigned chunk) {
   return (chunk / 8 * T::kTileN + token) * kBoxBytes + (chunk % 8 ^ token % 8) * 16;
 }
 
-// A few bf16 tokens are reordered where they land, by one warp, which saves a launch.
+// A few bf16 tokens are reordered where they land, which saves a launch. Warps take eight tokens of
+// one K block at a time.
 template <class T>
-CUTLASS_DEVICE void reorder_stages(Params const& params, Shared<T> shared) {
+CUTLASS_DEVICE void reorder_stages(Params const& params, Shared<T> shared, unsigned warp) {
   using Reader = Decoder<cutlass::bfloat16_t, T::kMicroBlock>;
+  constexpr int kBlocks = T::kTileK / kBlockK, kStep = 8 * T::kReorderingWarps / kBlocks;
+  if (warp >= T::kReorderingWarps) return;
   Control<T>& control = shared.control();
-  int const word = lane_index() / 8;
+  int const first_token = warp / kBlocks * 8;
+  int offsets[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    int const chunk = warp % kBlocks * kBlockChunks + i * kRunWords + lane_index() / 8;
+    offsets[i] = kept(token_chunk_offset<T>(first_token + lane_index() % 8, chunk));
+  }
   Scheduler<T> tiles(params, shared.groups());
-  Cursor cursor;
-  while (tiles.has_next()) {
+  for (Cursor cursor; tiles.has_next();) {
 #pragma unroll 1
-    for (int blocks = tiles.next_depth(); blocks != 0; --blocks) {
+    for (int stages = tiles.next_depth(); stages != 0; --stages) {
       control.tokens_landed[cursor.slot].wait(cursor.phase);
-      uint8_t* eight_tokens = shared.stage(cursor.slot).b;
-#pragma unroll 1
-      for (int token = 0; token < T::kTileN; token += 8, eight_tokens += 8 * kBoxBytes) {
+#pragma unroll
+      for (int token = 0; token < T::kTileN; token += kStep) {
+        if (T::kTileN % kStep != 0 && first_token + token >= T::kTileN) break;
         auto chunk = [&](int i) {
-          return eight_tokens + token_chunk_offset<T>(lane_index() % 8, i * kRunWords + word);
+          return shared.stage(cursor.slot).b + token * kBoxBytes + offsets[i];
         };
         interleave_runs(
             [&](int run) {
-              return Reader()(*reinterpret_cast<typename Reader::Word*>(chunk(run)));
+              return Reader().pairs(*reinterpret_cast<typename Reader::Word*>(chunk(run)));
             },
             [&](int j, uint4 pairs) { *reinterpret_cast<uint4*>(chunk(j)) = pairs; });
       }
@@ -100,14 +112,14 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
   if (row >= job.tokens.rows || block >= job.k_blocks) return;
 
   auto const* const values = static_cast<uint8_t const*>(job.tokens.data) + row * job.tokens.pitch;
-  uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kRuns * kRunWords;
+  uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kBlockChunks;
   interleave_runs(
       [&](int run) {
         int const k = block * kBlockK + run * kRunValues + word * kWordValues;
         int64_t const offset =
             microscale_offset(row, k / T::kMicroBlock, atoms_across(job.k, T::kMicroBlock));
         Reader const reader(!T::kWideTokens && k < job.k ? job.tokens.microscales[offset] : 0);
-        return reader(load_word<Reader>(values, k, job.k));
+        return reader.pairs(load_word<Reader>(values, k, job.k));
       },
       [&](int j, uint4 pairs) { chunks[j * kRunWords + word] = pairs; });
 }

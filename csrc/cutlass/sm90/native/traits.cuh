@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/microscales.h"
 #include "common/spec.h"
 
 namespace fp8gemm::sm90::native {
@@ -15,8 +14,8 @@ constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kSlabRows = 64;                           // The rows of one MMA instruction.
 constexpr int kWarpRows = kSlabRows / kWarpgroupWarps;  // A warp's share of them.
-constexpr int kBlockK = kScaleBlock;                    // One stage.
-constexpr int kBoxBytes = 128;                          // The widest row that TMA can swizzle.
+constexpr int kBlockK = kScaleBlock;
+constexpr int kBoxBytes = 128;  // The widest row that TMA can swizzle.
 constexpr int kMaxStages = 16;
 
 template <class Integer = int64_t>
@@ -43,33 +42,45 @@ struct ScaleRuns {
 template <class Spec>
 struct Traits : Oriented<Spec> {
   using Base = Oriented<Spec>;
-  using Base::kBlockScaled, Base::kMicroscaled, Base::kTileM, Base::kTileN, Base::kTransposed;
+  using Base::kBlockScaled, Base::kMicroscaled, Base::kTileM, Base::kTileN, Base::kTileK,
+      Base::kTransposed;
 
-  static_assert(kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256 &&
-                    Spec::kTileK == kBlockK,
-                "A tile is a multiple of 64 by a multiple of 8 up to 256, and 128 deep.");
+  static_assert(
+      kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256 &&
+          (kTileK == kBlockK || (kMicroscaled && kTileK == 2 * kBlockK)),
+      "A tile is a multiple of 64 by a multiple of 8 up to 256, and a K block or two deep.");
 
   static constexpr bool kPingpong = Spec::kSchedule == Schedule::kPingpong;
   static constexpr bool kPromoting = !kMicroscaled && (kBlockScaled || !Spec::kFastAccum);
   static constexpr bool kTokenScaled = !kMicroscaled && !kBlockScaled;
+  // Where lanes load from a stage for themselves, each says when it has done so.
+  static constexpr bool kLanesReadStages = !kTokenScaled;
 
-  // With microscales, the weights are A and stay packed, and the tokens are B and become bf16.
-  static_assert(!kMicroscaled || (kTransposed && !kPingpong && kTileM % kAtomRows == 0));
+  // With microscales, A stays packed and B becomes bf16. The decoding parts call them weights and
+  // tokens, which they are unless both are large.
+  static_assert(!kMicroscaled || (!kPingpong && kTileM <= 128));
+  static constexpr bool kWeightsAreA = kTransposed || kMicroscaled;
   static constexpr int kBitsA = cutlass::sizeof_bits<typename Base::ElementA>::value;
-  static constexpr int kRowBytesA = kBlockK * kBitsA / 8;
-  static constexpr int kRowBytesB = kBlockK * (kMicroscaled ? 2 : 1);
+  static constexpr int kRowBytesA = kTileK * kBitsA / 8;
+  static constexpr int kRowBytesB = kTileK * (kMicroscaled ? 2 : 1);
   static constexpr bool kWideTokens = std::is_same_v<typename Base::ElementB, cutlass::bfloat16_t>;
   static constexpr bool kReordersStages = kWideTokens && kTileN <= 64;
+  static constexpr int kReorderingWarps =
+      std::min(kTileN / 8 * (kTileK / kBlockK), kWarpgroupWarps);
   static constexpr bool kPreparesTokens = kMicroscaled && !kReordersStages;
 
-  // A team is the warpgroups that compute one tile. Each warpgroup holds kSlabs slabs of it.
+  // A team is the warpgroups that compute one tile. Each holds kSlabs slabs of it. Decoding is too
+  // slow for one warpgroup, so two that share a single slab take a K block of every stage each.
   static constexpr int kTeams = kPingpong ? 2 : 1;
-  static constexpr int kTeamWarpgroups = kPingpong ? 1 : kTileM > 192 ? 2 : kTileM / kSlabRows;
-  static constexpr int kTeamWarps = kTeamWarpgroups * kWarpgroupWarps;
-  static constexpr int kSlabs = kTileM / (kSlabRows * kTeamWarpgroups);
-  static constexpr int kMathWarpgroups = kTeams * kTeamWarpgroups;
-  static constexpr int kMathWarps = kMathWarpgroups * kWarpgroupWarps;
-  static constexpr int kThreads = (1 + kMathWarpgroups) * kWarpgroupThreads;
+  static constexpr int kRowWarpgroups = kPingpong ? 1 : kTileM > 192 ? 2 : kTileM / kSlabRows;
+  static constexpr int kDepthWarpgroups = kTileM == kSlabRows ? kTileK / kBlockK : 1;
+  static constexpr int kRowWarps = kRowWarpgroups * kWarpgroupWarps;
+  static constexpr int kTeamWarps = kRowWarps * kDepthWarpgroups;
+  static constexpr int kSlabs = kTileM / (kSlabRows * kRowWarpgroups);
+  static constexpr int kMathWarps = kTeams * kTeamWarps;
+  static constexpr int kMathWarpgroups = kMathWarps / kWarpgroupWarps;
+  static constexpr int kLoaderWarpgroups = 1 + kReordersStages;
+  static constexpr int kThreads = (kLoaderWarpgroups + kMathWarpgroups) * kWarpgroupThreads;
 
   // A thread's share of a slab: rows {r, r + 8} of columns {c, c + 1} in every group of 8 columns.
   static constexpr int kColumnGroups = kTileN / 8;
@@ -79,7 +90,7 @@ struct Traits : Oriented<Spec> {
 
   // Where in the tile a slab starts, and a warp's rows in it. `warp` counts within the team.
   CUTLASS_DEVICE static int slab_row(unsigned warp, int slab) {
-    return (warp / kWarpgroupWarps * kSlabs + slab) * kSlabRows;
+    return kDepthWarpgroups > 1 ? 0 : (warp / kWarpgroupWarps * kSlabs + slab) * kSlabRows;
   }
   CUTLASS_DEVICE static int warp_row(unsigned warp, int slab) {
     return slab_row(warp, slab) + warp % kWarpgroupWarps * kWarpRows;
@@ -97,7 +108,8 @@ struct Traits : Oriented<Spec> {
     return std::min(65536 / (blocks_per_sm * kThreads), 255) / 8 * 8;
   }
   static constexpr int math_registers(int blocks_per_sm) {
-    int const spare = launch_registers(blocks_per_sm) * (1 + kMathWarpgroups) - kLoaderRegisters;
+    int const spare = launch_registers(blocks_per_sm) * (kThreads / kWarpgroupThreads) -
+                      kLoaderWarpgroups * kLoaderRegisters;
     return std::min(spare / kMathWarpgroups / 8 * 8, 248);
   }
   static constexpr int registers_needed(int scratch_fragments) {
@@ -115,7 +127,7 @@ struct Traits : Oriented<Spec> {
   static constexpr bool kTradesRegisters = kMathWarpgroups * kBlocksPerSm > 1;
   // A warpgroup that has the tensor cores to itself keeps them busy with a second scratch fragment.
   static constexpr bool kTwoScratches =
-      kPromoting && kSlabs == 1 && kTeamWarpgroups == 1 && registers_needed(2) <= kMathRegisters;
+      kPromoting && kSlabs == 1 && kRowWarpgroups == 1 && registers_needed(2) <= kMathRegisters;
 };
 
 }  // namespace fp8gemm::sm90::native
