@@ -14,25 +14,36 @@
 
 namespace fp8gemm::sm90::native {
 
-enum LoaderWarp { kWarpA, kWarpB, kScaleWarp, kChannelWarp };
-
+// The branches test bits, since ptxas would turn a chain of comparisons into a slow jump table.
 template <class T>
 CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, int warp) {
-  if (warp == kWarpA) {
-    if (cute::elect_one_sync()) OperandLoader<T, true>(params, shared).run();
-  } else if (warp == kWarpB) {
-    if (cute::elect_one_sync()) OperandLoader<T, false>(params, shared).run();
-  } else if (warp == kChannelWarp) {
+  bool const is_first = warp % 2 == 0;
+  if (warp < 2) {
+    is_first ? OperandLoader<T, true>(params, shared).run()
+             : OperandLoader<T, false>(params, shared).run();
+  } else if (T::kReordersStages && warp >= kWarpgroupWarps) {
+    if constexpr (T::kReordersStages) reorder_stages(params, shared, warp - kWarpgroupWarps);
+  } else if (is_first) {
     load_channel_vectors(params, shared);
-  } else if (warp == kScaleWarp) {
-    if constexpr (T::kBlockScaled) {
-      load_block_scales(params, shared);
-    } else if constexpr (T::kTokenScaled) {
-      load_token_scales(params, shared);
-    }
-  } else if constexpr (T::kReordersStages) {
-    reorder_stages(params, shared, warp - kWarpgroupWarps);
+  } else if constexpr (T::kBlockScaled) {
+    load_block_scales(params, shared);
+  } else if constexpr (T::kTokenScaled) {
+    load_token_scales(params, shared);
+  } else {
+    wait_for_initialisation(params.grid);
   }
+}
+
+// The first four math warps take a part each, through one thread.
+template <class T>
+CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_warp) {
+  if (math_warp >= kWarpgroupWarps || !cute::elect_one_sync()) return;
+  if (math_warp != 0) return shared.control().initialise(math_warp - 1, params.grid);
+  cute::prefetch_tma_descriptor(&params.a.map);
+  cute::prefetch_tma_descriptor(&params.b.map);
+  if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
+  if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
+  if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
 }
 
 template <class T>
@@ -61,7 +72,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
     mainloop.run(blocks, sums, [&] {
       if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
     });
-    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()), tiles.has_next());
+    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
   }
   epilogue.drain();
 }
@@ -71,29 +82,18 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
   Shared<T> const shared(memory, params.shared);
   int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0);
 
-  if (warp < kWarpgroupWarps && cute::elect_one_sync()) {
-    if (warp == 0) {
-      cute::prefetch_tma_descriptor(&params.a.map);
-      cute::prefetch_tma_descriptor(&params.b.map);
-      if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
-      if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
-      if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
-    } else {
-      shared.control().initialise(warp - 1, params.grid);
-    }
-  }
-  if constexpr (T::kGrouped) list_groups<T>(params, shared.groups());
-  __syncthreads();
-  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+  constexpr int kLoaderWarps = T::kLoaderWarpgroups * kWarpgroupWarps;
+  if (warp >= kLoaderWarps) initialise(params, shared, warp - kLoaderWarps);
+  if constexpr (T::kGrouped) {
+    list_groups<T>(params, shared.groups());
+    __syncthreads();
   }
 
-  constexpr int kLoaderWarps = T::kLoaderWarpgroups * kWarpgroupWarps;
   if (warp < kLoaderWarps) {
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
     load_tiles(params, shared, warp);
   } else {
+    wait_for_initialisation(params.grid);
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
     compute_tiles(params, shared, warp - kLoaderWarps);
   }

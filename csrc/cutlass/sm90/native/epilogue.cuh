@@ -38,7 +38,7 @@ class Epilogue {
       : params_(params), shared_(shared), team_(team), warp_(warp) {}
 
   // A warp whose sums went to another block passes `owns_sums = false`.
-  CUTLASS_DEVICE void run(typename T::Accumulators& sums, bool owns_sums, bool more_tiles) {
+  CUTLASS_DEVICE void run(typename T::Accumulators& sums, bool owns_sums) {
     Control<T>& control = shared_.control();
     control.vectors_full[team_].wait(phase_);
     phase_ ^= 1;
@@ -46,7 +46,6 @@ class Epilogue {
     bool const unchanged = T::kBlockScaled && params_.gemm.alpha == 1.0f && !params_.gemm.bias.data;
     if (!unchanged) scale(sums, control.vectors[team_]);
     control.vectors_empty[team_].arrive();
-    choose_staging(more_tiles);
     if (!owns_sums || tile.n >= tile.n_end) return;
     slot_ = 0;
 #pragma unroll
@@ -71,18 +70,6 @@ class Epilogue {
   // The place of a fragment's element `i` in the warp's 16 rows.
   CUTLASS_DEVICE static int row_of(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
   CUTLASS_DEVICE static int column_of(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
-
-  // After its last tile, a team that is short of slots takes over the memory of the stages.
-  CUTLASS_DEVICE void choose_staging(bool more_tiles) {
-    uint8_t* memory = shared_.staging();
-    slots_ = params_.shared.staging_slots;
-    if (!T::kPingpong && !more_tiles && params_.shared.last_slots > slots_) {
-      cutlass::arch::NamedBarrier::sync(T::kTeamWarps * kWarpThreads, kTeamBarrier);
-      memory = shared_.stage(0).a;
-      slots_ = params_.shared.last_slots;
-    }
-    staging_ = memory + (team_ * T::kRowWarps + warp_) * slots_ * Staged::kBytes;
-  }
 
   // The token's scale always comes first, so transposition does not change a single bit.
   CUTLASS_DEVICE void scale(Accumulators& sums, Vectors<T> const& vectors) const {
@@ -151,7 +138,10 @@ class Epilogue {
   }
 
   CUTLASS_DEVICE void store_through_shared(Fragment const& values, Tile const& tile, int m) {
+    int const slots = params_.shared.staging_slots;
     int const batch = batch_coordinate(params_.gemm.out, tile);
+    uint8_t* const staging =
+        shared_.staging() + (team_ * T::kRowWarps + warp_) * slots * Staged::kBytes;
     int unsent = 0;
 #pragma unroll
     for (int chunk = 0; chunk < Staged::kPerSlab; ++chunk) {
@@ -159,15 +149,15 @@ class Epilogue {
 #pragma unroll
       for (int n = 0; n < Staged::kTileColumns; n += 8) {
         stage_group(&values[(chunk * Staged::kTileColumns + n) / 2],
-                    staging_ + slot_ * Staged::kBytes, n);
+                    staging + slot_ * Staged::kBytes, n);
       }
       ++slot_, ++unsent;
       // The fence is slow, so chunks go out together unless the slots run out.
-      if (slot_ == slots_ || chunk == Staged::kPerSlab - 1) {
-        send(staging_ + (slot_ - unsent) * Staged::kBytes, unsent, m,
+      if (slot_ == slots || chunk == Staged::kPerSlab - 1) {
+        send(staging + (slot_ - unsent) * Staged::kBytes, unsent, m,
              tile.n + (chunk + 1 - unsent) * Staged::kTileColumns, batch);
         unsent = 0;
-        if (slot_ == slots_) slot_ = 0;
+        if (slot_ == slots) slot_ = 0;
       }
     }
   }
@@ -218,8 +208,7 @@ class Epilogue {
   Params const& params_;
   Shared<T> shared_;
   int team_, warp_;
-  uint8_t* staging_;
-  int slots_, slot_;
+  int slot_;
   uint32_t phase_ = 0;
 };
 

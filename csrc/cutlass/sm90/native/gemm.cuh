@@ -124,7 +124,6 @@ class NativeGemm {
         params_.grid.clusters * cluster_size() * weights().slice_rows * kRowBytes;
     bool const known = dependent_launch_ && !T::kGrouped;
     params_.prefetch = known ? std::min(kGapBytes / step_bytes, kMostBlocks) : 0;
-    params_.vanguard = params_.shared.stages;
     params_.release = std::clamp<int64_t>(blocks_each - params_.shared.stages, 1, INT_MAX);
   }
 
@@ -202,7 +201,7 @@ class NativeGemm {
   cudaLaunchConfig_t launch_config(int clusters, cudaLaunchAttribute (&attributes)[2]) const {
     Grid const& grid = params_.grid;
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(clusters * grid.cluster_m, grid.cluster_n, int(grid.splits));
+    config.gridDim = dim3(grid.cluster_m, grid.cluster_n, clusters * grid.splits);
     config.blockDim = dim3(T::kThreads);
     config.dynamicSmemBytes = params_.shared.bytes;
     config.attrs = attributes;

@@ -8,26 +8,32 @@
 
 namespace fp8gemm::sm90::native {
 
-// Streams one operand into the stages; run by one thread. A single thread that issued the loads of
-// both operands would take longer per stage than small tiles do.
+// Streams one operand into the stages; one thread of a warp does the loading. A single thread that
+// issued the loads of both operands would take longer per stage than small tiles do.
 template <class T, bool kIsA>
 class OperandLoader {
  public:
+  // The blocks of a cluster row share a tile of A, and those of a column one of B. Each loads a
+  // slice of it for all.
   CUTLASS_DEVICE OperandLoader(Params const& params, Shared<T> shared)
-      : params_(params), feed_(kIsA ? params.a : params.b), shared_(shared) {}
+      : params_(params),
+        feed_(kIsA ? params.a : params.b),
+        shared_(shared),
+        tiles_(params, shared.groups()),
+        seat_(Seat::mine(params.grid)),
+        slice_row_((kIsA ? seat_.n : seat_.m) * feed_.slice_rows) {}
 
   CUTLASS_DEVICE void run() {
-    // The blocks of a cluster row share a tile of A, and those of a column one of B. Each loads a
-    // slice of it for all.
-    Grid const& grid = params_.grid;
-    Seat const seat = Seat::mine();
-    int const slice = kIsA ? seat.n : seat.m;
-    int const first_sharer =
-        (kIsA ? Seat{seat.m, 0, seat.split} : Seat{0, seat.n, seat.split}).rank(grid);
+    bool const any = next_slice();
+    if (kIsWeights && any && cute::elect_one_sync()) prefetch();
+    wait_for_initialisation(params_.grid);
+    if (!cute::elect_one_sync()) return;
+    wait_for_preceding_kernel();
     if (!kHasMulticast || feed_.sharers == 1) {
-      stream<false>(0, 0);
+      stream<false>(any, 0);
     } else {
-      stream<true>(slice * feed_.slice_rows, feed_.sharers << first_sharer);
+      Seat const first = kIsA ? Seat{seat_.m, 0, seat_.split} : Seat{0, seat_.n, seat_.split};
+      stream<true>(any, feed_.sharers << first.rank(params_.grid));
     }
   }
 
@@ -49,43 +55,38 @@ class OperandLoader {
 
   // TMA takes several times as long to fill a row outside the operand with zeros as to load one,
   // so those rows are left out. What they hold instead only affects results that are never stored.
-  CUTLASS_DEVICE Slice slice_of(Tile const& tile, int slice_row) const {
+  CUTLASS_DEVICE bool next_slice() {
+    if (!tiles_.next(tile_)) return false;
     Operand const& operand = kIsA ? params_.gemm.a : params_.gemm.b;
-    int const first_row = kIsA ? tile.m : tile.n;
+    int const first_row = kIsA ? tile_.m : tile_.n;
     int const rows_left = kIsRagged ? feed_.tile_rows : int(operand.rows) - first_row;
-    int const mine = rows_left - slice_row;
-    return {mine >= feed_.slice_rows ? &feed_.map
-            : mine > 0               ? &feed_.edge_map
-                                     : nullptr,
-            first_row + slice_row, T::kRaggedK ? tile.k_limit : batch_coordinate(operand, tile),
-            min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
+    int const mine = rows_left - slice_row_;
+    slice_ = {mine >= feed_.slice_rows ? &feed_.map
+              : mine > 0               ? &feed_.edge_map
+                                       : nullptr,
+              first_row + slice_row_,
+              T::kRaggedK ? tile_.k_limit : batch_coordinate(operand, tile_),
+              min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
+    return true;
   }
 
   template <bool kMulticast>
-  CUTLASS_DEVICE void stream(int slice_row, uint16_t receivers) {
+  CUTLASS_DEVICE void stream(bool more, uint16_t receivers) {
     Control<T>& control = shared_.control();
     int const stages = params_.shared.stages;
     int until_release = params_.release;
-    unsigned until_first_lands = params_.vanguard;
-    Scheduler<T> tiles(params_, shared_.groups());
-    Tile tile;
-    bool more = tiles.next(tile);
-    if (kIsWeights && more) prefetch(tile, slice_of(tile, slice_row));
-    wait_for_preceding_kernel();
-
     Cursor cursor;
-    for (; more; more = tiles.next(tile)) {
-      auto const [map, row, batch, tile_bytes] = slice_of(tile, slice_row);
-      int const shift = T::kRaggedK ? tile.k_shift : 0;
+    for (; more; more = next_slice()) {
+      auto const [map, row, batch, tile_bytes] = slice_;
+      int const shift = T::kRaggedK ? tile_.k_shift : 0;
 #pragma unroll 1
-      for (int block = tile.k_begin; block != tile.k_end; ++block) {
+      for (int block = tile_.k_begin; block != tile_.k_end; ++block) {
         Stage<T>& stage = shared_.stage(cursor.slot);
-        uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row * kBoxWidth;
+        uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row_ * kBoxWidth;
         ByteBarrier& full = !kIsA && T::kReordersStages ? control.tokens_landed[cursor.slot]
                                                         : control.stage_full[cursor.slot];
         auto* const barrier = reinterpret_cast<uint64_t*>(&full);
         control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
-        if (until_first_lands-- == 0) control.stage_full[0].wait(0);
 #pragma unroll
         for (int byte = 0; map != nullptr && byte < kRowBytes; byte += kBoxWidth) {
           uint8_t* const box = target + byte * (kIsA ? T::kTileM : T::kTileN);
@@ -99,7 +100,7 @@ class OperandLoader {
         }
         int bytes = tile_bytes;
         if constexpr (kHasMicroscales) {
-          bytes += MicroscaleSource<T>(params_.gemm, tile)
+          bytes += MicroscaleSource<T>(params_.gemm, tile_)
                        .copy(block, shared_.scales(cursor.slot), barrier);
         }
         full.arrive_and_expect_tx(bytes);
@@ -118,20 +119,24 @@ class OperandLoader {
 
   // Pulls the first weights into L2. That reads no values, so it may happen while the preceding
   // kernel is still running, and keeps memory busy across the gap between the two.
-  CUTLASS_DEVICE void prefetch(Tile const& tile, Slice const& slice) const {
-    if (slice.map == nullptr) return;
-    int const end = min(tile.k_end, tile.k_begin + params_.prefetch);
-    if constexpr (kHasMicroscales)
-      MicroscaleSource<T>(params_.gemm, tile).prefetch(tile.k_begin, end);
+  CUTLASS_DEVICE void prefetch() const {
+    if (slice_.map == nullptr) return;
+    int const begin = tile_.k_begin, end = min(tile_.k_end, begin + params_.prefetch);
+    if constexpr (kHasMicroscales) MicroscaleSource<T>(params_.gemm, tile_).prefetch(begin, end);
 #pragma unroll 1
-    for (int byte = tile.k_begin * kRowBytes; byte < end * kRowBytes; byte += kBoxWidth) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, byte, slice.row, slice.batch);
+    for (int byte = begin * kRowBytes; byte < end * kRowBytes; byte += kBoxWidth) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice_.map, byte, slice_.row, slice_.batch);
     }
   }
 
   Params const& params_;
   Feed const& feed_;
   Shared<T> shared_;
+  Scheduler<T> tiles_;
+  Seat seat_;
+  int slice_row_;
+  Tile tile_;
+  Slice slice_;
 };
 
 }  // namespace fp8gemm::sm90::native

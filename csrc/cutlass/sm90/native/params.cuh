@@ -27,7 +27,6 @@ struct GroupShape {
 struct SharedLayout {
   int stages;
   int staging, staging_slots;  // Output on its way to TMA; so many chunks per warp.
-  int last_slots;              // As many as the stages could hold instead.
   int partials;                // Partial sums from the other blocks of a split.
   int block_scales;
   int control;
@@ -55,7 +54,6 @@ struct Params {
   GroupShape groups;
   SharedLayout shared;
   int prefetch;  // How many K blocks of weights go to L2 ahead of the dependency wait.
-  int vanguard;  // How many stages are asked for before the first has landed.
   int release;   // After how many K blocks the next kernel may start.
 };
 

@@ -11,9 +11,6 @@ namespace fp8gemm::sm90::native {
 using Barrier = cutlass::arch::ClusterBarrier;
 using ByteBarrier = cutlass::arch::ClusterTransactionBarrier;
 
-// Named barriers. Those before the team's are for pairs of warps.
-constexpr int kTeamBarrier = kWarpgroupWarps;
-
 // A position in a ring of buffers. The phase tells this lap from the one before.
 struct Cursor {
   int slot = 0;
@@ -116,6 +113,17 @@ struct Control {
   }
 };
 
+// Every warp calls this once, before it uses a barrier. The last block to start sets the pace of a
+// chain of kernels, so loaders work out their first tile while the barriers are being initialised.
+CUTLASS_DEVICE void wait_for_initialisation(Grid const& grid) {
+  __syncwarp();
+  asm volatile("barrier.sync 0;" ::: "memory");  // Unlike __syncthreads, from any branch.
+  if (grid.cluster_m * grid.cluster_n * grid.splits > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+}
+
 // Typed access to the regions of SharedLayout.
 template <class T>
 class Shared {
@@ -150,7 +158,7 @@ class StageReader {
     // Each of the first lanes reports to one block of this block's cluster row and column.
     Grid const& grid = params.grid;
     int const lane = lane_index();
-    Seat sharer = Seat::mine();
+    Seat sharer = Seat::mine(grid);
     if (lane < grid.cluster_m) {
       sharer.m = lane;
     } else {
@@ -158,7 +166,7 @@ class StageReader {
       sharer.n = other + (other >= sharer.n);
     }
     reports_to_ = lane < grid.cluster_m + grid.cluster_n - 1 ? sharer.rank(grid) : -1;
-    if (T::kLanesReadStages && reports_to_ == Seat::mine().rank(grid)) reports_to_ = -1;
+    if (T::kLanesReadStages && reports_to_ == Seat::mine(grid).rank(grid)) reports_to_ = -1;
   }
 
   // Waits for the next stage and returns its slot.

@@ -29,7 +29,7 @@ class Reducer {
   CUTLASS_DEVICE bool reduce(typename T::Accumulators& sums, bool more_tiles) {
     if (kFolded != 0 && !fold(sums, more_tiles)) return false;
     if (T::kPingpong || __builtin_expect(grid_.splits == 1, true)) return true;
-    Seat const seat = Seat::mine();
+    Seat const seat = Seat::mine(grid_);
     Seat const owner{seat.m, seat.n, grid_.splits.rem(warp_)};
     if (seat.split == owner.split) {
       receive(sums, seat, more_tiles);

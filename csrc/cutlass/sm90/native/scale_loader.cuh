@@ -56,7 +56,10 @@ CUTLASS_DEVICE void load_block_scales(Params const& params, Shared<T> shared) {
   uint32_t const target_b = ptx::shared_address(first.b + first.place_in_b(lane_index()));
   Scheduler<T> tiles(params, shared.groups());
   Cursor cursor;
-  for (Tile tile; tiles.next(tile);) {
+  Tile tile;
+  bool more = tiles.next(tile);
+  wait_for_initialisation(params.grid);
+  for (; more; more = tiles.next(tile)) {
     BlockScaleSource<typename T::RunsA> a(params.gemm.a.scale, tile, tile.m, tile.m_end);
     BlockScaleSource<typename T::RunsB> b(params.gemm.b.scale, tile, tile.n, tile.n_end);
     wait_for_preceding_kernel();
@@ -105,8 +108,11 @@ CUTLASS_DEVICE void fill_vectors(Params const& params, Shared<T> shared, Fill fi
   Control<T>& control = shared.control();
   Scheduler<T> tiles(params, shared.groups());
   Cursor cursor;
-  for (Tile tile; tiles.next(tile); cursor.advance(T::kTeams)) {
-    wait_for_preceding_kernel();
+  Tile tile;
+  bool more = tiles.next(tile);
+  wait_for_initialisation(params.grid);
+  wait_for_preceding_kernel();
+  for (; more; more = tiles.next(tile), cursor.advance(T::kTeams)) {
     fill(tile, [&]() -> Vectors<T>& {
       control.vectors_empty[cursor.slot].wait(cursor.phase ^ 1);
       return control.vectors[cursor.slot];

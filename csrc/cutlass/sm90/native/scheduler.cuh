@@ -9,8 +9,9 @@ template <class T>
 class Scheduler {
  public:
   CUTLASS_DEVICE Scheduler(Params const& params, Group const* groups)
-      : params_(params), groups_(groups), index_(cute::cluster_id_in_grid().x) {
-    int const k_blocks = divide_up<unsigned>(params.gemm.k, T::kTileK), split = Seat::mine().split;
+      : params_(params), groups_(groups), index_(params.grid.splits.div(blockIdx.z)) {
+    int const k_blocks = divide_up<unsigned>(params.gemm.k, T::kTileK),
+              split = Seat::mine(params.grid).split;
     k_begin_ = params.grid.splits.div(k_blocks * split);
     k_end_ = params.grid.splits.div(k_blocks * (split + 1));
   }
@@ -23,7 +24,7 @@ class Scheduler {
   CUTLASS_DEVICE bool next(Tile& tile) {
     if (!has_next()) return false;
     Grid const& grid = params_.grid;
-    Seat const seat = Seat::mine();
+    Seat const seat = Seat::mine(grid);
     TileOrder::Place const cluster = kRaggedTiles ? place_in_group() : params_.order[index_];
     index_ += grid.clusters;
 

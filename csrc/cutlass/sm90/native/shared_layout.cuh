@@ -45,7 +45,6 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
       std::min<int>(all_slots, (budget - fixed - layout.stages * kStageBytes) / kSlotBytes);
 
   layout.staging = layout.stages * sizeof(Stage<T>);
-  layout.last_slots = std::min(all_slots, layout.staging / kSlotBytes);
   layout.partials = layout.staging + layout.staging_slots * kSlotBytes;
   layout.block_scales = layout.partials + partial_bytes;
   layout.control = layout.block_scales + layout.stages * kScaleBytes;

@@ -14,9 +14,9 @@ CUTLASS_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
 struct Seat {
   int m, n, split;
 
-  CUTLASS_DEVICE static Seat mine() {
-    dim3 const id = cute::block_id_in_cluster();
-    return {int(id.x), int(id.y), int(id.z)};
+  // Clusters follow each other along z. The cluster's own registers are slower to read.
+  CUTLASS_DEVICE static Seat mine(Grid const& grid) {
+    return {int(blockIdx.x), int(blockIdx.y), grid.splits.rem(blockIdx.z)};
   }
 
   CUTLASS_DEVICE int rank(Grid const& grid) const {
