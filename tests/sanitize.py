@@ -1,10 +1,11 @@
 """Ragged calls for compute-sanitizer, one per code path. See docs/architecture.md."""
 
 import itertools
+import sys
 from dataclasses import replace
 
 import torch
-from cases import ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
+from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import Experts
 
@@ -32,6 +33,9 @@ def on_gpu(case):
 
 def main():
     launches = 0
+    if "--large" in sys.argv:  # Too slow for racecheck. The scales end inside a tile.
+        exact_case(8352, 1536, 4096, ACCURATE, "cuda").check()
+        launches += 1
     total = torch.cuda.get_device_properties(0).multi_processor_count
     torch._C._set_sm_carveout_experimental(total - 8)  # So that blocks take several tiles.
     microscaled = () if ARCH.name == "sm89" else (MXFP8, NVFP4, WEIGHT_ONLY[1])

@@ -63,11 +63,8 @@ def mix_on_threads(seconds, device):
 
 
 def memory_in_use(device):
-    on_device = 0
-    if device == "cuda":
-        torch.cuda.synchronize()
-        free, total = torch.cuda.mem_get_info()  # Also sees what does not go through torch.
-        on_device = total - free
+    # The kernel libraries allocate no device memory, so torch sees all of it.
+    on_device = torch.cuda.memory_reserved() if device == "cuda" else 0
     return psutil.Process().memory_info().rss, on_device
 
 

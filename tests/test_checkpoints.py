@@ -143,7 +143,6 @@ def test_written_by_compressed_tensors(tmp_path, scheme):
     assert (layer.input_scale is not None) == (scheme == "FP8")
 
 
-@pytest.mark.sm90
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
 @pytest.mark.parametrize("granularity", ["tensorwise", "128x128"])
 def test_experts(device, tmp_path, kind, granularity):
@@ -158,7 +157,6 @@ def test_experts(device, tmp_path, kind, granularity):
     )
 
 
-@pytest.mark.sm90
 def test_each_token_gets_its_own_experts(device):
     def stacked(n, k):
         data, scale = fp8gemm.quantize(torch.randn(5 * n, k, device=device), "128x128")

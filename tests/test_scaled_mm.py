@@ -105,6 +105,14 @@ def test_strides_never_change_the_bits(device, variant, layout):
     case.assert_gives(case.run(out=out, beta=2), case.exact() + 2 * old.double())
 
 
+@pytest.mark.parametrize("pitch", [5, 8])
+def test_block_scales_in_any_pitch_are_used_exactly(device, pitch):
+    case = exact_case(256, 256, 640, replace(BLOCKWISE, out_dtype="fp32"), device, bias=None)
+    padded = torch.full((2, pitch), torch.nan, device=device)
+    case = case.but(scale_b=padded[:, :5].copy_(0.0137 * case.scale_b.t()).t())
+    assert relative_error(case.run(), case.exact(), dim=1) < 1e-6
+
+
 def test_expanded_operands_and_scales(device):
     case = exact_case(40, 72, 256, device=device)
     case.but(a=case.a[:1].expand(40, 256), scale_b=case.scale_b[:, :1].expand(1, 72)).check()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from cases import ACCURATE, MAIN_VARIANTS
+from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -220,6 +220,16 @@ def test_choices_fill_the_sms_that_there_are(sm_count):
 def test_a_sweep_of_m_needs_few_kernels():
     configs = {choose(Problem(m, 4096, 4096), H100).config for m in range(1, 8193, 3)}
     assert len({Kernel.serving(SM90, ACCURATE, config) for config in configs}) <= 32
+
+
+def test_no_choice_is_predicted_to_be_slower_than_one_for_more_rows():
+    (table,) = shipped_tables("sm90")
+    problems = [Problem(m, 2112, 7168, BLOCKWISE) for m in range(1, 600)]
+    model = next(model for condition, model in table.models if condition.matches(problems[0]))
+    formula = replace(model, correction={})
+    times = [formula.times([choose(p, H100).config], p, 132)[0] for p in problems]
+    assert times[0] <= times[63]
+    assert all(time < 1.2 * min(times[index:]) for index, time in enumerate(times))
 
 
 def test_batch_invariant_mode_holds_in_every_thread_and_outranks_tables(table_file):

@@ -8,6 +8,7 @@ where `fp8gemm tune --fit` puts them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from .._config import Config
 from .._problem import BLOCK, Problem
-from .quantities import Array, columns_of, quantities
+from .quantities import NAMES, Array, columns_of, quantities
 
 # Microseconds per unit of the quantity that each multiplies in `predict`, for a typical Hopper.
 COEFFICIENTS = {
@@ -67,16 +68,20 @@ class CostModel:
         times = predict(work, {**COEFFICIENTS, **self.coefficients})
         if not self.correction:
             return times
-        weights = {name: np.array(values) for name, values in self.correction.items()}
-        inputs = (np.outer(np.log1p(work[name]), weights[name]) for name in work if name in weights)
-        change = np.tanh(np.tanh(sum(inputs, weights["bias"])) @ weights["output"])
-        factors = np.full_like(times, np.exp(MAX_CORRECTION))
         known = favourites(times, _WELL_KNOWN)
-        factors[known] **= change[known]
-        return times * factors
+        inputs = np.log1p(np.array([work[name] for name in NAMES])[:, known])
+        hidden = np.tanh(inputs.T @ self._hidden_weights + self.correction["bias"])
+        change = np.ones_like(times)
+        change[known] = np.tanh(hidden @ self.correction["output"])
+        return times * np.exp(MAX_CORRECTION * change)
 
     def best(self, configs: Sequence[Config], problem: Problem, sm_count: int) -> Config:
         return configs[int(self.times(configs, problem, sm_count).argmin())]
+
+    @functools.cached_property
+    def _hidden_weights(self) -> Array:
+        unused = [0.0] * len(self.correction["bias"])
+        return np.array([self.correction.get(name, unused) for name in NAMES])
 
 
 def favourites(times: Array, most: int) -> Array:

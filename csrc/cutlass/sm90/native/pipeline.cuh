@@ -117,7 +117,8 @@ struct Control {
 // chain of kernels, so loaders work out their first tile while the barriers are being initialised.
 CUTLASS_DEVICE void wait_for_initialisation(Grid const& grid) {
   __syncwarp();
-  asm volatile("barrier.sync 0;" ::: "memory");  // Unlike __syncthreads, from any branch.
+  // Unlike __syncthreads, a named barrier may be reached from a different branch in each warp.
+  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
   if (grid.cluster_m * grid.cluster_n * grid.splits > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
