@@ -56,7 +56,7 @@ def main():
         experts.assert_gives(ready.run(config=config).cpu())
         launches += 1
     if ARCH.name == "sm90":
-        for granularity, shape in itertools.product(GRANULARITIES, ((3, 100), (133, 1288))):
+        for granularity, shape in itertools.product(GRANULARITIES, ((6, 100), (134, 1288))):
             x = torch.randn(shape).bfloat16()
             for ours, reference in ((x.cuda(), x), (x.cuda().t(), x.t())):
                 found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))

@@ -16,21 +16,19 @@ namespace fp8gemm::sm90::native {
 
 // The branches test bits, since ptxas would turn a chain of comparisons into a slow jump table.
 template <class T>
-CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, int warp) {
+CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<T> walk, int warp) {
   bool const is_first = warp % 2 == 0;
   if (warp < 2) {
-    is_first ? OperandLoader<T, true>(params, shared).run()
-             : OperandLoader<T, false>(params, shared).run();
+    is_first ? OperandLoader<T, true>(params, shared, walk).run()
+             : OperandLoader<T, false>(params, shared, walk).run();
   } else if (T::kReordersStages && warp >= kWarpgroupWarps) {
     if constexpr (T::kReordersStages) reorder_stages(params, shared, warp - kWarpgroupWarps);
   } else if (is_first) {
-    load_channel_vectors(params, shared);
+    load_channel_vectors(params, shared, walk);
   } else if constexpr (T::kBlockScaled) {
-    load_block_scales(params, shared);
+    load_block_scales(params, shared, walk);
   } else if constexpr (T::kTokenScaled) {
-    load_token_scales(params, shared);
-  } else {
-    wait_for_initialisation(params.grid);
+    load_token_scales(params, shared, walk);
   }
 }
 
@@ -89,11 +87,20 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
     __syncthreads();
   }
 
+  // The last block to start sets the pace of a chain of kernels, so the loaders find their first
+  // tile while the barriers are being initialised.
+  TileWalk<T> walk{{params, shared.groups()}};
+  if (warp < kLoaderWarps) walk.advance();
+  __syncthreads();
+  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
   if (warp < kLoaderWarps) {
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
-    load_tiles(params, shared, warp);
+    load_tiles(params, shared, walk, warp);
   } else {
-    wait_for_initialisation(params.grid);
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
     compute_tiles(params, shared, warp - kLoaderWarps);
   }

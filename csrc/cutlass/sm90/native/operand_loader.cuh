@@ -15,25 +15,21 @@ class OperandLoader {
  public:
   // The blocks of a cluster row share a tile of A, and those of a column one of B. Each loads a
   // slice of it for all.
-  CUTLASS_DEVICE OperandLoader(Params const& params, Shared<T> shared)
+  CUTLASS_DEVICE OperandLoader(Params const& params, Shared<T> shared, TileWalk<T> walk)
       : params_(params),
         feed_(kIsA ? params.a : params.b),
         shared_(shared),
-        tiles_(params, shared.groups()),
+        walk_(walk),
         seat_(Seat::mine(params.grid)),
         slice_row_((kIsA ? seat_.n : seat_.m) * feed_.slice_rows) {}
 
   CUTLASS_DEVICE void run() {
-    bool const any = next_slice();
-    if (kIsWeights && any && cute::elect_one_sync()) prefetch();
-    wait_for_initialisation(params_.grid);
     if (!cute::elect_one_sync()) return;
-    wait_for_preceding_kernel();
     if (!kHasMulticast || feed_.sharers == 1) {
-      stream<false>(any, 0);
+      stream<false>(0);
     } else {
       Seat const first = kIsA ? Seat{seat_.m, 0, seat_.split} : Seat{0, seat_.n, seat_.split};
-      stream<true>(any, feed_.sharers << first.rank(params_.grid));
+      stream<true>(feed_.sharers << first.rank(params_.grid));
     }
   }
 
@@ -55,32 +51,33 @@ class OperandLoader {
 
   // TMA takes several times as long to fill a row outside the operand with zeros as to load one,
   // so those rows are left out. What they hold instead only affects results that are never stored.
-  CUTLASS_DEVICE bool next_slice() {
-    if (!tiles_.next(tile_)) return false;
+  CUTLASS_DEVICE Slice slice_of(Tile const& tile) const {
     Operand const& operand = kIsA ? params_.gemm.a : params_.gemm.b;
-    int const first_row = kIsA ? tile_.m : tile_.n;
+    int const first_row = kIsA ? tile.m : tile.n;
     int const rows_left = kIsRagged ? feed_.tile_rows : int(operand.rows) - first_row;
     int const mine = rows_left - slice_row_;
-    slice_ = {mine >= feed_.slice_rows ? &feed_.map
-              : mine > 0               ? &feed_.edge_map
-                                       : nullptr,
-              first_row + slice_row_,
-              T::kRaggedK ? tile_.k_limit : batch_coordinate(operand, tile_),
-              min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
-    return true;
+    return {mine >= feed_.slice_rows ? &feed_.map
+            : mine > 0               ? &feed_.edge_map
+                                     : nullptr,
+            first_row + slice_row_, T::kRaggedK ? tile.k_limit : batch_coordinate(operand, tile),
+            min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
   }
 
   template <bool kMulticast>
-  CUTLASS_DEVICE void stream(bool more, uint16_t receivers) {
+  CUTLASS_DEVICE void stream(uint16_t receivers) {
     Control<T>& control = shared_.control();
     int const stages = params_.shared.stages;
     int until_release = params_.release;
+    if (kIsWeights && walk_.on_tile) prefetch(walk_.tile);
+
     Cursor cursor;
-    for (; more; more = next_slice()) {
-      auto const [map, row, batch, tile_bytes] = slice_;
-      int const shift = T::kRaggedK ? tile_.k_shift : 0;
+    for (; walk_.on_tile; walk_.advance()) {
+      Tile const& tile = walk_.tile;
+      auto const [map, row, batch, tile_bytes] = slice_of(tile);
+      wait_for_preceding_kernel();  // As late as can be, so that the first load follows at once.
+      int const shift = T::kRaggedK ? tile.k_shift : 0;
 #pragma unroll 1
-      for (int block = tile_.k_begin; block != tile_.k_end; ++block) {
+      for (int block = tile.k_begin; block != tile.k_end; ++block) {
         Stage<T>& stage = shared_.stage(cursor.slot);
         uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row_ * kBoxWidth;
         ByteBarrier& full = !kIsA && T::kReordersStages ? control.tokens_landed[cursor.slot]
@@ -100,7 +97,7 @@ class OperandLoader {
         }
         int bytes = tile_bytes;
         if constexpr (kHasMicroscales) {
-          bytes += MicroscaleSource<T>(params_.gemm, tile_)
+          bytes += MicroscaleSource<T>(params_.gemm, tile)
                        .copy(block, shared_.scales(cursor.slot), barrier);
         }
         full.arrive_and_expect_tx(bytes);
@@ -119,24 +116,23 @@ class OperandLoader {
 
   // Pulls the first weights into L2. That reads no values, so it may happen while the preceding
   // kernel is still running, and keeps memory busy across the gap between the two.
-  CUTLASS_DEVICE void prefetch() const {
-    if (slice_.map == nullptr) return;
-    int const begin = tile_.k_begin, end = min(tile_.k_end, begin + params_.prefetch);
-    if constexpr (kHasMicroscales) MicroscaleSource<T>(params_.gemm, tile_).prefetch(begin, end);
+  CUTLASS_DEVICE void prefetch(Tile const& tile) const {
+    Slice const slice = slice_of(tile);
+    if (slice.map == nullptr) return;
+    int const begin = tile.k_begin, end = min(tile.k_end, begin + params_.prefetch);
+    if constexpr (kHasMicroscales) MicroscaleSource<T>(params_.gemm, tile).prefetch(begin, end);
 #pragma unroll 1
     for (int byte = begin * kRowBytes; byte < end * kRowBytes; byte += kBoxWidth) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice_.map, byte, slice_.row, slice_.batch);
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, byte, slice.row, slice.batch);
     }
   }
 
   Params const& params_;
   Feed const& feed_;
   Shared<T> shared_;
-  Scheduler<T> tiles_;
+  TileWalk<T> walk_;
   Seat seat_;
   int slice_row_;
-  Tile tile_;
-  Slice slice_;
 };
 
 }  // namespace fp8gemm::sm90::native

@@ -113,18 +113,6 @@ struct Control {
   }
 };
 
-// Every warp calls this once, before it uses a barrier. The last block to start sets the pace of a
-// chain of kernels, so loaders work out their first tile while the barriers are being initialised.
-CUTLASS_DEVICE void wait_for_initialisation(Grid const& grid) {
-  __syncwarp();
-  // Unlike __syncthreads, a named barrier may be reached from a different branch in each warp.
-  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-  if (grid.cluster_m * grid.cluster_n * grid.splits > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-  }
-}
-
 // Typed access to the regions of SharedLayout.
 template <class T>
 class Shared {

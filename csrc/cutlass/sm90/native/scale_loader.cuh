@@ -49,17 +49,13 @@ class BlockScaleSource {
 };
 
 template <class T>
-CUTLASS_DEVICE void load_block_scales(Params const& params, Shared<T> shared) {
+CUTLASS_DEVICE void load_block_scales(Params const& params, Shared<T> shared, TileWalk<T> walk) {
   Control<T>& control = shared.control();
   StageScales<T> const& first = shared.scales(0);
   uint32_t const target_a = ptx::shared_address(first.a + first.place_in_a(lane_index()));
   uint32_t const target_b = ptx::shared_address(first.b + first.place_in_b(lane_index()));
-  Scheduler<T> tiles(params, shared.groups());
-  Cursor cursor;
-  Tile tile;
-  bool more = tiles.next(tile);
-  wait_for_initialisation(params.grid);
-  for (; more; more = tiles.next(tile)) {
+  for (Cursor cursor; walk.on_tile; walk.advance()) {
+    Tile const& tile = walk.tile;
     BlockScaleSource<typename T::RunsA> a(params.gemm.a.scale, tile, tile.m, tile.m_end);
     BlockScaleSource<typename T::RunsB> b(params.gemm.b.scale, tile, tile.n, tile.n_end);
     wait_for_preceding_kernel();
@@ -104,16 +100,11 @@ struct WarpVector {
 // Calls fill(tile, acquire) for every tile, where acquire() waits for that tile's Vectors. Fetching
 // before that call puts the latency of global memory behind the previous tile.
 template <class T, class Fill>
-CUTLASS_DEVICE void fill_vectors(Params const& params, Shared<T> shared, Fill fill) {
+CUTLASS_DEVICE void fill_vectors(Shared<T> shared, TileWalk<T> walk, Fill fill) {
   Control<T>& control = shared.control();
-  Scheduler<T> tiles(params, shared.groups());
-  Cursor cursor;
-  Tile tile;
-  bool more = tiles.next(tile);
-  wait_for_initialisation(params.grid);
   wait_for_preceding_kernel();
-  for (; more; more = tiles.next(tile), cursor.advance(T::kTeams)) {
-    fill(tile, [&]() -> Vectors<T>& {
+  for (Cursor cursor; walk.on_tile; walk.advance(), cursor.advance(T::kTeams)) {
+    fill(walk.tile, [&]() -> Vectors<T>& {
       control.vectors_empty[cursor.slot].wait(cursor.phase ^ 1);
       return control.vectors[cursor.slot];
     });
@@ -135,11 +126,11 @@ CUTLASS_DEVICE float common_factor(Gemm const& gemm) {
 }
 
 template <class T>
-CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared) {
+CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared, TileWalk<T> walk) {
   using Vector = WarpVector<Vectors<T>::kChannels, T::kTransposed>;
   Gemm const& gemm = params.gemm;
   View const scale = T::kBlockScaled ? View{} : T::channels(gemm).scale;
-  fill_vectors(params, shared, [&](Tile const& tile, auto acquire) {
+  fill_vectors(shared, walk, [&](Tile const& tile, auto acquire) {
     Vector const scales(scale, scale.row_stride, 1.0f, tile);
     Vector const biases(gemm.bias, T::bias_stride(gemm), 0.0f, tile);
     float const factor = common_factor<T>(gemm);
@@ -152,10 +143,10 @@ CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared)
 }
 
 template <class T>
-CUTLASS_DEVICE void load_token_scales(Params const& params, Shared<T> shared) {
+CUTLASS_DEVICE void load_token_scales(Params const& params, Shared<T> shared, TileWalk<T> walk) {
   using Vector = WarpVector<Vectors<T>::kTokens, !T::kTransposed>;
   View const& scale = T::tokens(params.gemm).scale;
-  fill_vectors(params, shared, [&](Tile const& tile, auto acquire) {
+  fill_vectors(shared, walk, [&](Tile const& tile, auto acquire) {
     Vector const scales(scale, scale.row_stride, 1.0f, tile);
     auto& token_scales = acquire().token_scales;
     scales.for_each([&](int i, float value) { token_scales[i] = value; });

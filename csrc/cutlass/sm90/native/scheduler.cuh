@@ -95,4 +95,14 @@ class Scheduler {
   int group_ = 0;
 };
 
+// A loader's position among the block's tiles. It starts before the first one.
+template <class T>
+struct TileWalk {
+  Scheduler<T> scheduler;
+  Tile tile;
+  bool on_tile;
+
+  CUTLASS_DEVICE void advance() { on_tile = scheduler.next(tile); }
+};
+
 }  // namespace fp8gemm::sm90::native

@@ -42,7 +42,6 @@ template <class T>
 CUTLASS_DEVICE void reorder_stages(Params const& params, Shared<T> shared, unsigned warp) {
   using Reader = Decoder<cutlass::bfloat16_t, T::kMicroBlock>;
   constexpr int kBlocks = T::kTileK / kBlockK, kStep = 8 * T::kReorderingWarps / kBlocks;
-  wait_for_initialisation(params.grid);
   if (warp >= T::kReorderingWarps) return;
   Control<T>& control = shared.control();
   int const first_token = warp / kBlocks * 8;
