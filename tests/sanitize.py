@@ -1,5 +1,6 @@
 """Ragged calls for compute-sanitizer, one per code path. See docs/architecture.md."""
 
+import copy
 import itertools
 import sys
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
-from test_grouped import Experts
+from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
 from fp8gemm._quantize.request import GRANULARITIES
@@ -15,9 +16,10 @@ from fp8gemm._quantize.request import GRANULARITIES
 
 def representatives(variant):
     configs = shipped_configs(variant)
-    configs += [
-        c for c in ARCH.search_space(variant) if ARCH.name == "sm90" and c.family == "collective"
-    ]
+    if ARCH.name == "sm90":
+        configs += [
+            config for config in ARCH.search_space(variant) if config.family == "collective"
+        ]
     kinds = {
         (c.family, c.schedule, c.transposed, c.cluster != (1, 1), c.split_k > 1, c.stream_k): c
         for c in configs
@@ -49,12 +51,13 @@ def main():
             for config in representatives(variant):
                 case.assert_gives(ready.run(config=config).cpu(), expected)
                 launches += 1
-    experts = Experts([5, 0, 300, 1, 130], BLOCKWISE, "cpu")
-    ready = Experts(experts.sizes, BLOCKWISE, "cpu")
-    ready.case, ready.offs = on_gpu(experts.case), experts.offs.cuda()
-    for config in shipped_configs(replace(BLOCKWISE, grouping="m"))[:4]:
-        experts.assert_gives(ready.run(config=config).cpu())
-        launches += 1
+    for sizes in SIZES.values():
+        experts = Experts(sizes, BLOCKWISE, "cpu", n=136, k=144)
+        ready = copy.copy(experts)
+        ready.case, ready.offs = on_gpu(experts.case), experts.offs.cuda()
+        for config in representatives(replace(BLOCKWISE, grouping="m")):
+            experts.assert_gives(ready.run(config=config).cpu())
+            launches += 1
     if ARCH.name == "sm90":
         for granularity, shape in itertools.product(GRANULARITIES, ((6, 100), (134, 1288))):
             x = torch.randn(shape).bfloat16()

@@ -39,6 +39,11 @@ def spans(sizes):
     )
 
 
+def configs(variant, grouping, device):
+    """The tables' choice, and on a GPU all that they could have chosen."""
+    return [None, *(shipped_configs(replace(variant, grouping=grouping)) * (device == "cuda"))]
+
+
 class Experts:
     """Rows of A, divided among a batch of weights."""
 
@@ -103,11 +108,11 @@ def test_groups_along_n(device, variant):
     sizes = [8, 0, 200, 3, 141]
     rows = exact_case(70, 1, 400, variant, device, batch=(5,))
     case = exact_case(1, sum(sizes), 400, variant, device).but(a=rows.a, scale_a=rows.scale_a)
-    result = fp8gemm.scaled_grouped_mm(
-        *case.arguments[:4], offsets(sizes, device), case.bias, None, None, case.fast
-    )
-    for group, columns in spans(sizes):
-        case.assert_gives(result[:, columns], case.exact()[group, :, columns])
+    arguments = (*case.arguments[:4], offsets(sizes, device), case.bias, None, None, case.fast)
+    for config in configs(variant, "n", device):
+        result = fp8gemm.scaled_grouped_mm(*arguments, config=config)
+        for group, columns in spans(sizes):
+            case.assert_gives(result[:, columns], case.exact()[group, :, columns])
 
 
 @pytest.mark.parametrize("sizes", [[16, 0, 272, 48, 128], [464, 0]], ids=name_of)
@@ -116,20 +121,22 @@ def test_rowwise_groups_along_k(device, sizes):
     case = case.but(a=case.a[0], b=case.b[0])
     case.a.view(torch.uint8)[3, sizes[0] % 464] = 0x7F  # NaN, which must stay in its own group.
     scales = case.scale_a.flatten(), case.scale_b.flatten()
-    result = fp8gemm.scaled_grouped_mm(case.a, case.b, *scales, offsets(sizes, device))
-    for group, k in spans(sizes):
-        expected = case.rounded(case.but(a=case.a[:, k], b=case.b[k]).exact()[group])
-        torch.testing.assert_close(result[group], expected, rtol=0, atol=0, equal_nan=True)
+    exact = [case.but(a=case.a[:, k], b=case.b[k]).exact()[group] for group, k in spans(sizes)]
+    expected, offs = case.rounded(torch.stack(exact)), offsets(sizes, device)
+    for config in configs(ACCURATE, "k", device):
+        result = fp8gemm.scaled_grouped_mm(case.a, case.b, *scales, offs, config=config)
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_blockwise_groups_along_k(device):
     sizes = [128, 0, 384, 144, 0]
-    case = exact_case(150, 264, sum(sizes), replace(BLOCKWISE, blocks="1x128-1x128"), device, None)
-    result = fp8gemm.scaled_grouped_mm(*case.arguments[:4], offsets(sizes, device))
-    for group, k in spans(sizes):
-        outside = torch.ones(sum(sizes), dtype=torch.bool, device=device)
-        outside[k] = False
-        case.assert_gives(result[group], case.but(a=case.a.float().masked_fill(outside, 0)).exact())
+    variant, offs = replace(BLOCKWISE, blocks="1x128-1x128"), offsets(sizes, device)
+    case = exact_case(150, 264, sum(sizes), variant, device, None)
+    owner = torch.bucketize(torch.arange(sum(sizes), device=device), offs, right=True)
+    expected = torch.stack([case.but(a=case.a.float() * (owner == g)).exact() for g in range(5)])
+    for config in configs(variant, "k", device):
+        result = fp8gemm.scaled_grouped_mm(*case.arguments[:4], offs, config=config)
+        case.assert_gives(result, expected)
 
 
 def test_torchs_scale_shapes(device):
@@ -159,14 +166,13 @@ def test_bad_offsets_are_clamped(device):
 def test_masked_rows_are_left_alone(device, variant, expected_m):
     case = exact_case(200, 264, 400, variant, device, batch=(6,))
     counts = torch.tensor([3, 0, 200, -5, 129, 999], dtype=torch.int32, device=device)
-    out = torch.full((6, 200, 264), torch.nan, dtype=torch.bfloat16, device=device)
-    *operands, bias = case.arguments
-    fp8gemm.masked_grouped_mm(
-        *operands, counts, bias, None, case.fast, out=out, expected_m=expected_m
-    )
+    arguments = (*case.arguments[:4], counts, case.bias, None, case.fast)
     valid = torch.arange(200, device=device) < counts[:, None]
-    case.assert_gives(out[valid], case.exact()[valid])
-    assert out[~valid].isnan().all()
+    for config in configs(variant, "masked", device):
+        out = torch.full((6, 200, 264), torch.nan, dtype=torch.bfloat16, device=device)
+        fp8gemm.masked_grouped_mm(*arguments, out=out, expected_m=expected_m, config=config)
+        case.assert_gives(out[valid], case.exact()[valid])
+        assert out[~valid].isnan().all()
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The tuner's decisions, on made-up timings, and one real run."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from fp8gemm._bench.timing import Timer
 from fp8gemm._bench.workload import Workload
 from fp8gemm._config import Config
 from fp8gemm._dispatch.cost_model import CostModel
+from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._dispatch.table_file import read_table
 from fp8gemm._families import ARCHITECTURES
 from fp8gemm._problem import Problem
@@ -95,7 +97,7 @@ def test_pruning_keeps_every_family_in_the_running():
     assert set(pruned) < set(everything)
 
 
-def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
+def test_a_fitted_model_learns_what_the_formula_does_not_know():
     tiles = ((64, 32), (64, 64), (128, 64), (128, 128), (256, 128))
     configs = [Config((*tile, 128)) for tile in tiles]
     truth, draw = CostModel((), {"l2_byte": 2e-7}), random.Random(0)
@@ -107,7 +109,6 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
         p: dict(zip(configs, (truth.times(configs, p, 100) * quirks).tolist(), strict=True))
         for p in problems
     }
-    monkeypatch.setattr(fit, "_CORRECTION_STEPS", 600)
     ((_, fitted),) = fit.fit_models(
         [Trial(p, times[p], {}, OLD, None) for p in problems[:420]], CARD
     )
@@ -118,6 +119,18 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
         )
 
     assert worst_regret(fitted) < 1.05 < 1.1 < worst_regret(truth)
+
+
+def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch):
+    (table,) = shipped_tables("sm90")
+    problems = [Problem(8 * m, 4096, 4096) for m in range(1, 101)]
+    shipped = next(model for condition, model in table.models if condition.matches(problems[0]))
+    trials = [Trial(problem, {OLD: 10.0}, {}, OLD, None) for problem in problems]
+    monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._Descent(1, 0.0, 0.0))
+    ((_, fitted),) = fit.fit_models(trials, replace(CARD, card=table.measured_on.split(",")[0]))
+    assert set(fitted.candidates) == {*shipped.candidates, OLD}
+    before, after = (model.times([OLD], problems[50], 100) for model in (shipped, fitted))
+    assert after == pytest.approx(before, rel=0.02)
 
 
 @pytest.mark.gpu

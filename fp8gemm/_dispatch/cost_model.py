@@ -70,7 +70,7 @@ class CostModel:
             return times
         known = favourites(times, _WELL_KNOWN)
         inputs = np.log1p(np.array([work[name] for name in NAMES])[:, known])
-        hidden = np.tanh(inputs.T @ self._hidden_weights + self.correction["bias"])
+        hidden = np.tanh(inputs.T @ self.hidden_weights + self.correction["bias"])
         change = np.ones_like(times)
         change[known] = np.tanh(hidden @ self.correction["output"])
         return times * np.exp(MAX_CORRECTION * change)
@@ -79,7 +79,7 @@ class CostModel:
         return configs[int(self.times(configs, problem, sm_count).argmin())]
 
     @functools.cached_property
-    def _hidden_weights(self) -> Array:
+    def hidden_weights(self) -> Array:
         unused = [0.0] * len(self.correction["bias"])
         return np.array([self.correction.get(name, unused) for name in NAMES])
 

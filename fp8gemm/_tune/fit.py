@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from .._config import Config
 from .._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
+from .._dispatch.layers import shipped_tables
 from .._dispatch.quantities import NAMES, columns_of, quantities
 from .._dispatch.table import Condition
 from .._problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
@@ -20,10 +23,19 @@ from .._target import Target
 from .journal import Trial
 from .selection import NOISE, Timings, worthwhile
 
-_FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 400  # Problems.
+_FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
 _HIDDEN_UNITS = 40
-_FORMULA_STEPS, _CORRECTION_STEPS, _BATCH = 600, 6000, 96
+_BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
+
+
+class _Descent(NamedTuple):
+    steps: int
+    rate: float
+    decay: float
+
+
+_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(2000, 0.01, 0.1)
 
 
 def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
@@ -37,7 +49,8 @@ def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition
     for kind in kinds:
         timings = {t.problem: _best_estimates(t) for t in trials if kind.matches(t.problem)}
         if len(timings) >= _FEWEST_FOR_FORMULA:
-            models.append((kind, _fit(timings, target)))
+            start = _shipped_start(target, next(iter(timings)))
+            models.append((kind, _fit(timings, target, start)))
     return tuple(models)
 
 
@@ -51,9 +64,30 @@ def _best_estimates(trial: Trial) -> dict[Config, float]:
     }
 
 
-def _fit(timings: Timings, target: Target) -> CostModel:
+def _shipped_start(target: Target, problem: Problem) -> CostModel | None:
+    """The corrected model from the same card, if any. It knows shapes that this run did not."""
+    for table in shipped_tables(target.arch.name):
+        for condition, model in table.models:
+            if condition.matches(problem) and f"{target.card}," in (table.measured_on or ""):
+                return model if model.correction else None
+    return None
+
+
+def _fit(timings: Timings, target: Target, start: CostModel | None) -> CostModel:
     generator = torch.Generator().manual_seed(0)
-    data = _Measurements(timings, target.sm_count)
+    data, candidates = _Measurements(timings, target.sm_count), _candidates(timings, target)
+    if start is None:
+        model = CostModel(candidates, _fit_formula(data, generator))
+    else:
+        model = replace(
+            start, candidates=tuple(sorted({*start.candidates, *candidates}, key=_order))
+        )
+    if len(timings) < _FEWEST_FOR_CORRECTION:
+        return model
+    return replace(model, correction=_fit_correction(data, model, generator))
+
+
+def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, float]:
     prior = torch.tensor(list(COEFFICIENTS.values()), dtype=torch.float64)
     shifts = torch.zeros(len(prior), requires_grad=True)
 
@@ -62,25 +96,26 @@ def _fit(timings: Timings, target: Target) -> CostModel:
         work = {name: values[rows] for name, values in data.work.items()}
         return torch.as_tensor(predict(work, coefficients)).log().float()
 
-    data.descend(formula, [shifts], _FORMULA_STEPS, generator)
-    coefficients = dict(zip(COEFFICIENTS, _rounded(prior * shifts.exp()), strict=True))
-    correction = {}
-    if len(timings) >= _FEWEST_FOR_CORRECTION:
-        correction = _fit_correction(data, formula(torch.arange(len(timings))).detach(), generator)
-    return CostModel(_candidates(timings, target), coefficients, correction)
+    data.descend(formula, [shifts], _FOR_FORMULA, generator)
+    return dict(zip(COEFFICIENTS, _rounded(prior * shifts.exp()), strict=True))
 
 
 def _fit_correction(
-    data: _Measurements, formula: Tensor, generator: torch.Generator
+    data: _Measurements, start: CostModel, generator: torch.Generator
 ) -> dict[str, tuple[float, ...]]:
+    formula: Tensor = predict(data.work, {**COEFFICIENTS, **start.coefficients}).log().float()
     inputs = torch.stack([data.work[name].log1p() for name in NAMES], dim=-1).float()
     mean, spread = inputs.mean(dim=(0, 1)), inputs.std(dim=(0, 1))
     scale = torch.where(spread > 1e-4, 1 / spread, 0)
     inputs = (inputs - mean) * scale
-    weights, bias, output = (
-        (0.1 * torch.randn(shape, generator=generator)).requires_grad_()
-        for shape in ((len(NAMES), _HIDDEN_UNITS), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,))
-    )
+    if start.correction:
+        raw = torch.tensor(start.hidden_weights).float()
+        bias, output = (torch.tensor(start.correction[name]) for name in ("bias", "output"))
+        first = [raw * spread[:, None], bias + mean @ raw, 3 * output]
+    else:
+        shapes = ((len(NAMES), _HIDDEN_UNITS), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,))
+        first = [0.1 * torch.randn(shape, generator=generator) for shape in shapes]
+    weights, bias, output = (values.requires_grad_() for values in first)
 
     def corrected(rows: Tensor) -> Tensor:
         return (
@@ -88,7 +123,7 @@ def _fit_correction(
             + MAX_CORRECTION * ((inputs[rows] @ weights + bias).tanh() @ output / 3).tanh()
         )
 
-    data.descend(corrected, [weights, bias, output], _CORRECTION_STEPS, generator)
+    data.descend(corrected, [weights, bias, output], _FOR_CORRECTION, generator)
     raw = weights * scale[:, None]  # For inputs as they come, without the normalisation.
     named = {name: _rounded(row) for name, row in zip(NAMES, raw, strict=True) if row.any()}
     return {**named, "bias": _rounded(bias - mean @ raw), "output": _rounded(output / 3)}
@@ -108,9 +143,11 @@ def _candidates(timings: Timings, target: Target) -> tuple[Config, ...]:
             config for config, time in kept.items() if time < (1 + NOISE) * min(kept.values())
         )
     often = (config for config, count in close.items() if count > len(timings) // 500)
-    return tuple(
-        sorted(often, key=lambda c: (c.family, not c.transposed, c.schedule, c.tile, str(c)))
-    )
+    return tuple(sorted(often, key=_order))
+
+
+def _order(config: Config) -> tuple[object, ...]:
+    return config.family, not config.transposed, config.schedule, config.tile, str(config)
 
 
 def _rounded(values: Tensor) -> tuple[float, ...]:
@@ -142,10 +179,11 @@ class _Measurements:
         self,
         model: Callable[[Tensor], Tensor],
         parameters: list[Tensor],
-        steps: int,
+        descent: _Descent,
         generator: torch.Generator,
     ) -> None:
-        optimiser = torch.optim.AdamW(parameters, lr=0.02, weight_decay=0.02)
+        steps, rate, decay = descent
+        optimiser = torch.optim.AdamW(parameters, lr=rate, weight_decay=decay)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
         for _ in range(steps):
             rows = torch.randint(len(self._times), (_BATCH,), generator=generator)
