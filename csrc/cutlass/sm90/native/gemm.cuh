@@ -73,8 +73,8 @@ class NativeGemm {
     }
     Params params = params_;
     params.gemm = gemm;
-    FP8GEMM_TRY(aim(params.a, gemm, gemm.a));
-    FP8GEMM_TRY(aim(params.b, gemm, gemm.b));
+    FP8GEMM_TRY(aim(params.a, gemm.a.data));
+    FP8GEMM_TRY(aim(params.b, gemm.b.data));
     if (params.shared.staging_slots != 0) FP8GEMM_TRY(set_address(params.map_out, gemm.out.data));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = launch_config(params.grid.clusters, attributes);
@@ -183,7 +183,7 @@ class NativeGemm {
                        std::min(kRowBytes, kBoxBytes),
                        feed.slice_rows};
     if constexpr (T::kRaggedK) {
-      tensor.batches = gemm.k / kGroupStepK + 1;
+      tensor.batches = gemm.k / kGroupStepK;
       tensor.batch_stride = kGroupStepK;
     }
     FP8GEMM_TRY(encode(feed.map, tensor));
@@ -192,8 +192,7 @@ class NativeGemm {
     return feed.has_edge ? encode(feed.edge_map, tensor) : nullptr;
   }
 
-  static Error aim(Feed& feed, Gemm const& gemm, Operand const& operand) {
-    void const* const start = static_cast<char const*>(operand.data) - (T::kRaggedK ? gemm.k : 0);
+  static Error aim(Feed& feed, void const* start) {
     FP8GEMM_TRY(set_address(feed.map, start));
     return feed.has_edge ? set_address(feed.edge_map, start) : nullptr;
   }

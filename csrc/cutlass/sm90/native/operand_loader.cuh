@@ -59,7 +59,7 @@ class OperandLoader {
     return {mine >= feed_.slice_rows ? &feed_.map
             : mine > 0               ? &feed_.edge_map
                                      : nullptr,
-            first_row + slice_row_, T::kRaggedK ? tile.k_limit : batch_coordinate(operand, tile),
+            first_row + slice_row_, T::kRaggedK ? tile.k_origin : batch_coordinate(operand, tile),
             min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
   }
 

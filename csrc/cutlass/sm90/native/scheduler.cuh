@@ -81,11 +81,21 @@ class Scheduler {
     } else if constexpr (T::kRaggedN) {
       tile.n += begin, tile.n_end = end;
     } else {
-      // An empty group still takes one block, all zeros, since its output has to be written.
-      tile.k_begin = min(begin / kBlockK, k_end_ - 1);
-      tile.k_end = tile.k_begin + max(divide_up<int>(end - begin, kBlockK), 1);
-      RaggedK::confine(tile, begin, end, params_.gemm.k);
+      confine_along_k(tile, begin, end);
     }
+  }
+
+  // The tensor maps' batch axis steps along the row, so a coordinate there moves the row's origin
+  // to the start of the group. The last K block ends with the group, and TMA fills in zeros for
+  // what the first has before the origin. Groups with block scales start on a block as they are.
+  CUTLASS_DEVICE void confine_along_k(Tile& tile, int begin, int end) const {
+    // An empty group still takes one block, all zeros, since its output has to be written.
+    int const blocks = max(divide_up<int>(end - begin, kBlockK), 1);
+    tile.k_begin = min(begin / kBlockK, k_end_ - 1);
+    tile.k_end = tile.k_begin + blocks;
+    bool const in_place = T::kBlockScaled && begin != end;
+    tile.k_origin = in_place || begin == end ? 0 : begin / kGroupStepK;
+    tile.k_shift = in_place ? 0 : end - begin - tile.k_end * kBlockK;
   }
 
   Params const& params_;

@@ -50,6 +50,7 @@ inline Error encode(CUtensorMap& map, BoxedTensor const& tensor) {
   return status == CUDA_SUCCESS ? nullptr : "TMA cannot describe a tensor of this size or pitch";
 }
 
+// The address has to be valid even if no coordinate leads to it: TMA goes there to fill in zeros.
 inline Error set_address(CUtensorMap& map, void const* address) {
   static auto* const replace =
       driver_function<decltype(cuTensorMapReplaceAddress)>("cuTensorMapReplaceAddress");

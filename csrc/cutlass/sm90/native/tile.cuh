@@ -29,8 +29,8 @@ struct Tile {
   int batch;
   int m, n;
   int m_end, n_end;
-  int k_begin, k_end;    // In stages.
-  int k_shift, k_limit;  // Only for groups along K: see RaggedK.
+  int k_begin, k_end;     // In stages.
+  int k_origin, k_shift;  // Only for groups along K: see Scheduler::confine_along_k.
 };
 
 // A tensor that all batches share has a tensor map with a single batch.
@@ -38,14 +38,5 @@ template <class Tensor>
 CUTLASS_DEVICE int batch_coordinate(Tensor const& tensor, Tile const& tile) {
   return tensor.batch_stride != 0 ? tile.batch : 0;
 }
-
-// Lets TMA fill with zeros from the end of a group along K. The tensor map starts one row's length
-// early, and its batch axis steps along the row, so a coordinate there moves the end of the row.
-struct RaggedK {
-  CUTLASS_DEVICE static void confine(Tile& tile, int begin, int end, int k) {
-    tile.k_shift = k - (end - begin) - tile.k_begin * kBlockK;
-    tile.k_limit = end / kGroupStepK;
-  }
-};
 
 }  // namespace fp8gemm::sm90::native
