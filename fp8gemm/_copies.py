@@ -16,6 +16,7 @@ from ._problem import ceil_div, round_up
 
 # By field of Tensors.
 Copies = dict[str, Callable[[Tensor], Any]]
+_TOUCHED_BYTES = 128 << 10
 
 
 def for_any_kernel(tensors: Tensors, product: Product) -> Copies:
@@ -69,6 +70,25 @@ def for_whole_atoms(product: Product) -> Copies:
         "scale_a": zero_padding(product.a.shape[1]),
         "scale_b": zero_padding(product.b.shape[1]),
     }
+
+
+def for_separate_batches(product: Product) -> Copies:
+    """For Blackwell's TMA. Drivers before CUDA 13.2 take a tensor to be as large as the product of
+    its sizes, and let TMA touch its first 128 KiB if that is more."""
+
+    def separated(operand: Tensor) -> Tensor:
+        return _memory.aligned_copy(operand.expand(product.batches, -1, -1))
+
+    def is_at_risk(operand: Tensor) -> bool:
+        whole = operand.expand(product.batches, -1, -1)
+        return _memory.extent(whole) < _TOUCHED_BYTES <= whole.numel()
+
+    copies: Copies = {}
+    if is_at_risk(product.a):
+        copies["input"] = separated
+    if is_at_risk(product.b):
+        copies["mat2"] = lambda b: separated(b.mT).mT
+    return copies
 
 
 def _sum_of_zeros() -> Copies:

@@ -67,6 +67,8 @@ def _by_kernel(
     needs_atoms = problem.variant.microscaled and not family.reads_ragged_atoms
     if needs_atoms and (copies := _copies.for_whole_atoms(product)):
         return _copying_inputs(copies, replan)
+    if not family.shares_small_operands and (copies := _copies.for_separate_batches(product)):
+        return _copying_inputs(copies, replan)
     _shape_list.record(problem)
     if family.stores_anywhere:
         reachable = tensors.out is None or _memory.is_row_major(tensors.out)

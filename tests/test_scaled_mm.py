@@ -21,6 +21,8 @@ from cases import (
 )
 
 import fp8gemm
+from fp8gemm import _copies
+from fp8gemm._arguments import Tensors, check_bmm
 from fp8gemm._problem import BLOCK_ROWS, Variant
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
@@ -207,3 +209,15 @@ def test_agrees_with_torch(fast):
     case = exact_case(64, 256, 512, device="cuda").but(fast=fast)
     theirs = torch._scaled_mm(*case.arguments, None, torch.bfloat16, fast)
     assert torch.equal(bits(case.run()), bits(theirs))
+
+
+def test_blackwell_gets_no_batches_that_overlap_in_a_small_operand():
+    def copies(case):
+        return _copies.for_separate_batches(check_bmm(Tensors(*case.arguments), None))
+
+    case = exact_case(20, 400, 400, batch=(24,))
+    assert not copies(case) and not copies(case.but(b=case.b[0]))
+    shared = case.but(a=case.a[0])
+    separate = shared.but(a=copies(shared)["input"](shared.a))
+    assert not copies(separate)
+    shared.assert_gives(separate.run())

@@ -24,6 +24,7 @@ class Family(ABC):
     has_float_scales = True
     has_microscales = False
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
+    shares_small_operands = True  # Whether batches may overlap in less than 128 KiB.
 
     @abstractmethod
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
