@@ -10,7 +10,7 @@ from typing import Any
 from ._problem import BLOCK
 
 _WORDS = {
-    "family": ("native", "collective", "decoding"),
+    "family": ("native", "collective", "decoding", "streaming"),
     "schedule": ("cooperative", "pingpong"),
     "raster": ("auto", "m", "n"),
 }

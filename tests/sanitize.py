@@ -51,6 +51,11 @@ def main():
             for config in representatives(variant):
                 case.assert_gives(ready.run(config=config).cpu(), expected)
                 launches += 1
+    case = micro_case(11, 300, 4514, WEIGHT_ONLY[0])  # Long enough for stages to be refilled.
+    for config in shipped_configs(WEIGHT_ONLY[0]):
+        if config.family == "streaming":
+            case.assert_gives(on_gpu(case).run(config=config).cpu())
+            launches += 1
     for sizes in SIZES.values():
         experts = Experts(sizes, BLOCKWISE, "cpu", n=136, k=144)
         ready = copy.copy(experts)

@@ -156,13 +156,21 @@ def test_nothing_is_read_before_the_preceding_kernel_has_written_it(write_late, 
 
 
 @pytest.mark.sm90
-@pytest.mark.parametrize("variant", [NVFP4, *WEIGHT_ONLY], ids=name_of)
-def test_microscaled_kernels_wait_too(write_late, variant):
+@pytest.mark.parametrize(
+    ("variant", "config"),
+    [
+        (NVFP4, None),
+        (WEIGHT_ONLY[0], Config((64, 16, 256), "decoding", transposed=True)),
+        (WEIGHT_ONLY[1], Config((16, 16, 128), "streaming", transposed=True)),
+    ],
+    ids=name_of,
+)
+def test_microscaled_kernels_wait_too(write_late, variant, config):
     for _ in range(3):
         stale, fresh = (micro_case(16, 1024, 1024, variant, "cuda") for _ in range(2))
-        stale.run()
+        stale.run(config=config)
         write_late(stale.arguments, fresh.arguments)
-        fresh.assert_gives(stale.run())
+        fresh.assert_gives(stale.run(config=config))
 
 
 @pytest.mark.sm90

@@ -32,6 +32,7 @@ ONE_PER_FAMILY = [
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
     ("sm120", NVFP4, Config((128, 128, 128), "collective")),
     ("sm90", NVFP4, Config((128, 192, 128), "decoding", transposed=True)),
+    ("sm90", WEIGHT_ONLY[1], Config((48, 16, 128), "streaming", transposed=True)),
     ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "decoding", transposed=True)),
 ]
 
@@ -69,6 +70,8 @@ def instruction_of(kernel):
     arch, family, variant = kernel.arch.name, kernel.config.family, kernel.variant
     if family == "decoding":
         return "HGMMA" if arch == "sm90" else "HMMA"
+    if family == "streaming":
+        return "HMMA"
     if (arch, family) == ("sm100", "native"):
         return "HMMA"  # Ada's instruction, emulated.
     return MMA[arch][variant.microscaled + (variant.a_dtype == variant.b_dtype == "e2m1")]

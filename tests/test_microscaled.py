@@ -212,7 +212,7 @@ def test_every_other_architecture_has_a_kernel(arch, variant):
             Problem(m, 4096, 4096, variant), Target(ARCHITECTURES[arch], "", 132)
         ).config
         native = arch != "sm90" and variant.a_dtype != "bf16"
-        assert config.family == ("collective" if native else "decoding")
+        assert config.family in (["collective"] if native else ["decoding", "streaming"])
 
 
 @pytest.mark.parametrize("variant", [NVFP4, *MIXED], ids=name_of)
@@ -287,6 +287,30 @@ def test_every_configuration(kernel, usable_sms):
     for cluster in ((2, 1), (1, 2), (2, 2)):
         if not ARCH.why_illegal(config := replace(kernel.config, cluster=cluster), kernel.variant):
             odd_tiles.check(config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@pytest.mark.parametrize("variant", WEIGHT_ONLY, ids=name_of)
+@pytest.mark.parametrize("shape", [(1, 1, 2), (7, 4500, 128), (16, 131, 5410), (19, 9000, 1154)])
+def test_every_streaming_tile(variant, shape):
+    case = micro_case(*shape, variant, "cuda")
+    configs = [config for config in ARCH.search_space(variant) if config.family == "streaming"]
+    assert configs
+    for config in configs:
+        case.check_in_guarded_window(alpha=0.5, beta=0.25, offset=3, config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@pytest.mark.parametrize("out_dtype", ["bf16", "fp32", "e4m3"])
+def test_streaming_takes_other_outputs_and_global_scales(table_file, out_dtype):
+    rule = '[[rule]]\nconfig = { tile = [32, 8], family = "streaming", transposed = true }'
+    fp8gemm.load_table(table_file(rule))
+    case = micro_case(3, 300, 640, replace(WEIGHT_ONLY[1], out_dtype=out_dtype), "cuda", torch.half)
+    case.check_with_global_scales()
+    if out_dtype == "e4m3":
+        case.assert_gives(case.run(torch.tensor(0.25, device="cuda")), case.exact() / 4)
 
 
 @pytest.mark.gpu

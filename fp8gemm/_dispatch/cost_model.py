@@ -36,6 +36,7 @@ COEFFICIENTS = {
     "block_column_scale": 1.0e-4,
     "block_decoded_row": 2.0e-3,
     "tile": 0.2,
+    "restart": 0.8,
     "tile_byte": 1.0e-5,
     "last_tile_byte": 2.0e-5,
     "split": 0.3,
@@ -124,6 +125,7 @@ def predict(q: Mapping[str, Array], c: Mapping[str, Array]) -> Array:
         + c["unshared_launch"] * q["crowding"]
         + c["launch_per_sm"] * q["busy_sms"]
         + c["cluster_launch"] * q["is_clustered"]
+        + c["restart"] * q["restarts"]
         + c["preparing_launch"] * q["prepares"]
         + c["prepared_value"] * q["prepared_values"]
     )

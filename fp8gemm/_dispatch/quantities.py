@@ -23,9 +23,11 @@ _COLUMNS = (
     "pingpong",
     "share_sm",
     "stream_k",
+    "streaming",
 )
 _SHARED_BYTES = 190 * 1024  # For stages.
 _MAX_STAGES = 16
+_STREAMING_WARPS = 8
 # A cluster lies within one GPC, and GPCs differ in size, so clusters of three or more strand SMs.
 # On a 132-SM GPU, one can count on the equivalent of seven and a half GPCs of this size.
 _GPC_SMS = 16
@@ -42,6 +44,7 @@ def columns_of(configs: Sequence[Config]) -> Array:
             c.schedule == "pingpong",
             c.share_sm,
             c.stream_k,
+            c.family == "streaming",
         )
         for c in configs
     ]
@@ -51,7 +54,7 @@ def columns_of(configs: Sequence[Config]) -> Array:
 def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Array]:
     """An array per quantity, with an element for each configuration in `columns`."""
     tile_m, tile_n, tile_k, cluster_m, cluster_n, split = columns[:6]
-    transposed, pingpong, share_sm, stream_k = columns[6:]
+    transposed, pingpong, share_sm, stream_k, streaming = columns[6:]
     variant = problem.variant
     m = np.where(transposed, problem.n, problem.m)
     n = np.where(transposed, problem.m, problem.n)
@@ -63,7 +66,9 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     clusters = clusters_m * clusters_n * problem.groups
 
     k_blocks = np.ceil(problem.k / BLOCK)
-    steps = np.ceil(problem.k / tile_k)
+    # The streaming family's warps take a K block each at the same time, which counts as one.
+    at_once = np.where(streaming, _STREAMING_WARPS, 1)
+    steps = np.ceil(problem.k / (tile_k * at_once))
     split = np.minimum(split, steps)
     size = cluster_m * cluster_n * split
     in_gpcs = _GPC_SMS // size * _GPCS_PER_SM * sm_count
@@ -80,8 +85,8 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         * np.where(transposed, OPERAND_BITS[variant.b_dtype], OPERAND_BITS[variant.a_dtype])
     )
     row_n = BLOCK * (2 if variant.microscaled else 1)
-    loaded_bytes = rows_m * row_m + rows_n * row_n
-    shared_bytes = tile_m * row_m + tile_m / 64 * tile_n * row_n + loaded_bytes
+    loaded_bytes = at_once * (rows_m * row_m + rows_n * row_n)
+    shared_bytes = at_once * (tile_m * row_m + tile_m / 64 * tile_n * row_n) + loaded_bytes
     room = np.where(share_sm, _SHARED_BYTES / 2, _SHARED_BYTES)
     busy_sms = np.minimum(clusters / waves * size, sm_count)
     stage_bytes = tile_m * row_m + tile_n * row_n
@@ -98,13 +103,14 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "waves": waves,
         "blocks": waves * blocks_per_tile,
         "exposed_tiles": np.where(pingpong, 0, np.maximum(waves - 1, 0)),
+        "restarts": streaming * (waves - 1),  # It drains its stages after every tile.
         "hidden_tiles": np.where(pingpong, np.maximum(waves - 1, 0) / 2, 0),
-        "area": tile_m * tile_n,
+        "area": at_once * tile_m * tile_n,
         "loaded_bytes": loaded_bytes,
         "shared_bytes": shared_bytes,
         "stages": np.floor(room / stage_bytes).clip(2, _MAX_STAGES),
         "column_scales": np.where(column_block == 1, tile_m / 64 * tile_n, 0),
-        "decoded_rows": variant.microscaled * tile_m,
+        "decoded_rows": variant.microscaled * at_once * tile_m,
         "prepares": prepares,
         "prepared_values": prepares * n * problem.k,
         "tile_bytes": rows_m * rows_n * OUTPUT_BYTES[variant.out_dtype],
@@ -113,7 +119,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "is_clustered": 1.0 * (size > 1),
         "senders": split - 1,
         # The next kernel starts early on idle SMs, and beside blocks that leave it room.
-        "crowding": (1 - share_sm)
+        "crowding": (1 - np.maximum(share_sm, streaming))
         * (waves * blocks_per_tile * stage_bytes > _SHARED_BYTES / 2)
         * (2 - sm_count / busy_sms).clip(0),
         "busy_sms": busy_sms,
@@ -122,7 +128,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "l2_bytes": all_blocks * (rows_m * row_m / cluster_n + rows_n * row_n / cluster_m),
         "memory_bytes": np.full_like(waves, problem.bytes_moved),
         # The power limit grows with the GPU, so energy counts per SM of a 132-SM one.
-        "energy_blocks": all_blocks * 132 / sm_count,
+        "energy_blocks": all_blocks / at_once * 132 / sm_count,
     }
 
 

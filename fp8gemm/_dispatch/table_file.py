@@ -231,7 +231,7 @@ def _legal_config(fields: object, condition: Condition, arch: Architecture) -> C
     config = Config.parse(fields)
     variants = condition.variants()
     if all(arch.why_illegal(config, variant) for variant in variants):
-        meant = variants[-1 if config.family == "decoding" else 0]
+        meant = variants[0 if config.family in ("native", "collective") else -1]
         raise ValueError(f"{config} is illegal: {arch.why_illegal(config, meant)}")
     return config
 

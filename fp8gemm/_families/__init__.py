@@ -9,6 +9,7 @@ from .decoding import Decoding, Sm120Decoding
 from .sm89_collective import Sm89Collective, Sm89ForBlackwell
 from .sm90_collective import Sm90Collective
 from .sm90_native import Sm90Native
+from .streaming import Streaming
 
 __all__ = ["ARCHITECTURES", "Architecture", "Evidence", "Family", "architecture_named"]
 
@@ -32,7 +33,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA H100 80GB HBM3",
             typical_sm_count=132,
-            families=(Sm90Native(), Sm90Collective(), Decoding()),
+            families=(Sm90Native(), Sm90Collective(), Decoding(), Streaming()),
             evidence=Evidence.HARDWARE,
         ),
         Architecture(

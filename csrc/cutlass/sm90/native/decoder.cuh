@@ -1,7 +1,7 @@
 // Turns eight neighbouring values into bf16, times their microscale. The products are exact.
 //
 // Values j and j + 4 come out as a pair, because packed FP4 has those 16 bits apart. The other
-// operand is put in the same order, which leaves the sum along K as it is: see token_order.cuh.
+// operand is put in the same order, which leaves the sum along K as it is.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,6 +11,7 @@
 
 #include <type_traits>
 
+#include "common/spec.h"
 #include "sm90/native/ptx.cuh"
 
 namespace fp8gemm::sm90::native {
@@ -18,6 +19,11 @@ namespace fp8gemm::sm90::native {
 constexpr int kWordValues = 8;
 constexpr int kWordPairs = kWordValues / 2;
 using Pairs = cutlass::Array<uint32_t, kWordPairs>;
+
+// In a K block, each of a row's four threads decodes a run of 32 neighbouring values.
+constexpr int kRuns = 4;
+constexpr int kRunValues = kScaleBlock / kRuns;
+constexpr int kRunWords = kRunValues / kWordValues;
 
 // kBlock values share a scale, which is e4m3 for blocks of 16 and e8m0 for blocks of 32.
 template <class Element, int kBlock>
@@ -29,10 +35,12 @@ class Decoder {
   static constexpr int kWordBytes = kWordValues * kBits / 8;
   using Word = cutlass::AlignedArray<uint32_t, kWordBytes / 4>;
 
+  using RunScales = std::conditional_t<kBlock == kRunValues, uint8_t, uint16_t>;
+
   // What results are short of. It lets one factor hold both the scale and FP4's exponent bias.
   static constexpr float kShortfall = kIsNvfp4 ? 0x1p8f : 1.0f;
 
-  // `scales` holds one scale, or for blocks of 16 two.
+  // `scales` are those of a run.
   CUTLASS_DEVICE explicit Decoder(uint32_t scales = 0) {
     if constexpr (kIsNvfp4) {
       __half2 const values = __nv_cvt_fp8x2_to_halfraw2(scales, __NV_E4M3);
@@ -45,10 +53,12 @@ class Decoder {
     }
   }
 
-  CUTLASS_DEVICE uint32_t pair(Word const& word, int j, bool second_scale = false) const {
+  // Pair `j` of a word, which is number `index` in its run.
+  CUTLASS_DEVICE uint32_t pair(Word const& word, int j, int index = 0) const {
     if constexpr (kBits == 16) {
       return __byte_perm(word[j / 2], word[2 + j / 2], j % 2 ? 0x7632 : 0x5410);
     } else {
+      bool const second_scale = index * kWordValues >= kBlock;
       __nv_bfloat162 const scaled = __hmul2(
           unscaled(word, j), second_scale ? __high2bfloat162(factors_) : __low2bfloat162(factors_));
       return reinterpret_cast<uint32_t const&>(scaled);

@@ -44,7 +44,7 @@ class PackedWeights {
         reinterpret_cast<uint4*>(words_[i])[part] =
             *reinterpret_cast<uint4 const*>(shared.stage(slot).a + offset);
       }
-      auto const scales = *reinterpret_cast<Scales const*>(
+      auto const scales = *reinterpret_cast<typename Reader::RunScales const*>(
           shared.scales(slot).atoms + place.scales + microscale_offset<int>(row, column, 0));
       readers_[i] = Reader(ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
     }
@@ -54,14 +54,12 @@ class PackedWeights {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       int const word = first_word_of(step) + i / 2;
-      decoded[i] = readers_[i % 2].pair(words_[i % 2][word], pair_of(step),
-                                        word * kWordValues >= T::kMicroBlock);
+      decoded[i] = readers_[i % 2].pair(words_[i % 2][word], pair_of(step), word);
     }
   }
 
  private:
   using Reader = Decoder<typename T::ElementA, T::kMicroBlock>;
-  using Scales = std::conditional_t<T::kMicroBlock == kRunValues, uint8_t, uint16_t>;
 
   alignas(16) typename Reader::Word words_[2][kRunWords];
   Reader readers_[2];

@@ -11,8 +11,26 @@ CUTLASS_DEVICE uint32_t shared_address(void const* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-CUTLASS_DEVICE void copy_word_async(uint32_t shared, float const* global) {
+CUTLASS_DEVICE void copy_word_async(uint32_t shared, void const* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(shared), "l"(global) : "memory");
+}
+
+CUTLASS_DEVICE void copy_vector_async(uint32_t shared, void const* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+// Reads only `valid` bytes, and fills the rest of the 16 with zeros.
+CUTLASS_DEVICE void copy_vector_async(uint32_t shared, void const* global, int valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(valid)
+               : "memory");
+}
+
+// It is volatile so that the products are not kept, in two registers each, across a loop.
+template <int kUnitBytes>
+CUTLASS_DEVICE void const* plus_units(void const* base, uint32_t units) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(units), "n"(kUnitBytes));
+  return base;
 }
 
 // Bits from `set` where the mask is set, and from `clear` elsewhere.

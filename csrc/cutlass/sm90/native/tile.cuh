@@ -4,12 +4,11 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "common/groups.cuh"
+#include "common/warp.cuh"
 #include "sm90/native/params.cuh"
 #include "sm90/native/traits.cuh"
 
 namespace fp8gemm::sm90::native {
-
-CUTLASS_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
 
 struct Seat {
   int m, n, split;

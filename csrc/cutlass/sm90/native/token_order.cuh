@@ -1,8 +1,7 @@
 // Puts tokens into the order in which the decoding mainloop has its weights.
 //
-// Each of a row's four threads decodes a run of 32 neighbouring weights, as four words. The MMA
-// takes two values from each of those threads for every 16 bytes of a token. So within a K block,
-// chunk 4 j + i of a token has to hold pair j of word i of all four runs.
+// The MMA takes two values from each of a row's four runs for every 16 bytes of a token. So within
+// a K block, chunk 4 j + i of a token has to hold pair j of word i of all four runs.
 #pragma once
 
 #include "common/dependent_launch.cuh"
@@ -12,13 +11,7 @@
 
 namespace fp8gemm::sm90::native {
 
-constexpr int kRuns = 4;
-constexpr int kRunValues = kBlockK / kRuns;
-constexpr int kRunWords = kRunValues / kWordValues;
 constexpr int kBlockChunks = kRuns * kRunWords;
-
-// The shuffle keeps the compiler from deriving a value anew for every stage.
-CUTLASS_DEVICE int kept(int value) { return __shfl_sync(~0u, value, lane_index()); }
 
 // `word_of(run)` gives one word's pairs, and `store(j, chunk)` takes the chunk made of pairs j.
 template <class WordOf, class Store>
