@@ -32,7 +32,7 @@ ONE_PER_FAMILY = [
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
     ("sm120", NVFP4, Config((128, 128, 128), "collective")),
     ("sm90", NVFP4, Config((128, 192, 128), "decoding", transposed=True)),
-    ("sm90", WEIGHT_ONLY[1], Config((48, 16, 128), "streaming", transposed=True)),
+    ("sm90", WEIGHT_ONLY[1], Config((32, 16, 128), "streaming", transposed=True)),
     ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "decoding", transposed=True)),
 ]
 

@@ -8,9 +8,7 @@ from .._config import Config
 from .._problem import BLOCK, Variant
 from .base import Family, unused_field
 
-_TILES = [(rows, 8, BLOCK) for rows in (16, 32, 48, 64)] + [
-    (rows, 16, BLOCK) for rows in (16, 32, 48)
-]
+_TILES = [(*tile, BLOCK) for tile in ((16, 8), (32, 8), (48, 8), (16, 16), (32, 16))]
 
 
 class Streaming(Family):
@@ -30,7 +28,7 @@ class Streaming(Family):
         if not config.transposed:
             return "the weights have to lie along tile M, so the tile must be transposed"
         if config.tile not in _TILES:
-            return "the tile must be 16, 32 or 48 by 8 or 16, or 64 by 8, and its K 128"
+            return "the tile must be 16 or 32 by 8 or 16, or 48 by 8, and its K 128"
         return unused_field(
             config, "schedule", "cluster", "split_k", "stream_k", "stages", "share_sm"
         )

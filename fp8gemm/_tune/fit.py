@@ -35,7 +35,7 @@ class _Descent(NamedTuple):
     decay: float
 
 
-_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(2000, 0.01, 0.1)
+_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(6000, 0.01, 0.1)
 
 
 def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
