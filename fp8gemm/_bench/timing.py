@@ -79,13 +79,13 @@ def host_microseconds(calls: Sequence[Call], count: int = 300, rounds: int = 15)
 
 
 def copy_bandwidth() -> float:
-    """The bytes per microsecond that a large device copy reads and writes."""
+    """The bytes per microsecond that a large device copy reads and writes, at its best."""
     source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
-    marks = [_event() for _ in range(REPLAYS + 1)]
+    marks = [_event() for _ in range(100)]
     for mark in marks:
         target.copy_(source)  # In a graph, the same copy is a fifth slower.
         mark.record()
     torch.cuda.synchronize()
-    elapsed: float = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
+    elapsed: float = min(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
     return 2 * source.numel() / (1000 * elapsed)
