@@ -34,6 +34,8 @@ class Decoding(Sm90Native):
             return "bf16 has to lie along tile N, so the tile must be transposed"
         if (config.tile[0], config.tile[2]) not in _WIDTHS:
             return "tile M must be 128 with a K of 128 or 256, or 64 with a K of 256"
+        if config.tile[::2] == (128, 256) and config.tile[1] < 32 and variant.a_dtype != "bf16":
+            return "a tile of 128 by under 32 by 256 has the registers for its MMAs only with bf16"
         return unused_field(config, "schedule") or super().why_illegal(config, variant)
 
     def stage_bytes(self, config: Config, variant: Variant) -> int:
