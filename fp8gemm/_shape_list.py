@@ -20,6 +20,7 @@ from ._target import Target
 MAX_SHAPES = 200_000
 _SIZES = ("m", "n", "k")
 _LOG_COLUMNS = (*_SIZES, "groups", *VOCABULARY)
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # A spreadsheet's error is no comment.
 _DELIMITERS = (",", ";", "\t", "|")
 
 _logged: set[Problem] = set()
@@ -120,7 +121,7 @@ def _rows(path: StrPath) -> Iterator[tuple[int, dict[str, str]]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if len(line) > csv.field_size_limit():
             raise ValueError(f"{path}, line {number}: the line is too long")
-        if line.lstrip().startswith("#") or not line.strip(' \t",;|'):
+        if _COMMENT.match(line) or not line.strip(' \t",;|'):
             continue
         headers = (d for d in _DELIMITERS if d in line and {*_SIZES} <= {*_column_names(line, d)})
         if found := next(headers, None):

@@ -46,6 +46,8 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, data):
         ("m,n,k\n1,2,9999999999\n", "line 2: k is 9999999999"),
         ("m,n,k,m\n1,2,3,4\n", "two columns named m"),
         ("m,n,k,recipe\n1,2,3,rowwize\n", "line 2: recipe is 'rowwize'"),
+        ("m,n,k\n#DIV/0!,2,3", "line 2: m is '#DIV/0!'"),
+        ("m;n;k\n#N/A;2;3", "line 2: m is '#N/A'"),
     ],
 )
 def test_a_fault_names_its_line(tmp_path, text, message):
