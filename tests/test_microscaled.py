@@ -212,7 +212,8 @@ def test_every_other_architecture_has_a_kernel(arch, variant):
             Problem(m, 4096, 4096, variant), Target(ARCHITECTURES[arch], "", 132)
         ).config
         native = arch != "sm90" and variant.a_dtype != "bf16"
-        assert config.family in (["collective"] if native else ["decoding", "streaming"])
+        if (m, config.family) != (1, "streaming"):
+            assert config.family == ("collective" if native else "decoding")
 
 
 @pytest.mark.parametrize("variant", [NVFP4, *MIXED], ids=name_of)

@@ -97,7 +97,7 @@ def test_pruning_keeps_every_family_in_the_running():
     assert set(pruned) < set(everything)
 
 
-def test_a_fitted_model_learns_what_the_formula_does_not_know():
+def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
     tiles = ((64, 32), (64, 64), (128, 64), (128, 128), (256, 128))
     configs = [Config((*tile, 128)) for tile in tiles]
     truth, draw = CostModel((), {"l2_byte": 2e-7}), random.Random(0)
@@ -109,6 +109,7 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know():
         p: dict(zip(configs, (truth.times(configs, p, 100) * quirks).tolist(), strict=True))
         for p in problems
     }
+    monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._FOR_CORRECTION._replace(steps=2000))
     ((_, fitted),) = fit.fit_models(
         [Trial(p, times[p], {}, OLD, None) for p in problems[:420]], CARD
     )
