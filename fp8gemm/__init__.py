@@ -1,15 +1,16 @@
 """A fast, drop-in FP8 `scaled_mm` for PyTorch."""
 
-from . import _ops, functional, nn
-from ._api import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
+from . import functional, nn
 from ._dispatch import explain, load_table
-from ._linear import linear
-from ._microscales import swizzle_scales, unswizzle_scales
-from ._quantize import dequantize, quantize
-from ._settings import batch_invariant
-from ._takeover import install, installed, stats, uninstall
-from ._tune import tune
-from ._warm_up import warm_up
+from ._integrations.pytorch import install, installed, stats, uninstall
+from ._ops import registry as _ops
+from ._ops.linear import linear
+from ._ops.products import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
+from ._ops.quantizers import dequantize, quantize
+from ._problem.formats import swizzle_scales, unswizzle_scales
+from ._support.settings import batch_invariant
+from ._tools.tune import tune
+from .nn._warm_up import warm_up
 
 _ops.meet_dtensor()
 

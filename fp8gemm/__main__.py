@@ -1,4 +1,4 @@
-from ._cli import main
+from ._tools.cli import main
 
 if __name__ == "__main__":
     main()

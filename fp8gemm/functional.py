@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from . import _api
-from ._scale_layouts import (
+from ._ops import products as _api
+from ._problem.scale_layouts import (
     MICRO_RECIPES,
     Level,
     dense_scale,

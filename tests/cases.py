@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 import fp8gemm
-from fp8gemm._arguments import DTYPES
 from fp8gemm._dispatch.layers import shipped_tables
-from fp8gemm._problem import Variant
-from fp8gemm._target import named_target
+from fp8gemm._kernels.target import named_target
+from fp8gemm._problem.problem import Variant
+from fp8gemm._problem.product import DTYPES
 
 FAST = Variant.of(accumulation="fast")
 ACCURATE = Variant.of()

@@ -3,8 +3,8 @@ import torch
 from cases import ARCH
 from hypothesis import settings
 
-from fp8gemm import _settings
 from fp8gemm._dispatch import layers
+from fp8gemm._support import settings as _settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")

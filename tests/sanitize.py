@@ -11,7 +11,7 @@ from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
-from fp8gemm._quantize.request import GRANULARITIES
+from fp8gemm._problem.quantization import GRANULARITIES
 
 
 def representatives(variant):

@@ -6,14 +6,14 @@ import pytest
 import torch
 from cases import FAST
 
-from fp8gemm import _cli
-from fp8gemm._bench import report
-from fp8gemm._bench.measure import Result
-from fp8gemm._cli import tables
-from fp8gemm._config import Config
-from fp8gemm._problem import Problem
-from fp8gemm._shape_list import build_command, read_shapes
-from fp8gemm._target import named_target
+from fp8gemm._kernels.target import named_target
+from fp8gemm._problem.config import Config
+from fp8gemm._problem.problem import Problem
+from fp8gemm._problem.shape_list import build_command, read_shapes
+from fp8gemm._tools import cli as _cli
+from fp8gemm._tools.bench import report
+from fp8gemm._tools.bench.measure import Result
+from fp8gemm._tools.cli import tables
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS, exact_case, name_of
 from microscaled_cases import NVFP4, WEIGHT_ONLY, micro_case
 
 import fp8gemm
-from fp8gemm._config import Config
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._store.toolchain import find_compiler
+from fp8gemm._build.toolchain import find_compiler
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._problem.config import Config
 
 pytestmark = pytest.mark.gpu
 

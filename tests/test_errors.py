@@ -5,7 +5,7 @@ import torch
 from cases import exact_case
 
 import fp8gemm
-from fp8gemm._target import architecture_with
+from fp8gemm._kernels.target import architecture_with
 
 
 def keywords(device):

@@ -13,7 +13,7 @@ from microscaled_cases import MICRO_VARIANTS, micro_case
 from test_grouped import SIZES, Experts, offsets
 
 import fp8gemm
-from fp8gemm._memory import extent
+from fp8gemm._problem.layout import extent
 
 pytestmark = pytest.mark.gpu
 PAGE = 2 << 20

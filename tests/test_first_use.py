@@ -8,12 +8,15 @@ import pytest
 import torch
 from cases import ARCH, BLOCKWISE, exact_case
 
-from fp8gemm import _first_use, _plan, _self_check, _store
+from fp8gemm import _build as _store
 from fp8gemm._dispatch import choose
-from fp8gemm._families import ARCHITECTURES, Evidence
-from fp8gemm._launch import Launch
-from fp8gemm._problem import Problem
-from fp8gemm._target import device_target
+from fp8gemm._kernels import ARCHITECTURES, Evidence
+from fp8gemm._kernels.target import device_target
+from fp8gemm._problem.problem import Problem
+from fp8gemm._runtime import plan as _plan
+from fp8gemm._runtime.program import Launch
+from fp8gemm._verify import first_use as _first_use
+from fp8gemm._verify import self_check as _self_check
 
 
 def test_only_some_architectures_can_be_tested_on_hopper():

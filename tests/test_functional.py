@@ -8,7 +8,7 @@ from cases import exact_case
 from test_grouped import Experts
 
 from fp8gemm import functional
-from fp8gemm._problem import Variant
+from fp8gemm._problem.problem import Variant
 from fp8gemm.functional import ScalingType, SwizzleType
 
 VARIANTS = {

@@ -17,7 +17,7 @@ from cases import (
 )
 
 import fp8gemm
-from fp8gemm._problem import Variant
+from fp8gemm._problem.problem import Variant
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
 SIZES = {

@@ -9,11 +9,12 @@ from pathlib import Path
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
 
-from fp8gemm import _abi, _paths
-from fp8gemm._config import Config
+from fp8gemm._build import Kernel, Quantizers, obtain
 from fp8gemm._dispatch.layers import shipped_tables
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._store import Kernel, Quantizers, obtain
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels import abi as _abi
+from fp8gemm._problem.config import Config
+from fp8gemm._support import paths as _paths
 
 # For FP8 with float scales, for microscales, and for FP4 on both sides.
 MMA = {

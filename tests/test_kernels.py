@@ -17,8 +17,8 @@ from cases import (
 )
 
 import fp8gemm
-from fp8gemm._config import Config
-from fp8gemm._store import Kernel
+from fp8gemm._build import Kernel
+from fp8gemm._problem.config import Config
 
 pytestmark = pytest.mark.gpu
 

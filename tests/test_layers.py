@@ -8,9 +8,10 @@ from cases import relative_error
 from safetensors.torch import load_file, save_file
 
 import fp8gemm
-from fp8gemm import _launch, _plan
-from fp8gemm._store import BuildError
-from fp8gemm._warm_up import variants_of
+from fp8gemm._build import BuildError
+from fp8gemm._runtime import plan as _plan
+from fp8gemm._runtime import program as _launch
+from fp8gemm.nn._warm_up import variants_of
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 QUANTISATION_ERROR = 0.045  # Of a product of two e4m3 operands.

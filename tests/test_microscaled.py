@@ -21,15 +21,16 @@ from microscaled_cases import (
 from test_takeover import Counting
 
 import fp8gemm
-from fp8gemm import _copies, functional
-from fp8gemm._arguments import Tensors
+from fp8gemm import functional
+from fp8gemm._build import Kernel
 from fp8gemm._dispatch import choose
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._microscaled_arguments import check_microscaled
-from fp8gemm._problem import Problem
-from fp8gemm._store import Kernel
-from fp8gemm._takeover import OVERLOADS, contract
-from fp8gemm._target import Target
+from fp8gemm._integrations.pytorch import OVERLOADS, contract
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.target import Target
+from fp8gemm._problem.operand import check_microscaled
+from fp8gemm._problem.problem import Problem
+from fp8gemm._problem.product import Tensors
+from fp8gemm._runtime import copies as _copies
 from fp8gemm.functional import ScalingType
 
 pytestmark = pytest.mark.microscaled

@@ -10,7 +10,7 @@ import typer
 from safetensors.torch import load_file
 
 import fp8gemm
-from fp8gemm._cli import app
+from fp8gemm._tools.cli import app
 
 DATA = Path(__file__).with_name("data")
 

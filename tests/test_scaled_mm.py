@@ -21,9 +21,9 @@ from cases import (
 )
 
 import fp8gemm
-from fp8gemm import _copies
-from fp8gemm._arguments import Tensors, check_bmm
-from fp8gemm._problem import BLOCK_ROWS, Variant
+from fp8gemm._problem.problem import BLOCK_ROWS, Variant
+from fp8gemm._problem.product import Tensors, check_bmm
+from fp8gemm._runtime import copies as _copies
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
 

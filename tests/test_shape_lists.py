@@ -7,10 +7,10 @@ from cases import ACCURATE, BLOCKWISE, FAST, exact_case
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8gemm import _shape_list
-from fp8gemm._problem import Problem, Variant
-from fp8gemm._shape_list import Shape, parse_shape, read_shapes
-from fp8gemm._tune.model_shapes import model_shapes
+from fp8gemm._problem import shape_list as _shape_list
+from fp8gemm._problem.problem import Problem, Variant
+from fp8gemm._problem.shape_list import Shape, parse_shape, read_shapes
+from fp8gemm._tools.tune.model_shapes import model_shapes
 
 
 @pytest.mark.parametrize(

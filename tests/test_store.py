@@ -12,19 +12,20 @@ from dataclasses import replace
 import pytest
 from cases import ACCURATE, FAST
 
-from fp8gemm import _paths
-from fp8gemm._config import Config
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._store import BuildError, Kernel, cache, kernel, obtain
-from fp8gemm._store.prebuild import build_all
+from fp8gemm._build import BuildError, Kernel, cache, obtain
+from fp8gemm._build.prebuild import build_all
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels import instance as kernel
+from fp8gemm._problem.config import Config
+from fp8gemm._support import paths as _paths
 
 SM90 = ARCHITECTURES["sm90"]
 KERNEL = Kernel.serving(SM90, ACCURATE, Config((64, 16, 128)))
 OBTAIN = """
-from fp8gemm._config import Config
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._problem import Variant
-from fp8gemm._store import Kernel, obtain
+from fp8gemm._problem.config import Config
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._problem.problem import Variant
+from fp8gemm._build import Kernel, obtain
 print(obtain(Kernel.serving(ARCHITECTURES["sm90"], Variant(), Config((64, 16, 128)))))
 """
 
@@ -189,6 +190,6 @@ def test_the_key_follows_the_headers_that_a_kernel_includes(tmp_path, monkeypatc
     before = stems()
     monkeypatch.setattr(_paths, "SOURCES", shutil.copytree(_paths.SOURCES, tmp_path / "moved"))
     assert stems() == before
-    with (_paths.SOURCES / "sm90/native/mma.cuh").open("a") as header:
+    with (_paths.SOURCES / "gemm/persistent/mma.cuh").open("a") as header:
         header.write("// edited\n")
     assert [old == new for old, new in zip(before, stems(), strict=True)] == [False, True]

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import fp8gemm
-from fp8gemm._config import Config
 from fp8gemm._dispatch import choose
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._problem import Problem, Variant
-from fp8gemm._target import Target
-from fp8gemm._tune.journal import Journal
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.target import Target
+from fp8gemm._problem.config import Config
+from fp8gemm._problem.problem import Problem, Variant
+from fp8gemm._tools.tune.journal import Journal
 
 DATA = Path(__file__).with_name("data")
 RESULTS = load_file(DATA / "stored_results_1.safetensors")

@@ -3,7 +3,8 @@
 import stress
 
 import fp8gemm
-from fp8gemm import _call_cache, _plan
+from fp8gemm._runtime import call_cache as _call_cache
+from fp8gemm._runtime import plan as _plan
 
 
 def test_threads_share_plans_that_keep_being_dropped(device, monkeypatch):

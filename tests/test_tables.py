@@ -15,16 +15,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fp8gemm
-from fp8gemm import _settings
-from fp8gemm._config import Config
+from fp8gemm._build import Kernel
 from fp8gemm._dispatch import choose
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._dispatch.table import all_variants
 from fp8gemm._dispatch.table_file import TableError, format_table, read_table
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._problem import MAX_DIMENSION, Problem
-from fp8gemm._store import Kernel
-from fp8gemm._target import Target, architecture_with
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.target import Target, architecture_with
+from fp8gemm._problem.config import Config
+from fp8gemm._problem.problem import MAX_DIMENSION, Problem
+from fp8gemm._support import settings as _settings
 
 SM90 = ARCHITECTURES["sm90"]
 H100 = Target(SM90, "NVIDIA H100 80GB HBM3", 132)

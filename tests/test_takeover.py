@@ -11,9 +11,9 @@ from test_functional import VARIANTS, arguments
 from test_grouped import Experts
 
 import fp8gemm
-from fp8gemm._arguments import Tensors
-from fp8gemm._problem import Variant
-from fp8gemm._takeover import OVERLOADS, contract
+from fp8gemm._integrations.pytorch import OVERLOADS, contract
+from fp8gemm._problem.problem import Variant
+from fp8gemm._problem.product import Tensors
 
 TENSORWISE = Variant.of(recipe="tensorwise")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -78,7 +78,7 @@ def test_the_contract_tells_the_two_kinds_apart():
 
 
 def overridden():
-    return "fp8gemm/_takeover" in torch._C._dispatch_dump("aten::_scaled_mm.out")
+    return "fp8gemm/_integrations" in torch._C._dispatch_dump("aten::_scaled_mm.out")
 
 
 @pytest.fixture

@@ -8,18 +8,18 @@ import torch
 from cases import ACCURATE, FAST, exact_case
 
 import fp8gemm
-from fp8gemm._bench.timing import Timer
-from fp8gemm._bench.workload import Workload
-from fp8gemm._config import Config
 from fp8gemm._dispatch.cost_model import CostModel
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._dispatch.table_file import read_table
-from fp8gemm._families import ARCHITECTURES
-from fp8gemm._problem import Problem
-from fp8gemm._target import Target, current_target
-from fp8gemm._tune import fit, run, search
-from fp8gemm._tune.journal import Journal, Trial
-from fp8gemm._tune.selection import choose_winners, rules_for
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.target import Target, current_target
+from fp8gemm._problem.config import Config
+from fp8gemm._problem.problem import Problem
+from fp8gemm._tools.bench.timing import Timer
+from fp8gemm._tools.bench.workload import Workload
+from fp8gemm._tools.tune import fit, run, search
+from fp8gemm._tools.tune.journal import Journal, Trial
+from fp8gemm._tools.tune.selection import choose_winners, rules_for
 
 SM90 = ARCHITECTURES["sm90"]
 CARD = Target(SM90, "Imaginary H1", 100)

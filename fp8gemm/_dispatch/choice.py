@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from .. import _settings
-from .._config import Config
-from .._families import Architecture
-from .._problem import Problem, Variant
-from .._target import Target, named_target
+from .._kernels import Architecture
+from .._kernels.target import Target, named_target
+from .._problem.config import Config
+from .._problem.problem import Problem, Variant
+from .._support import settings as _settings
 from .layers import tables_for
 from .tile_order import with_tile_order
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._config import Config
-from .._problem import BLOCK, Problem
+from .._problem.config import Config
+from .._problem.problem import BLOCK, Problem
 from .quantities import NAMES, Array, columns_of, quantities
 
 # Microseconds per unit of the quantity that each multiplies in `predict`, for a typical Hopper.

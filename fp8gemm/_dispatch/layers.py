@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 
-from .. import _paths, _settings
-from .._config import Config
-from .._files import StrPath
-from .._problem import Variant
-from .._target import Target
+from .._kernels.target import Target
+from .._problem.config import Config
+from .._problem.problem import Variant
+from .._support import paths as _paths
+from .._support import settings as _settings
+from .._support.files import StrPath
 from .table import Table
 from .table_file import read_table
 

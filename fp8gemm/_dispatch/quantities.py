@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._config import Config
-from .._problem import BLOCK, OPERAND_BITS, OUTPUT_BYTES, Problem
+from .._problem.config import Config
+from .._problem.problem import BLOCK, OPERAND_BITS, OUTPUT_BYTES, Problem
 
 Array = Any  # A NumPy array, or a torch tensor while a model is being fitted.
 

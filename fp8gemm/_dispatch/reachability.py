@@ -6,9 +6,9 @@ import functools
 
 import numpy as np
 
-from .._config import Config
-from .._families import Architecture
-from .._problem import Variant
+from .._kernels import Architecture
+from .._problem.config import Config
+from .._problem.problem import Variant
 from .table import ANY_SIZE, SIZES, Table, all_variants
 
 _Box = tuple[tuple[int, int], ...]

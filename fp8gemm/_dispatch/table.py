@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .._config import Config
-from .._families import Architecture
-from .._problem import MAX_DIMENSION, VOCABULARY, Problem, Variant
-from .._target import Target
+from .._kernels import Architecture
+from .._kernels.target import Target
+from .._problem.config import Config
+from .._problem.problem import MAX_DIMENSION, VOCABULARY, Problem, Variant
 from .cost_model import CostModel
 
 SIZES = ("m", "n", "k", "groups")

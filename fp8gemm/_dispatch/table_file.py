@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from .._config import Config, parse_flag, parse_integer, parse_word, reject_unknown_keys
-from .._families import Architecture, architecture_named
-from .._files import StrPath, read_text
-from .._problem import MAX_DIMENSION, VOCABULARY
-from .._target import MAX_SM_COUNT
+from .._kernels import Architecture, architecture_named
+from .._kernels.target import MAX_SM_COUNT
+from .._problem.config import Config, parse_flag, parse_integer, parse_word, reject_unknown_keys
+from .._problem.problem import MAX_DIMENSION, VOCABULARY
+from .._support.files import StrPath, read_text
 from .cost_model import COEFFICIENTS, CostModel
 from .quantities import NAMES
 from .reachability import first_unreachable

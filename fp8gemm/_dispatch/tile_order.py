@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from .._config import Config
-from .._problem import Problem, ceil_div
+from .._problem.config import Config
+from .._problem.problem import Problem, ceil_div
 
 # What stays in L2 while the other operand streams through it.
 _RESIDENT_BYTES = 12 * 2**20

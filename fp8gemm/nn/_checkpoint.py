@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._files import StrPath
+from .._support.files import StrPath
 from ._experts import PROJECTIONS, Experts
 from ._formats import Checkpoint, read_checkpoint
 from ._linear import Linear, adopt

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api import scaled_grouped_mm
-from .._linear import activation_granularity, autocast
-from .._quantize import quantize
+from .._ops.linear import activation_granularity, autocast
+from .._ops.products import scaled_grouped_mm
+from .._ops.quantizers import quantize
 from ._layer import Layer
 
 PROJECTIONS = ("gate_up_proj", "down_proj")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arguments import FP8_DTYPES, check_scale
-from .._files import read_text
-from .._problem import BLOCK
+from .._problem.problem import BLOCK
+from .._problem.product import FP8_DTYPES, check_scale
+from .._support.files import read_text
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
 _DEFAULT_FBGEMM_CAP = 1200.0

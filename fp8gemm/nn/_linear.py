@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._arguments import WIDE_DTYPES, check_tensor
-from .._config import parse_word
-from .._linear import RECIPES, linear, trainable_linear
-from .._quantize import quantize
+from .._ops.linear import RECIPES, linear, trainable_linear
+from .._ops.quantizers import quantize
+from .._problem.config import parse_word
+from .._problem.product import WIDE_DTYPES, check_tensor
 from ._layer import Layer
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)

@@ -1,7 +1,7 @@
 // The quantiser for MX and NVFP4. A tile is as high as an atom of scales, and writes its padding.
 #pragma once
 
-#include "common/microscales.h"
+#include "formats/microscales.h"
 #include "quantize/kernels.cuh"
 
 namespace fp8gemm::quantize {

@@ -1,0 +1,62 @@
+// Everything that follows at compile time from a kernel's Spec.
+#pragma once
+
+#include <algorithm>
+
+#include "formats/decoder.cuh"
+#include "formats/microscales.h"
+
+namespace fp8gemm::sm90::streaming {
+
+namespace ptx = native::ptx;
+using native::kRuns, native::kRunValues, native::kRunWords, native::kWordPairs;
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kMmaRows = 16, kMmaTokens = 8;
+constexpr int kStepK = kRuns * kRunValues;  // What a warp multiplies at a time.
+constexpr int kStepWords = kRuns * kRunWords;
+constexpr int kVectorBytes = sizeof(uint4);  // A run of weights, or a word of a token.
+
+template <class Spec>
+struct Traits : Oriented<Spec> {
+  using Base = Oriented<Spec>;
+  using Base::kMicroBlock, Base::kTileM, Base::kTileN;
+  using WeightDecoder = native::Decoder<typename Base::ElementA, kMicroBlock>;
+  using TokenDecoder = native::Decoder<typename Base::ElementB, kMicroBlock>;
+  static_assert(kRunWords * WeightDecoder::kWordBytes == kVectorBytes &&
+                    TokenDecoder::kWordBytes == kVectorBytes,
+                "The weights are FP4 and lie along M, and the tokens are bf16.");
+
+  static constexpr int kRowGroups = kTileM / kMmaRows;
+  static constexpr int kTokenGroups = kTileN / kMmaTokens;
+  static constexpr int kStepAtoms = atoms_across(kStepK, kMicroBlock);
+
+  // A thread's share of each MMA: rows {r, r + 8} of tokens {t, t + 1}.
+  using Accumulators = float[kRowGroups][kTokenGroups][4];
+
+  // One step's inputs.
+  struct alignas(128) Stage {
+    uint4 weights[2 * kRowGroups][kWarpThreads];  // Each lane copies the runs that it decodes.
+    uint4 tokens[kTileN][kStepWords];
+    uint32_t scales[kRowGroups][kStepAtoms][kMmaRows];
+
+    // Lanes read these without bank conflicts. The words stay within their 128 bytes, or cp.async
+    // would ask L2 for each of them separately.
+    CUTLASS_DEVICE static int place_of(unsigned word, unsigned token) {
+      return word ^ (token % 2 | word / 8 * 2);
+    }
+  };
+
+  // A block leaves half of its SM to the next kernel.
+  static constexpr int kHalfSm = 113 << 10;
+  static constexpr int kStages = std::min<int>(kHalfSm / (kWarps * sizeof(Stage)), 4);
+
+  // Once a warp has finished its steps, its sums take the place of its stages.
+  union WarpMemory {
+    Stage stages[kStages];
+    float sums[kTileN][kTileM + 4];
+  };
+};
+
+}  // namespace fp8gemm::sm90::streaming

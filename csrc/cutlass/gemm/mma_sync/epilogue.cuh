@@ -1,0 +1,77 @@
+// The epilogue: runs the shared visitor tree over a tile's sums, and stores whole 16-byte units.
+#pragma once
+
+#include "epilogue/evt.cuh"
+#include "gemm/mma_sync/traits.cuh"
+
+namespace fp8gemm::sm89 {
+
+template <class T>
+struct Epilogue {
+  using Tree = typename evt::ScaledEpilogue<T>::Tree;
+  using Element = typename T::ElementOut;
+
+  typename Tree::Params tree;
+
+  // Leaves shared memory free for other use.
+  CUTLASS_DEVICE void run(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
+                          typename T::Shared& shared) const {
+    visit(gemm, tile, sums, shared.staging);
+    __syncthreads();
+    store(gemm, tile, shared.staging);
+    __syncthreads();
+  }
+
+ private:
+  CUTLASS_DEVICE void visit(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
+                            Element* staging) const {
+    using namespace cute;
+    typename T::Mma const mma;
+    typename T::TileShape const shape;  // The whole tile is one step of the tree.
+    auto const copy = make_tiled_copy_C(Copy_Atom<UniversalCopy<float>, float>{}, mma);
+    auto const thread = copy.get_slice(threadIdx.x);
+    Tensor coordinates = make_identity_tensor(shape);
+    Tensor places = thread.partition_S(flat_divide(coordinates, shape));
+    Tensor values = thread.retile_S(sums);
+
+    // The tree finds a thread's place from what is left of the problem, not from the tile's number.
+    auto const problem = make_shape(tile.m_end, tile.n_end, tile.k_end, int(gemm.batches));
+    int const rows = tile.m_end - tile.m, columns = tile.n_end - tile.n;
+    evt::fusion::ConsumerStoreArgs const arguments(
+        problem, shape, make_coord(0, 0, _, tile.batch), mma, shape, copy, coordinates,
+        make_coord(rows, columns), make_coord_tensor(places.layout()),
+        make_coord(rows - get<0>(places(0)), columns - get<1>(places(0))), values, threadIdx.x);
+    Tree root(tree, typename Tree::SharedStorage{});
+    auto callbacks = root.template get_consumer_store_callbacks<true>(arguments);
+    callbacks.begin();
+    callbacks.begin_loop(0, 0);
+#pragma unroll
+    for (int i = 0; i < size(values); i += 2) {
+      cutlass::Array<float, 2> const pair{values(i), values(i + 1)};
+      int const offset = get<0>(places(i)) * T::kStagingPitch + get<1>(places(i));
+      using Pair = cutlass::AlignedArray<Element, 2>;
+      static_cast<cutlass::Array<Element, 2>&>(*reinterpret_cast<Pair*>(staging + offset)) =
+          callbacks.visit(pair, i / 2, 0, 0);
+    }
+  }
+
+  CUTLASS_DEVICE static void store(Gemm const& gemm, Tile const& tile, Element const* staging) {
+    constexpr int kWidth = kVectorBytes / sizeof(Element), kPerRow = T::kTileN / kWidth;
+    Output const& out = gemm.out;
+    for (int unit = threadIdx.x; unit < T::kTileM * kPerRow; unit += T::kThreads) {
+      int const row = unit / kPerRow, column = unit % kPerRow * kWidth;
+      int const m = tile.m + row, n = tile.n + column;
+      if (m >= tile.m_end || n >= tile.n_end) continue;
+      Element const* const source = staging + row * T::kStagingPitch + column;
+      Element* const target =
+          static_cast<Element*>(out.data) + tile.batch * out.batch_stride + m * out.row_stride + n;
+      if (out.aligned && (!T::kRaggedN || (n % kWidth == 0 && n + kWidth <= tile.n_end))) {
+        *reinterpret_cast<uint4*>(target) = *reinterpret_cast<uint4 const*>(source);
+      } else {
+        for (int i = 0; i < kWidth && n + i < tile.n_end; ++i) target[i] = source[i];
+      }
+    }
+  }
+};
+
+}  // namespace fp8gemm::sm89

@@ -1,0 +1,88 @@
+// The collective family on Ada, assembled here because CUTLASS has no builder for it.
+// Blackwell runs its grouped products on it too.
+// It has run only on Hopper, which checks all but the precision of Ada's tensor cores.
+#pragma once
+
+#include <climits>
+
+#include "common/export.cuh"
+#include "gemm/mma_sync/epilogue.cuh"
+#include "gemm/mma_sync/mainloop.cuh"
+#include "gemm/mma_sync/reducer.cuh"
+
+namespace fp8gemm::sm89 {
+
+template <class T>
+struct Params {
+  Gemm gemm;
+  Work work;
+  Reducer<T> reducer;
+  Epilogue<T> epilogue;
+};
+
+template <class Spec, class T = Traits<Spec>>
+__global__ void __launch_bounds__(T::kThreads, 1)
+    gemm_kernel(__grid_constant__ Params<T> const params) {
+  extern __shared__ __align__(128) uint8_t memory[];
+  auto& shared = *reinterpret_cast<typename T::Shared*>(memory);
+  Scheduler<T> scheduler(params.gemm, params.work);
+  Tile tile;
+  for (int shared_index; scheduler.next(tile, shared_index);) {
+    typename T::Sums sums;
+    run_mainloop<T>(params.gemm, tile, shared, sums);
+    if (shared_index < 0 || params.reducer.reduce(params.work, shared_index, sums)) {
+      params.epilogue.run(params.gemm, tile, sums, shared);
+    }
+  }
+}
+
+template <class Spec>
+class CollectiveGemm {
+ public:
+  using Traits = sm89::Traits<Spec>;
+
+  Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
+    constexpr int kShortestStretch = 4;  // Below this, sharing a tile costs more than it saves.
+    int64_t const tiles_m = cute::ceil_div(gemm.a.rows, T::kTileM);
+    int64_t const tiles_n = cute::ceil_div(gemm.b.rows, T::kTileN);
+    int64_t const tiles = tiles_m * tiles_n * gemm.batches;  // At most, if they are grouped.
+    if (tiles > INT_MAX / 2) return "the problem has too many tiles";
+
+    int64_t const streamed = options.stream_k ? tiles % options.sm_count : 0;
+    int64_t const k_blocks = cute::ceil_div(gemm.k, kBlockK);
+    int64_t const stretch = cute::ceil_div(streamed * k_blocks, options.sm_count);
+    work_.order = TileOrder(gemm.batches, tiles_m, tiles_n, options.swizzle, options.raster);
+    work_.band_width = options.swizzle;
+    work_.k_blocks = k_blocks;
+    work_.whole_tiles = tiles - streamed;
+    work_.stretch = streamed ? std::min(std::max<int64_t>(stretch, kShortestStretch), k_blocks) : 0;
+    blocks_ = streamed ? options.sm_count : std::min(tiles, options.sm_count);
+    workspace = streamed ? Reducer<T>::partial_bytes(blocks_) + blocks_ * sizeof(unsigned) : 0;
+    return describe(cudaFuncSetAttribute(gemm_kernel<Spec>,
+                                         cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         sizeof(typename T::Shared)));
+  }
+
+  Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
+    Params<T> params{gemm, work_, {}, {}};
+    params.epilogue.tree = Epilogue<T>::Tree::to_underlying_arguments(
+        cute::Shape<int, int, int, int>{}, evt::ScaledEpilogue<T>::arguments(gemm), nullptr);
+    if (work_.stretch != 0) {
+      auto* const arrivals = static_cast<char*>(workspace) + Reducer<T>::partial_bytes(blocks_);
+      params.reducer = {static_cast<float*>(workspace), reinterpret_cast<unsigned*>(arrivals)};
+      FP8GEMM_TRY(cudaMemsetAsync(arrivals, 0, blocks_ * sizeof(unsigned), stream));
+    }
+    cudaLaunchConfig_t const config{dim3(blocks_), dim3(T::kThreads), sizeof(typename T::Shared),
+                                    stream,        nullptr,           0};
+    return describe(cudaLaunchKernelEx(&config, gemm_kernel<Spec>, params));
+  }
+
+ private:
+  using T = Traits;
+  static_assert(sizeof(typename T::Shared) <= kSharedBytes);
+
+  Work work_;
+  int blocks_;
+};
+
+}  // namespace fp8gemm::sm89

@@ -1,0 +1,109 @@
+// One persistent block: a warpgroup or two of loaders, and one to three math warpgroups.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_desc.hpp>
+
+#include "gemm/persistent/dequantizing/mainloop.cuh"
+#include "gemm/persistent/epilogue.cuh"
+#include "gemm/persistent/fp8/mainloop.cuh"
+#include "gemm/persistent/operand_loader.cuh"
+#include "gemm/persistent/reducer.cuh"
+#include "gemm/persistent/scale_loader.cuh"
+
+namespace fp8gemm::sm90::native {
+
+// The branches test bits, since ptxas would turn a chain of comparisons into a slow jump table.
+template <class T>
+CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<T> walk, int warp) {
+  bool const is_first = warp % 2 == 0;
+  if (warp < 2) {
+    is_first ? OperandLoader<T, true>(params, shared, walk).run()
+             : OperandLoader<T, false>(params, shared, walk).run();
+  } else if (T::kReordersStages && warp >= kWarpgroupWarps) {
+    if constexpr (T::kReordersStages) reorder_stages(params, shared, warp - kWarpgroupWarps);
+  } else if (is_first) {
+    load_channel_vectors(params, shared, walk);
+  } else if constexpr (T::kBlockScaled) {
+    load_block_scales(params, shared, walk);
+  } else if constexpr (T::kTokenScaled) {
+    load_token_scales(params, shared, walk);
+  }
+}
+
+// The first four math warps take a part each, through one thread.
+template <class T>
+CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_warp) {
+  if (math_warp >= kWarpgroupWarps || !cute::elect_one_sync()) return;
+  if (math_warp != 0) return shared.control().initialise(math_warp - 1, params.grid);
+  cute::prefetch_tma_descriptor(&params.a.map);
+  cute::prefetch_tma_descriptor(&params.b.map);
+  if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
+  if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
+  if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
+}
+
+template <class T>
+CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int math_warp) {
+  int const team = T::kPingpong ? math_warp / T::kTeamWarps : 0;
+  int const warp = math_warp - team * T::kTeamWarps;
+  Barrier* const turn = shared.control().turn;
+  Scheduler<T> tiles(params, shared.groups());
+  std::conditional_t<T::kMicroscaled, DecodingMainloop<T>, Mainloop<T>> mainloop(params, shared,
+                                                                                 warp);
+  Reducer<T> reducer(params.grid, shared, warp);
+  Epilogue<T> epilogue(params, shared, team, warp);
+  wait_for_preceding_kernel();
+
+  Cursor order;  // Whose tile comes next.
+  for (; tiles.has_next(); order.advance(T::kTeams)) {
+    int const blocks = tiles.next_depth();
+    if constexpr (T::kPingpong) {
+      if (order.slot != team) {
+        mainloop.skip(blocks);
+        continue;
+      }
+      turn[team].wait(order.phase ^ (team == 0));
+    }
+    typename T::Accumulators sums;
+    mainloop.run(blocks, sums, [&] {
+      if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
+    });
+    epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
+  }
+  epilogue.drain();
+}
+
+template <class T>
+CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
+  Shared<T> const shared(memory, params.shared);
+  int const warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0);
+
+  constexpr int kLoaderWarps = T::kLoaderWarpgroups * kWarpgroupWarps;
+  if (warp >= kLoaderWarps) initialise(params, shared, warp - kLoaderWarps);
+  if constexpr (T::kGrouped) {
+    list_groups<T>(params, shared.groups());
+    __syncthreads();
+  }
+
+  // The last block to start sets the pace of a chain of kernels, so the loaders find their first
+  // tile while the barriers are being initialised.
+  TileWalk<T> walk{{params, shared.groups()}};
+  if (warp < kLoaderWarps) walk.advance();
+  __syncthreads();
+  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp < kLoaderWarps) {
+    if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
+    load_tiles(params, shared, walk, warp);
+  } else {
+    if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
+    compute_tiles(params, shared, warp - kLoaderWarps);
+  }
+}
+
+}  // namespace fp8gemm::sm90::native

@@ -1,0 +1,147 @@
+// The mainloop for microscaled weights. They are decoded to bf16 in registers, so memory only ever
+// holds them packed. Tensor cores sum bf16 in FP32, which leaves nothing to promote.
+#pragma once
+
+#include "gemm/persistent/dequantizing/mma.cuh"
+
+namespace fp8gemm::sm90::native {
+
+// Where a thread's first run and its first scale lie in every stage of a tile.
+template <class T>
+struct RunPlace {
+  static constexpr int kRunBytes = kRunValues * T::kBitsA / 8;
+  static constexpr int kBoxWidth = std::min(T::kRowBytesA, kBoxBytes);
+
+  int weights, scales;
+  int scale_bits;  // From that scale to the end of K. What follows may hold anything.
+
+  // `run` counts along a stage.
+  CUTLASS_DEVICE RunPlace(Gemm const& gemm, Tile const& tile, unsigned row, unsigned run) {
+    unsigned const byte = run * kRunBytes, column = run * kRunValues / T::kMicroBlock;
+    weights = kept(byte / kBoxWidth * T::kTileM * kBoxWidth +
+                   swizzled<kBoxWidth>(row * kBoxWidth + byte % kBoxWidth));
+    scales = kept(microscale_offset<int>(unsigned(tile.m) % kAtomRows + row, column,
+                                         StageScales<T>::kAcross));
+    scale_bits = 8 * (divide_up<int>(gemm.k - tile.k_begin * T::kTileK, T::kMicroBlock) - column);
+  }
+};
+
+// A thread's runs in one K block. They belong to two rows, 8 apart.
+template <class T>
+class PackedWeights {
+ public:
+  CUTLASS_DEVICE PackedWeights(Shared<T> shared, int slot, RunPlace<T> place, int block) {
+    constexpr int kBoxWidth = RunPlace<T>::kBoxWidth;
+    int const column = block * kBlockK / T::kMicroBlock;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      int const row = 8 * i;
+#pragma unroll
+      for (int part = 0; part < sizeof(words_[i]) / sizeof(uint4); ++part) {
+        int const byte = block * kRuns * sizeof(words_[i]) + part * sizeof(uint4);
+        int const offset =
+            (place.weights ^ byte % kBoxWidth) + (byte / kBoxWidth * T::kTileM + row) * kBoxWidth;
+        reinterpret_cast<uint4*>(words_[i])[part] =
+            *reinterpret_cast<uint4 const*>(shared.stage(slot).a + offset);
+      }
+      auto const scales = *reinterpret_cast<typename Reader::RunScales const*>(
+          shared.scales(slot).atoms + place.scales + microscale_offset<int>(row, column, 0));
+      readers_[i] = Reader(ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
+    }
+  }
+
+  CUTLASS_DEVICE void decode(DecodedStep& decoded, int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      int const word = first_word_of(step) + i / 2;
+      decoded[i] = readers_[i % 2].pair(words_[i % 2][word], pair_of(step), word);
+    }
+  }
+
+ private:
+  using Reader = Decoder<typename T::ElementA, T::kMicroBlock>;
+
+  alignas(16) typename Reader::Word words_[2][kRunWords];
+  Reader readers_[2];
+};
+
+template <class T>
+class DecodingMainloop {
+ public:
+  // `warp` counts within the team.
+  CUTLASS_DEVICE DecodingMainloop(Params const& params, Shared<T> shared, int warp)
+      : gemm_(params.gemm),
+        shared_(shared),
+        tiles_(params, shared.groups()),
+        stages_(params, shared.control()),
+        mma_(shared.stage(0).b + token_chunk_offset<T>(0, first_block(warp) * kBlockChunks)),
+        warp_(warp) {}
+
+  // One batch of steps is decoded while the tensor cores multiply the one before. A K block's last
+  // batch waits until the next block's weights have been asked for, and so covers their latency.
+  template <class Callback>
+  CUTLASS_DEVICE void run(int stages, typename T::Accumulators& sums, Callback all_started) {
+    Tile tile;
+    tiles_.next(tile);
+    RunPlace<T> place(gemm_, tile, T::warp_row(warp_, 0) + lane_index() / kRuns,
+                      first_block(warp_) * kRuns + lane_index() % kRuns);
+    clear(sums);
+    int slot = stages_.acquire();
+    PackedWeights<T> weights(shared_, slot, place, 0);
+    auto multiply = [&](int first_step, int end_step) {
+#pragma unroll
+      for (int step = first_step; step < end_step; step += kBatch) {
+        DecodedStep decoded[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) weights.decode(decoded[i], step + i);
+        mma_.start(sums[0], decoded, slot, step);
+        mma_.template wait<1>();
+      }
+    };
+    auto finish_block = [&](int block, PackedWeights<T> const& next) {
+      multiply((block + 1) * kBlockSteps - kBatch, (block + 1) * kBlockSteps);
+      weights = next;
+    };
+    auto all_but_the_last_batch = [&](int first_step) {
+      multiply(first_step, kBlockSteps - kBatch);
+      if constexpr (kBlocks == 2) {
+        finish_block(0, PackedWeights<T>(shared_, slot, place, 1));
+        multiply(kBlockSteps, 2 * kBlockSteps - kBatch);
+      }
+    };
+
+    all_but_the_last_batch(0);
+#pragma unroll 1
+    while (--stages != 0) {
+      int const previous = slot, next = stages_.acquire();
+      place.scale_bits -= 8 * T::kTileK / T::kMicroBlock;
+      finish_block(kBlocks - 1, PackedWeights<T>(shared_, next, place, 0));
+      slot = next;
+      multiply(0, kBatch);
+      stages_.release(previous);
+      all_but_the_last_batch(kBatch);
+    }
+    finish_block(kBlocks - 1, weights);
+    all_started();
+    mma_.template wait<0>();
+    pin(sums);
+    stages_.release(slot);
+  }
+
+ private:
+  static constexpr int kBlocks = T::kTileK / kBlockK / T::kDepthWarpgroups;  // Of each stage.
+  static constexpr int kBatch = T::kTileN < 32 ? 4 : 2;  // As many steps as registers allow.
+
+  CUTLASS_DEVICE static int first_block(unsigned warp) {
+    return T::kDepthWarpgroups > 1 ? warp / T::kRowWarps : 0;
+  }
+
+  Gemm const& gemm_;
+  Shared<T> shared_;
+  Scheduler<T> tiles_;
+  StageReader<T> stages_;
+  DecodingMma<T> mma_;
+  int warp_;
+};
+
+}  // namespace fp8gemm::sm90::native

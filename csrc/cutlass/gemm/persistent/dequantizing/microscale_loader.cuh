@@ -1,0 +1,55 @@
+// The loader of the weights' microscales. The thread that loads the weights runs it.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/ptx.cuh"
+#include "gemm/persistent/pipeline.cuh"
+
+namespace fp8gemm::sm90::native {
+
+// A row of atoms is contiguous along K, so plain bulk copies bring a tile's scales as they are.
+template <class T>
+class MicroscaleSource {
+ public:
+  CUTLASS_DEVICE MicroscaleSource(Gemm const& gemm, Tile const& tile)
+      : across_(atoms_across(gemm.k, T::kMicroBlock)),
+        rows_left_(tile.m_end - tile.m),
+        first_(gemm.a.microscales + microscale_offset(tile.m / kAtomRows * kAtomRows, 0, across_)) {
+  }
+
+  // Returns the number of bytes that the barrier has to expect.
+  CUTLASS_DEVICE int copy(int block, StageScales<T>& target, uint64_t* barrier) const {
+    int all_bytes = 0;
+    for_each_row(block, block + 1, [&](int row, uint8_t const* source, int bytes) {
+      ptx::copy_bulk(target.atoms + row * kAcross * kAtomBytes, source, bytes, barrier);
+      all_bytes += bytes;
+    });
+    return all_bytes;
+  }
+
+  CUTLASS_DEVICE void prefetch(int begin, int end) const {
+    for_each_row(begin, end, [](int, uint8_t const* source, int bytes) {
+      if (bytes != 0) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(source, bytes);
+    });
+  }
+
+ private:
+  static constexpr int kAcross = StageScales<T>::kAcross;
+
+  // Visits what exists of the atoms for a range of stages.
+  template <class Visit>
+  CUTLASS_DEVICE void for_each_row(int begin, int end, Visit visit) const {
+    int const bytes = (min(end * kAcross, across_) - begin * kAcross) * kAtomBytes;
+#pragma unroll
+    for (int row = 0; row < StageScales<T>::kDown; ++row) {
+      int64_t const atom = row * across_ + begin * kAcross;
+      if (row * kAtomRows < rows_left_) visit(row, first_ + atom * kAtomBytes, bytes);
+    }
+  }
+
+  int across_, rows_left_;
+  uint8_t const* first_;
+};
+
+}  // namespace fp8gemm::sm90::native

@@ -1,0 +1,120 @@
+// Puts tokens into the order in which the decoding mainloop has its weights.
+//
+// The MMA takes two values from each of a row's four runs for every 16 bytes of a token. So within
+// a K block, chunk 4 j + i of a token has to hold pair j of word i of all four runs.
+#pragma once
+
+#include "common/dependent_launch.cuh"
+#include "formats/decoder.cuh"
+#include "formats/microscales.h"
+#include "gemm/persistent/pipeline.cuh"
+
+namespace fp8gemm::sm90::native {
+
+constexpr int kBlockChunks = kRuns * kRunWords;
+
+// `word_of(run)` gives one word's pairs, and `store(j, chunk)` takes the chunk made of pairs j.
+template <class WordOf, class Store>
+CUTLASS_DEVICE void interleave_runs(WordOf word_of, Store store) {
+  Pairs const runs[kRuns] = {word_of(0), word_of(1), word_of(2), word_of(3)};
+#pragma unroll
+  for (int j = 0; j < kWordPairs; ++j) {
+    store(j, uint4{runs[0][j], runs[1][j], runs[2][j], runs[3][j]});
+  }
+}
+
+// Where a token's chunk lies in a stage. It takes two boxes to hold a K block of bf16.
+template <class T>
+CUTLASS_DEVICE int token_chunk_offset(unsigned token, unsigned chunk) {
+  return (chunk / 8 * T::kTileN + token) * kBoxBytes + (chunk % 8 ^ token % 8) * 16;
+}
+
+// A few bf16 tokens are reordered where they land, which saves a launch. Warps take eight tokens of
+// one K block at a time.
+template <class T>
+CUTLASS_DEVICE void reorder_stages(Params const& params, Shared<T> shared, unsigned warp) {
+  using Reader = Decoder<cutlass::bfloat16_t, T::kMicroBlock>;
+  constexpr int kBlocks = T::kTileK / kBlockK, kStep = 8 * T::kReorderingWarps / kBlocks;
+  if (warp >= T::kReorderingWarps) return;
+  Control<T>& control = shared.control();
+  int const first_token = warp / kBlocks * 8;
+  int offsets[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    int const chunk = warp % kBlocks * kBlockChunks + i * kRunWords + lane_index() / 8;
+    offsets[i] = kept(token_chunk_offset<T>(first_token + lane_index() % 8, chunk));
+  }
+  Scheduler<T> tiles(params, shared.groups());
+  for (Cursor cursor; tiles.has_next();) {
+#pragma unroll 1
+    for (int stages = tiles.next_depth(); stages != 0; --stages) {
+      control.tokens_landed[cursor.slot].wait(cursor.phase);
+#pragma unroll
+      for (int token = 0; token < T::kTileN; token += kStep) {
+        if (T::kTileN % kStep != 0 && first_token + token >= T::kTileN) break;
+        auto chunk = [&](int i) {
+          return shared.stage(cursor.slot).b + token * kBoxBytes + offsets[i];
+        };
+        interleave_runs(
+            [&](int run) {
+              return Reader().pairs(*reinterpret_cast<typename Reader::Word*>(chunk(run)));
+            },
+            [&](int j, uint4 pairs) { *reinterpret_cast<uint4*>(chunk(j)) = pairs; });
+      }
+      cutlass::arch::fence_view_async_shared();
+      control.stage_full[cursor.slot].arrive();
+      cursor.advance(params.shared.stages);
+    }
+  }
+}
+
+// The word that starts `k` values into a row, with zeros past its end.
+template <class Reader>
+CUTLASS_DEVICE auto load_word(uint8_t const* row, int k, int length) {
+  using Word = typename Reader::Word;
+  uint8_t const* const first = row + int64_t(k) / kWordValues * Reader::kWordBytes;
+  if (k + kWordValues <= length) return *reinterpret_cast<Word const*>(first);
+  Word word;
+  word.clear();
+#pragma unroll
+  for (int i = 0; i < Reader::kWordBytes; ++i) {
+    if (k + i * kWordValues / Reader::kWordBytes < length) word[i / 4] |= first[i] << i % 4 * 8;
+  }
+  return word;
+}
+
+// All other tokens go through a workspace, since many tiles of weights need each of them.
+struct Preparation {
+  static constexpr int kRows = 8, kBlocks = kWarpThreads / kRunWords;  // Per thread block.
+
+  Operand tokens;
+  int k, k_blocks;
+  uint4* prepared;
+};
+
+template <class Spec, class T = Traits<Spec>>
+__global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
+    prepare_tokens(__grid_constant__ Preparation const job) {
+  using Reader = Decoder<typename T::ElementB, T::kMicroBlock>;
+  unsigned const across = divide_up<int>(job.k_blocks, job.kBlocks);
+  int const row = blockIdx.x / across * job.kRows + threadIdx.y;
+  int const block = blockIdx.x % across * job.kBlocks + threadIdx.x / kRunWords;
+  int const word = threadIdx.x % kRunWords;
+  release_following_kernel();
+  wait_for_preceding_kernel();
+  if (row >= job.tokens.rows || block >= job.k_blocks) return;
+
+  auto const* const values = static_cast<uint8_t const*>(job.tokens.data) + row * job.tokens.pitch;
+  uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kBlockChunks;
+  interleave_runs(
+      [&](int run) {
+        int const k = block * kBlockK + run * kRunValues + word * kWordValues;
+        int64_t const offset =
+            microscale_offset(row, k / T::kMicroBlock, atoms_across(job.k, T::kMicroBlock));
+        Reader const reader(!T::kWideTokens && k < job.k ? job.tokens.microscales[offset] : 0);
+        return reader.pairs(load_word<Reader>(values, k, job.k));
+      },
+      [&](int j, uint4 pairs) { chunks[j * kRunWords + word] = pairs; });
+}
+
+}  // namespace fp8gemm::sm90::native

@@ -1,0 +1,1 @@
+"""fp8gemm behind the interfaces of other libraries."""

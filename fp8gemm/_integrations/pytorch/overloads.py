@@ -1,0 +1,108 @@
+"""PyTorch's operators, each with a function that has its schema's arguments and defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import ScalingType
+
+from ..._problem.scale_layouts import MICRO_RECIPES
+
+_RECIPES = {int(member.value): name for name, member in ScalingType.__members__.items()}
+# The recipes and swizzles of the microscaled forms, which are the same for both operands.
+_MICROSCALED = (
+    (["BlockWise1x32"], [1]),
+    (["BlockWise1x16"], [1]),
+    (["BlockWise1x16", "TensorWise"], [1, 0]),
+    (["BlockWise1x16", "TensorWise"], [1]),
+)
+
+
+class Options(NamedTuple):
+    grouped: bool
+    recipes: tuple[str, str] | None  # None where the operator infers them.
+    out_dtype: torch.dtype | None
+    use_fast_accum: bool
+
+
+# The fields of Tensors and of Options, or None for a form that fp8gemm does not have.
+Call = tuple[tuple[Any, ...], tuple[Any, ...]] | None
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Call:
+    tensors = (a, b, scale_a, scale_b, bias, scale_result, out, None, None, None)
+    return tensors, (False, None, out_dtype, fast)
+
+
+def _scaled_grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast: bool = False,
+) -> Call:
+    tensors = (a, b, scale_a, scale_b, bias, scale_result, None, offs, None, None)
+    return tensors, (True, None, out_dtype, fast)
+
+
+def _scaled_mm_v2(*arguments: Any, out: Tensor | None = None) -> Call:
+    return _spelt_out(False, out, arguments[:8], None, *arguments[8:])
+
+
+def _scaled_grouped_mm_v2(*arguments: Any) -> Call:
+    return _spelt_out(True, None, arguments[:8], *arguments[8:])
+
+
+def _spelt_out(
+    grouped: bool,
+    out: Tensor | None,
+    operands: tuple[Any, ...],
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    contraction_dim: Sequence[int] = (),
+    fast: bool = False,
+) -> Call:
+    a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b = operands
+    names_a, names_b = [*map(_RECIPES.get, recipe_a)], [*map(_RECIPES.get, recipe_b)]
+    levels = len(scale_a)
+    if names_a and names_a[0] in MICRO_RECIPES:
+        known = (names_a, swizzle_a) == (names_b, swizzle_b) in _MICROSCALED and not grouped
+    else:
+        unswizzled = swizzle_a in ([], [0]) and swizzle_b in ([], [0])
+        known = levels == 1 and unswizzled
+    if not known or not levels == len(scale_b) == len(names_a) == len(names_b):
+        return None
+    if contraction_dim not in ((), [], [1, 0]):
+        return None
+    global_scales = (scale_a[1], scale_b[1]) if levels == 2 else (None, None)
+    tensors = (a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
+    return tensors, (grouped, (names_a[0], names_b[0]), out_dtype, fast)
+
+
+OVERLOADS: dict[str, Callable[..., Call]] = {
+    "_scaled_mm": _scaled_mm,
+    "_scaled_mm.out": _scaled_mm,
+    "_scaled_mm_v2": _scaled_mm_v2,
+    "_scaled_mm_v2.out": _scaled_mm_v2,
+    "_scaled_grouped_mm": _scaled_grouped_mm,
+    "_scaled_grouped_mm_v2": _scaled_grouped_mm_v2,
+}

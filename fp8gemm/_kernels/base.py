@@ -1,0 +1,131 @@
+"""What a kernel family and an architecture have to say about themselves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from .._problem.config import Config
+from .._problem.problem import Variant
+
+
+class Family(ABC):
+    """One C++ template, instantiated over configurations."""
+
+    name: str
+    header: str  # Relative to csrc/cutlass.
+    host_class: str
+    compile_memory_gib: float
+    stores_anywhere = False  # Whether it writes outputs that are not 16-byte aligned.
+    has_fast_accumulation = True  # Otherwise one kernel serves both modes.
+    has_groups = False
+    has_float_scales = True
+    has_microscales = False
+    reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
+    shares_small_operands = True  # Whether batches may overlap in less than 128 KiB.
+
+    @abstractmethod
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        """The reason why this family cannot run `config`, or None if it can."""
+
+    @abstractmethod
+    def compiled_part(self, config: Config) -> Config:
+        """`config` with every run-time field at its default."""
+
+    @abstractmethod
+    def search_space(self, variant: Variant) -> Iterator[Config]:
+        """Configurations worth timing. Illegal ones are filtered out by the caller."""
+
+    def flags(self, config: Config) -> tuple[str, ...]:
+        """Further options for nvcc."""
+        return ()
+
+    def is_batch_invariant(self, config: Config) -> bool:
+        """Whether `config` gives the same bits as all others for which this is true."""
+        return False
+
+
+class BuiltCollective(Family):
+    """What all families from CUTLASS's collective builders have in common."""
+
+    name = "collective"
+    compile_memory_gib = 3.0
+
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        if config.swizzle not in (0, 1, 2, 4, 8):
+            return "swizzle must be 1, 2, 4 or 8"
+        blocks = oriented_block_rows(config, variant)
+        if variant.block_scaled and (config.tile[0] % blocks[0] or config.tile[1] % blocks[1]):
+            return "the tile must hold whole scale blocks"
+        return unused_field(config, "split_k", "stages", "share_sm")
+
+    def compiled_part(self, config: Config) -> Config:
+        return replace(config, swizzle=0, raster="auto", dependent_launch=True)
+
+
+class Evidence(Enum):
+    """How far an architecture's kernels have been tested."""
+
+    HARDWARE = "run on this hardware"
+    HOPPER = "run on Hopper"
+    COMPILED = "compiled only"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    capabilities: tuple[tuple[int, int], ...]
+    nvcc_target: str
+    oldest_nvcc: tuple[int, int]
+    typical_card: str  # What `explain` assumes when no such GPU is present.
+    typical_sm_count: int
+    families: tuple[Family, ...]
+    evidence: Evidence
+    is_stand_in: bool = False  # Compiled for Hopper.
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("-DFP8GEMM_ON_HOPPER",) if self.is_stand_in else ()
+
+    def family(self, config: Config) -> Family:
+        return next(family for family in self.families if family.name == config.family)
+
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        if all(family.name != config.family for family in self.families):
+            return f"{self.name} has no {config.family} family"
+        family = self.family(config)
+        if variant.grouping != "none" and not family.has_groups:
+            return f"the {config.family} family of {self.name} has no grouped kernels"
+        if not (family.has_microscales if variant.microscaled else family.has_float_scales):
+            return f"the {config.family} family of {self.name} has no {variant.recipe} kernels"
+        if variant.microscaled and self.is_stand_in and isinstance(family, BuiltCollective):
+            return "Hopper has nothing to stand in for tensor cores that take microscales"
+        return family.why_illegal(config, variant)
+
+    def on_hopper(self) -> Architecture:
+        """The same kernels, compiled so that they can be tested on a Hopper GPU."""
+        if self.evidence is Evidence.COMPILED:
+            raise RuntimeError(f"{self.name} kernels cannot run on Hopper")
+        if self.evidence is Evidence.HARDWARE:
+            return self
+        return replace(self, nvcc_target="90a", is_stand_in=True)
+
+    def search_space(self, variant: Variant) -> list[Config]:
+        configs = (config for family in self.families for config in family.search_space(variant))
+        return [config for config in configs if self.why_illegal(config, variant) is None]
+
+
+def oriented_block_rows(config: Config, variant: Variant) -> tuple[int, int]:
+    """The rows per block scale along the tile's M and N axes."""
+    a, b = variant.block_rows
+    return (b, a) if config.transposed else (a, b)
+
+
+def unused_field(config: Config, *names: str) -> str | None:
+    """Complains about the first of `names` that is set, since it would have no effect."""
+    for name in names:
+        if name in config.changed_fields():
+            return f"the {config.family} family has no {name} setting"
+    return None

@@ -1,0 +1,53 @@
+"""The Ada kernel, assembled from CuTe parts and the shared EVT epilogue: csrc/cutlass/sm89."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .._problem.config import Config
+from .._problem.problem import BLOCK, Variant
+from .base import Family, unused_field
+
+_HEIGHTS, _WIDTHS = (16, 32, 64, 128), (64, 128)
+
+
+class Sm89Collective(Family):
+    name = "collective"
+    header = "gemm/mma_sync/gemm.cuh"
+    host_class = "fp8gemm::sm89::CollectiveGemm"
+    compile_memory_gib = 1.5
+    stores_anywhere = True
+    has_groups = True
+
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        rows, columns, depth = config.tile
+        if rows not in _HEIGHTS or columns not in _WIDTHS or depth != BLOCK:
+            return f"tile M must be one of {_HEIGHTS}, N one of {_WIDTHS}, and K {BLOCK}"
+        if config.stream_k and variant.grouping != "none":
+            return "groups cannot be streamed along K"
+        return unused_field(
+            config, "cluster", "schedule", "transposed", "split_k", "stages", "share_sm"
+        )
+
+    def compiled_part(self, config: Config) -> Config:
+        return Config(config.tile, self.name)
+
+    def is_batch_invariant(self, config: Config) -> bool:
+        return not config.stream_k
+
+    def search_space(self, variant: Variant) -> Iterator[Config]:
+        for rows, columns in ((16, 64), (32, 64), (64, 64), (64, 128), (128, 128)):
+            for stream_k in (False, True):
+                yield Config((rows, columns, BLOCK), self.name, stream_k=stream_k)
+
+
+class Sm89ForBlackwell(Sm89Collective):
+    """Blackwell has Ada's instruction too, and runs its grouped products on that kernel."""
+
+    name = "native"
+    has_fast_accumulation = False
+
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        if variant.grouping == "none":
+            return "the native family serves only grouped products here"
+        return super().why_illegal(config, variant)

@@ -1,0 +1,1 @@
+"""The public calls, their declarations and their sharding rules."""

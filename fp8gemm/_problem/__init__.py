@@ -1,0 +1,1 @@
+"""Formats, operands, checks, problems and configurations. All of it is plain data."""

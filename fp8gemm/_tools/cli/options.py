@@ -1,0 +1,57 @@
+"""The options with which several commands name problems."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..._problem.config import parse_word
+from ..._problem.problem import NO_BLOCKS, VOCABULARY, Variant
+from ..._problem.shape_list import Shape, parse_shape, read_shapes
+
+
+def _words(field: str, purpose: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        help=f"{purpose}: {', '.join(VOCABULARY[field])}. Commas give several.", metavar="WORDS"
+    )
+    return option
+
+
+Recipe = Annotated[str, _words("recipe", "How scales apply")]
+Blocks = Annotated[str, _words("blocks", "The scale blocks of A and B")]
+Accumulation = Annotated[str, _words("accumulation", "How sums are kept")]
+ADtype = Annotated[str | None, _words("a_dtype", "The type of A, by default the recipe's")]
+BDtype = Annotated[str | None, _words("b_dtype", "The type of B, by default the recipe's")]
+OutDtype = Annotated[str, _words("out_dtype", "The type of the output")]
+Grouping = Annotated[str, _words("grouping", "What groups divide")]
+ShapeTexts = Annotated[
+    list[str] | None, typer.Option("--shape", help="MxNxK, or GxMxNxK for a batch. Repeatable.")
+]
+ShapeFile = Annotated[
+    Path | None, typer.Option("--shapes", help="A CSV file of shapes, or a shape log.")
+]
+Arch = Annotated[str | None, typer.Option(help="The architecture; the GPU's by default.")]
+SmCount = Annotated[int | None, typer.Option(help="How many SMs may be used.")]
+
+
+def variants(**given: str | None) -> list[Variant]:
+    """Every combination of the comma-separated words given for each field of a Variant."""
+    lists = {field: text for field, text in given.items() if text is not None}
+    choices = [
+        [parse_word(field, word, VOCABULARY[field]) for word in text.split(",")]
+        for field, text in lists.items()
+    ]
+    combinations = [dict(zip(lists, words, strict=True)) for words in itertools.product(*choices)]
+    if any(words["recipe"] == "blockwise" for words in combinations):
+        for words in combinations:
+            if words["recipe"] != "blockwise":
+                words["blocks"] = NO_BLOCKS
+    return list(dict.fromkeys(Variant.of(**words) for words in combinations))
+
+
+def shapes(texts: Sequence[str] | None, file: Path | None) -> list[Shape]:
+    return [*map(parse_shape, texts or ()), *(read_shapes(file) if file else ())]

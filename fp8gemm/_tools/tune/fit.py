@@ -1,0 +1,204 @@
+"""Fits cost models to measurements, so that a table also serves shapes that were never timed."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._build import Kernel
+from ..._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
+from ..._dispatch.layers import shipped_tables
+from ..._dispatch.quantities import NAMES, columns_of, quantities
+from ..._dispatch.table import Condition
+from ..._kernels.target import Target
+from ..._problem.config import Config
+from ..._problem.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
+from .journal import Trial
+from .selection import NOISE, Timings, worthwhile
+
+_FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
+_HIDDEN_UNITS = 40
+_BATCH = 96
+_TIE = 0.02  # Predictions this close count as equal.
+
+
+class _Descent(NamedTuple):
+    steps: int
+    rate: float
+    decay: float
+
+
+_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(6000, 0.01, 0.1)
+
+
+def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
+    """A model each for microscaled, dense or batched, and grouped problems, for all types."""
+    kinds = (
+        Condition(words={"recipe": tuple(MICRO_BLOCKS)}),
+        Condition(words={"recipe": FP8_RECIPES, "grouping": GROUPINGS[:1]}),
+        Condition(words={"grouping": GROUPINGS[1:]}),
+    )
+    models = []
+    for kind in kinds:
+        timings = {t.problem: _best_estimates(t) for t in trials if kind.matches(t.problem)}
+        if len(timings) >= _FEWEST_FOR_FORMULA:
+            start = _shipped_start(target, next(iter(timings)))
+            models.append((kind, _fit(timings, target, start)))
+    return tuple(models)
+
+
+def _best_estimates(trial: Trial) -> dict[Config, float]:
+    """The finalists were timed again, more carefully but at another temperature."""
+    again = {config: time for config, time in trial.finalists.items() if config in trial.screened}
+    drift = statistics.median([trial.screened[c] / time for c, time in again.items()] or [1])
+    return {
+        c: (time + 2 * drift * again[c]) / 3 if c in again else time
+        for c, time in trial.screened.items()
+    }
+
+
+def _shipped_start(target: Target, problem: Problem) -> CostModel | None:
+    """The corrected model from the same card, if any. It knows shapes that this run did not."""
+    for table in shipped_tables(target.arch.name):
+        for condition, model in table.models:
+            if condition.matches(problem) and f"{target.card}," in (table.measured_on or ""):
+                return model if model.correction else None
+    return None
+
+
+def _fit(timings: Timings, target: Target, start: CostModel | None) -> CostModel:
+    generator = torch.Generator().manual_seed(0)
+    data, candidates = _Measurements(timings, target.sm_count), _candidates(timings, target)
+    if start is None:
+        model = CostModel(candidates, _fit_formula(data, generator))
+    else:
+        model = replace(
+            start, candidates=tuple(sorted({*start.candidates, *candidates}, key=_order))
+        )
+    if len(timings) < _FEWEST_FOR_CORRECTION:
+        return model
+    return replace(model, correction=_fit_correction(data, model, generator))
+
+
+def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, float]:
+    prior = torch.tensor(list(COEFFICIENTS.values()), dtype=torch.float64)
+    shifts = torch.zeros(len(prior), requires_grad=True)
+
+    def formula(rows: Tensor) -> Tensor:
+        coefficients = dict(zip(COEFFICIENTS, prior * shifts.exp(), strict=True))
+        work = {name: values[rows] for name, values in data.work.items()}
+        return torch.as_tensor(predict(work, coefficients)).log().float()
+
+    data.descend(formula, [shifts], _FOR_FORMULA, generator)
+    return dict(zip(COEFFICIENTS, _rounded(prior * shifts.exp()), strict=True))
+
+
+def _fit_correction(
+    data: _Measurements, start: CostModel, generator: torch.Generator
+) -> dict[str, tuple[float, ...]]:
+    formula: Tensor = predict(data.work, {**COEFFICIENTS, **start.coefficients}).log().float()
+    inputs = torch.stack([data.work[name].log1p() for name in NAMES], dim=-1).float()
+    mean, spread = inputs.mean(dim=(0, 1)), inputs.std(dim=(0, 1))
+    scale = torch.where(spread > 1e-4, 1 / spread, 0)
+    inputs = (inputs - mean) * scale
+    if start.correction:
+        raw = torch.tensor(start.hidden_weights).float()
+        bias, output = (torch.tensor(start.correction[name]) for name in ("bias", "output"))
+        first = [raw * spread[:, None], bias + mean @ raw, 3 * output]
+    else:
+        shapes = ((len(NAMES), _HIDDEN_UNITS), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,))
+        first = [0.1 * torch.randn(shape, generator=generator) for shape in shapes]
+    weights, bias, output = (values.requires_grad_() for values in first)
+
+    def corrected(rows: Tensor) -> Tensor:
+        return (
+            formula[rows]
+            + MAX_CORRECTION * ((inputs[rows] @ weights + bias).tanh() @ output / 3).tanh()
+        )
+
+    data.descend(corrected, [weights, bias, output], _FOR_CORRECTION, generator)
+    raw = weights * scale[:, None]  # For inputs as they come, without the normalisation.
+    named = {name: _rounded(row) for name, row in zip(NAMES, raw, strict=True) if row.any()}
+    return {**named, "bias": _rounded(bias - mean @ raw), "output": _rounded(output / 3)}
+
+
+def _candidates(timings: Timings, target: Target) -> tuple[Config, ...]:
+    """What came close to winning, among tiles that each gain clearly more than the noise."""
+
+    def tile(_: Problem, config: Config) -> Kernel:
+        return Kernel.serving(target.arch, Variant(), config)
+
+    tiles = worthwhile(timings, tile, (), 3 * NOISE)
+    close: Counter[Config] = Counter()
+    for problem, times in timings.items():
+        kept = {config: time for config, time in times.items() if tile(problem, config) in tiles}
+        close.update(
+            config for config, time in kept.items() if time < (1 + NOISE) * min(kept.values())
+        )
+    often = (config for config, count in close.items() if count > len(timings) // 500)
+    return tuple(sorted(often, key=_order))
+
+
+def _order(config: Config) -> tuple[object, ...]:
+    return config.family, not config.transposed, config.schedule, config.tile, str(config)
+
+
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    return tuple(float(f"{value:.4g}") for value in values.tolist())
+
+
+class _Measurements:
+    """Quantities and logarithms of times, as (problem, configuration) tensors with padding."""
+
+    def __init__(self, timings: Timings, sm_count: int) -> None:
+        width = max(map(len, timings.values()))
+        rows = [
+            quantities(columns_of(([*times] * width)[:width]), problem, sm_count)
+            for problem, times in timings.items()
+        ]
+        self.work = {name: torch.tensor(np.stack([row[name] for row in rows])) for name in NAMES}
+        self._times = torch.tensor(
+            [([*times.values()] * width)[:width] for times in timings.values()]
+        ).log()
+        self._real = (
+            torch.arange(width) < torch.tensor([len(times) for times in timings.values()])[:, None]
+        )
+        self._regret = (self._times - self._times.amin(dim=1, keepdim=True)).clamp(max=1)
+        # What matters is telling the good configurations apart.
+        self._weight = (-4 * self._regret).masked_fill(~self._real, -torch.inf).softmax(dim=1)
+
+    @torch.enable_grad()
+    def descend(
+        self,
+        model: Callable[[Tensor], Tensor],
+        parameters: list[Tensor],
+        descent: _Descent,
+        generator: torch.Generator,
+    ) -> None:
+        steps, rate, decay = descent
+        optimiser = torch.optim.AdamW(parameters, lr=rate, weight_decay=decay)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+        for _ in range(steps):
+            rows = torch.randint(len(self._times), (_BATCH,), generator=generator)
+            optimiser.zero_grad()
+            self._loss(model(rows), rows).backward()
+            optimiser.step()
+            schedule.step()
+
+    def _loss(self, predicted: Tensor, rows: Tensor) -> Tensor:
+        """The error within a problem, a little of the error common to it, and the time lost."""
+        error, weight = predicted - self._times[rows], self._weight[rows]
+        common = (weight * error).sum(dim=1, keepdim=True)
+        choice = (-predicted / _TIE).masked_fill(~self._real[rows], -torch.inf).softmax(dim=1)
+        terms = (
+            weight * ((error - common).abs() + 0.1 * common.abs())
+            + 0.5 * choice * self._regret[rows]
+        )
+        return terms.sum(dim=1).mean()

@@ -1,0 +1,85 @@
+"""Turns measurements into few kernels and few rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+
+from ..._build import Kernel
+from ..._dispatch.table import Condition, Rule
+from ..._kernels import Architecture
+from ..._problem.config import Config
+from ..._problem.problem import Problem
+from .journal import Trial
+
+NOISE = 0.02  # Smaller differences between two timings mean nothing.
+_SMALLEST_TILE = 8
+_REACH = 0.85  # A rule also covers an M this much below the measured one.
+
+Timings = Mapping[Problem, Mapping[Config, float]]
+
+
+def worthwhile(
+    timings: Timings,
+    unit_of: Callable[[Problem, Config], Hashable],
+    given: Iterable[Hashable],
+    least_gain: float,
+) -> set[Hashable]:
+    """Adds units one by one, the most useful first, while one gains enough on some problem."""
+    times: dict[Hashable, dict[Problem, float]] = {}
+    for problem, measured in timings.items():
+        for config, time in measured.items():
+            own = times.setdefault(unit_of(problem, config), {})
+            own[problem] = min(own.get(problem, time), time)
+    best = {problem: 2 * max(measured.values()) for problem, measured in timings.items()}
+    chosen: set[Hashable] = set()
+
+    def add(unit: Hashable) -> None:
+        chosen.add(unit)
+        best.update({p: min(best[p], time) for p, time in times.get(unit, {}).items()})
+
+    def gain(unit: Hashable) -> float:
+        gains = [max(best[problem] / time - 1, 0) for problem, time in times[unit].items()]
+        return sum(gains) if max(gains) > least_gain else 0
+
+    for unit in given:
+        add(unit)
+    while times and gain(unit := max(times, key=gain)):
+        add(unit)
+    return chosen
+
+
+def choose_winners(trials: Sequence[Trial], arch: Architecture) -> dict[Problem, Config]:
+    """Each problem's configuration: the baseline, unless another gains more than the noise."""
+
+    def kernel(problem: Problem, config: Config) -> Kernel:
+        return Kernel.serving(arch, problem.variant, config)
+
+    baselines = [kernel(trial.problem, trial.baseline) for trial in trials]
+    kernels = worthwhile({t.problem: t.finalists for t in trials}, kernel, baselines, NOISE)
+    winners = {}
+    for trial in trials:
+        times = trial.finalists
+        best = min((c for c in times if kernel(trial.problem, c) in kernels), key=times.__getitem__)
+        gains = times[trial.baseline] > (1 + NOISE) * times[best]
+        winners[trial.problem] = best if gains else trial.baseline
+    return winners
+
+
+def rules_for(trials: Sequence[Trial], winners: Mapping[Problem, Config]) -> tuple[Rule, ...]:
+    """A rule wherever the tables' choice lost, or torch won."""
+    rules: list[Rule] = []
+    below: dict[Problem, int] = {}  # By problem with M = 1: the last M measured.
+    for trial in sorted(trials, key=lambda t: (replace(t.problem, m=1), t.problem.m)):
+        problem, winner = trial.problem, winners[trial.problem]
+        reach = 1 if problem.m <= _SMALLEST_TILE else int(_REACH * problem.m)
+        low = max(below.get(replace(problem, m=1), 0) + 1, reach)
+        below[replace(problem, m=1)] = problem.m
+        torch_wins = trial.finalists[winner] > (1 + NOISE) * (trial.torch_time or float("inf"))
+        if winner != trial.baseline or torch_wins:
+            sizes = {name: (getattr(problem, name),) * 2 for name in ("n", "k", "groups")}
+            words = {name: (word,) for name, word in asdict(problem.variant).items()}
+            rules.append(
+                Rule(Condition({"m": (low, problem.m), **sizes}, words), winner, torch_wins)
+            )
+    return tuple(rules)

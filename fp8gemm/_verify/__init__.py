@@ -1,0 +1,1 @@
+"""What calls mean in plain PyTorch, and the checks of kernels against that."""

@@ -1,0 +1,32 @@
+"""Quantisation in plain PyTorch. CPU tensors take this path, and the kernels give its bits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._problem.problem import MICRO_BLOCKS
+from .._problem.product import check_scale
+from .._problem.quantization import Request
+from . import microscale_reference as microscaled_reference
+from .reference import dequantized, saturating_cast
+
+
+@torch.no_grad()
+def quantize(x: Tensor, given: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
+    if request.granularity in MICRO_BLOCKS:
+        return microscaled_reference.quantize(x, given, request)
+    data, scale = request.outputs(x)
+    if given is not None:
+        scale.copy_(given.reshape(scale.shape))
+    else:
+        amax = _largest_magnitudes(x, request) if x.numel() else scale.zero_()
+        scale.copy_(request.scale_for(amax))
+    scaled = dequantized(x[None], check_scale("scale", scale.reciprocal(), *x.shape))[0]
+    return data.copy_(saturating_cast(scaled, request.dtype)), scale
+
+
+def _largest_magnitudes(x: Tensor, request: Request) -> Tensor:
+    (rows, k), (height, width) = x.shape, request.block(*x.shape)
+    padded = torch.nn.functional.pad(x.float().abs(), (0, -k % width, 0, -rows % height))
+    return padded.reshape(-1, height, padded.shape[1] // width, width).amax(dim=(1, 3))
