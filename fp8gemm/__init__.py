@@ -3,16 +3,16 @@
 from . import functional, nn
 from ._dispatch import explain, load_table
 from ._integrations.pytorch import install, installed, stats, uninstall
-from ._ops import registry as _ops
 from ._ops.linear import linear
 from ._ops.products import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
 from ._ops.quantizers import dequantize, quantize
+from ._ops.registry import meet_dtensor as _meet_dtensor
 from ._problem.formats import swizzle_scales, unswizzle_scales
 from ._support.settings import batch_invariant
 from ._tools.tune import tune
 from .nn._warm_up import warm_up
 
-_ops.meet_dtensor()
+_meet_dtensor()
 
 __version__ = "0.1.0"
 __all__ = [

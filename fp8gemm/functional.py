@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from ._ops import products as _api
+from ._ops import products
 from ._problem.scale_layouts import (
     MICRO_RECIPES,
     Level,
@@ -60,10 +60,12 @@ def scaled_mm(
     if micro := [level.recipe for level in (*levels_b, *levels_a) if level.recipe in MICRO_RECIPES]:
         scales_a = microscales("a", levels_a, mat_a, micro[0])
         scales_b = microscales("b", levels_b, mat_b.t(), micro[0])
-        return _api.microscaled_mm(mat_a, mat_b, scales_a, scales_b, bias, output_dtype)
+        return products.microscaled_mm(mat_a, mat_b, scales_a, scales_b, bias, output_dtype)
     dense_a = dense_scale("a", *_only("a", levels_a), mat_a)
     dense_b = dense_scale("b", *_only("b", levels_b), mat_b)
-    return _api.scaled_mm(mat_a, mat_b, dense_a, dense_b, bias, None, output_dtype, use_fast_accum)
+    return products.scaled_mm(
+        mat_a, mat_b, dense_a, dense_b, bias, None, output_dtype, use_fast_accum
+    )
 
 
 def scaled_grouped_mm(
@@ -91,7 +93,7 @@ def scaled_grouped_mm(
         grouped_scale("a", *_only("a", _levels("a", scale_a, scale_recipe_a, swizzle_a)), mat_a),
         grouped_scale("b", *_only("b", _levels("b", scale_b, scale_recipe_b, swizzle_b)), mat_b),
     )
-    return _api.scaled_grouped_mm(
+    return products.scaled_grouped_mm(
         mat_a, mat_b, *scales, offs, bias, None, output_dtype, use_fast_accum
     )
 

@@ -7,8 +7,8 @@ import torch
 import fp8gemm
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._kernels.target import named_target
+from fp8gemm._problem.formats import DTYPES
 from fp8gemm._problem.problem import Variant
-from fp8gemm._problem.product import DTYPES
 
 FAST = Variant.of(accumulation="fast")
 ACCURATE = Variant.of()

@@ -1,13 +1,15 @@
+import hypothesis
 import pytest
 import torch
 from cases import ARCH
-from hypothesis import settings
 
 from fp8gemm._dispatch import layers
-from fp8gemm._support import settings as _settings
+from fp8gemm._support import settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("quick")
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
@@ -39,7 +41,7 @@ def fresh_state():
     yield
     if layers._loaded:
         layers._loaded.clear()
-        _settings.count("table_version", 1)
+        settings.count("table_version", 1)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def main():
                 launches += 1
     case = micro_case(11, 300, 4514, WEIGHT_ONLY[0])  # Long enough for stages to be refilled.
     for config in shipped_configs(WEIGHT_ONLY[0]):
-        if config.family == "streaming":
+        if config.family == "gemv":
             case.assert_gives(on_gpu(case).run(config=config).cpu())
             launches += 1
     for sizes in SIZES.values():
@@ -64,7 +64,11 @@ def main():
             experts.assert_gives(ready.run(config=config).cpu())
             launches += 1
     if ARCH.name == "sm90":
-        for granularity, shape in itertools.product(GRANULARITIES, ((6, 100), (134, 1288))):
+        for granularity, shape in itertools.product(
+            GRANULARITIES, ((6, 100), (7, 101), (134, 1288), (133, 1289))
+        ):
+            if granularity.endswith("fp4") and shape[0] % 2:  # Either axis may hold its pairs.
+                continue
             x = torch.randn(shape).bfloat16()
             for ours, reference in ((x.cuda(), x), (x.cuda().t(), x.t())):
                 found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))

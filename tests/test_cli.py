@@ -1,19 +1,24 @@
 """The command line."""
 
+import json
+import re
 import sys
 
 import pytest
 import torch
 from cases import FAST
+from rich.console import Console
 
+import fp8gemm
 from fp8gemm._kernels.target import named_target
 from fp8gemm._problem.config import Config
 from fp8gemm._problem.problem import Problem
-from fp8gemm._problem.shape_list import build_command, read_shapes
+from fp8gemm._problem.shape_list import read_shapes
+from fp8gemm._runtime.shape_log import build_command
 from fp8gemm._tools import cli as _cli
 from fp8gemm._tools.bench import report
 from fp8gemm._tools.bench.measure import Result
-from fp8gemm._tools.cli import tables
+from fp8gemm._tools.cli import measuring, tables
 
 
 @pytest.fixture
@@ -44,7 +49,8 @@ def test_demo(command):
 
 
 def test_doctor_says_what_to_do(command, monkeypatch):
-    assert "CUTLASS:  4.2.0" in command("doctor")
+    output = command("doctor")
+    assert "CUTLASS:  4.2.0" in output and "this hardware" not in output
     monkeypatch.setenv("FP8GEMM_NVCC", "/nowhere/nvcc")
     assert "PROBLEM: nvcc was not found. Install" in command("doctor", fails=True)
 
@@ -60,6 +66,69 @@ def test_table_check(command, table_file):
     assert "rule 1: it has no config" in command(
         "table", "check", table_file("[[rule]]"), fails=True
     )
+
+
+def test_table_check_reports_on_every_file(command, table_file):
+    files = [table_file(body, f"{i}.toml") for i, body in enumerate(("[[rule]]", "", "x = 1"))]
+    output = command("table", "check", *files, fails=True)
+    assert all(text in output for text in ("0.toml: rule 1", "1.toml: ok", "2.toml: the table"))
+
+
+def test_text_from_a_table_cannot_steer_the_terminal(command, table_file):
+    output = command("table", "check", table_file('measured_on = "\\u001b[2J"'))
+    assert "\x1b" not in output and r"\x1b[2J" in output
+
+
+def test_version(command):
+    assert command("--version") == f"fp8gemm {fp8gemm.__version__}\n"
+
+
+def test_every_command_takes_shapes_in_the_same_ways(command, monkeypatch, tmp_path):
+    config = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 96}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "shapes.csv").write_text("m,n,k\n4,5,6")
+    words = ["1x2x3", "2x2x3", "3x2x3", "2x7x8x9", "--shapes", tmp_path / "shapes.csv"]
+    words += [
+        "--model",
+        tmp_path,
+        "--tokens",
+        "11",
+        "--accumulation",
+        "fast",
+        "--recipe",
+        "rowwise",
+    ]
+    rows = [line.split()[0] for line in command("explain", *words).splitlines()]
+    assert rows[:5] == [*words[:4], "4x5x6"] and "11x64x96" in rows
+
+    def stop(problems, *_):
+        raise ValueError([(p[0] if isinstance(p, tuple) else p).shape for p in problems])
+
+    monkeypatch.setattr(measuring, "run", stop)
+    monkeypatch.setattr(measuring.measure, "measure", stop)
+    monkeypatch.setattr(measuring, "current_target", str)
+    for start in (["tune", "-o", tmp_path / "out.toml"], ["bench"]):
+        assert str(rows) in command(*start, *words, fails=True)
+    chosen, choose = [], tables._dispatch.choose
+    monkeypatch.setattr(tables, "build_all", lambda kernels, jobs: 0)
+    monkeypatch.setattr(
+        tables._dispatch, "choose", lambda *a: chosen.append(a[0].shape) or choose(*a)
+    )
+    command("build", *words)
+    assert chosen == rows
+
+
+def test_labels_stay_text(tmp_path, capsys):
+    labels = ["=1+1", "decode [small]", "[/mlp]", "$x^$", "-a", "'@b"]
+    times = {"fp8gemm": 1.0, "fp8gemm_plain": 1.0, "torch": 2.0}
+    results = [Result(Problem(1, 8, 8), x, Config((64, 64, 128)), 1.0, times, {}) for x in labels]
+    Console(width=200).print(report.band_table(results, "a card"))
+    shown = capsys.readouterr().out
+    assert all(label in shown for label in labels)
+    report.plot(results, "a card", tmp_path / "out.png")
+    report.write_csv(results, tmp_path / "out.csv")
+    assert not re.search(r'^"?[=+@-]', (tmp_path / "out.csv").read_text(), re.MULTILINE)
+    assert [shape.band for shape in read_shapes(tmp_path / "out.csv")] == labels
 
 
 def test_build_takes_exactly_what_a_log_names(command, built, tmp_path):

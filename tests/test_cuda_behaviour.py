@@ -3,6 +3,7 @@
 import ctypes
 import json
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,45 @@ def test_a_carve_out_limits_the_grid(tmp_path, usable_sms):
     launch = launches(case.run, tmp_path)[-1]
     x, y, z = launch["args"]["grid"]
     assert 20 < x * y * z <= 40
+
+
+IN_A_GREEN_CONTEXT = """
+import sys, torch, fp8gemm
+from cuda.bindings import driver
+from pathlib import Path
+from cases import exact_case
+from test_cuda_behaviour import launches
+
+def blocks():
+    x, y, z = launches(large.run, Path(sys.argv[1]))[-1]["args"]["grid"]
+    return x * y * z
+
+large = exact_case(4096, 4096, 256, device="cuda")
+narrow, x = exact_case(3, 256, 8192, device="cuda"), torch.randn(9, 256, device="cuda")
+expected = large.exact(), narrow.exact()
+green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+torch.cuda.synchronize()
+for _ in range(2):
+    green.set_context()
+    context = int(driver.cuCtxGetCurrent()[1])
+    results = large.run(), narrow.run(), fp8gemm.quantize(x, "rowwise")
+    assert int(driver.cuCtxGetCurrent()[1]) == context and blocks() <= 16
+    green.pop_context()
+    torch.cuda.synchronize()
+    large.assert_gives(results[0], expected[0])
+    narrow.assert_gives(results[1], expected[1])
+    assert blocks() > 64
+with torch.cuda.stream(green.Stream()):
+    assert blocks() <= 16
+"""
+
+
+@pytest.mark.sm90
+def test_a_green_context_is_left_current_and_the_grid_fits_it(tmp_path):
+    """In a new process, since a kernel's first use is what counts."""
+    command = [sys.executable, "-c", IN_A_GREEN_CONTEXT, tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_it_never_synchronises():
@@ -160,8 +200,8 @@ def test_nothing_is_read_before_the_preceding_kernel_has_written_it(write_late, 
     ("variant", "config"),
     [
         (NVFP4, None),
-        (WEIGHT_ONLY[0], Config((64, 16, 256), "decoding", transposed=True)),
-        (WEIGHT_ONLY[1], Config((16, 16, 128), "streaming", transposed=True)),
+        (WEIGHT_ONLY[0], Config((64, 16, 256), "dequantizing", transposed=True)),
+        (WEIGHT_ONLY[1], Config((16, 16, 128), "gemv", transposed=True)),
     ],
     ids=name_of,
 )

@@ -2,21 +2,21 @@
 
 import subprocess
 import sys
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
 import torch
 from cases import ARCH, BLOCKWISE, exact_case
 
-from fp8gemm import _build as _store
+from fp8gemm import _build
 from fp8gemm._dispatch import choose
 from fp8gemm._kernels import ARCHITECTURES, Evidence
 from fp8gemm._kernels.target import device_target
+from fp8gemm._ops.products import SCALED_MM
 from fp8gemm._problem.problem import Problem
-from fp8gemm._runtime import plan as _plan
-from fp8gemm._runtime.program import Launch
-from fp8gemm._verify import first_use as _first_use
-from fp8gemm._verify import self_check as _self_check
+from fp8gemm._runtime import gpu
+from fp8gemm._verify import first_use, self_check
 
 
 def test_only_some_architectures_can_be_tested_on_hopper():
@@ -28,18 +28,22 @@ def test_only_some_architectures_can_be_tested_on_hopper():
 @pytest.fixture
 def checks(monkeypatch, tmp_path):
     """Treats this GPU as unverified, and lists the launches that checks make."""
-    target = replace(device_target(0), arch=replace(ARCH, evidence=Evidence.COMPILED))
-    launches = []
+    unverified, launches = replace(ARCH, evidence=Evidence.COMPILED), []
+    context, run = gpu.context, self_check._run
 
-    def launch(*arguments):
-        launches.append(Launch(*arguments))
+    def unverified_context(device):
+        number, target = context(device)
+        return number, replace(target, arch=unverified)
+
+    def counted(*arguments):
+        launches.append(run(*arguments))
         return launches[-1]
 
-    monkeypatch.setattr(_plan, "device_target", lambda _: target)
-    monkeypatch.setattr(_plan.plans, "entries", {})
-    monkeypatch.setattr(_first_use, "_passed", set())
-    monkeypatch.setattr(_self_check, "Launch", launch)
-    monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(gpu, "context", unverified_context)
+    monkeypatch.setattr(SCALED_MM.plans, "entries", OrderedDict())
+    monkeypatch.setattr(first_use, "_passed", set())
+    monkeypatch.setattr(self_check, "_run", counted)
+    monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path)
     return launches
 
 
@@ -47,17 +51,17 @@ def checks(monkeypatch, tmp_path):
 def test_a_kernel_is_checked_once_and_remembered(checks):
     for _ in range(2):
         exact_case(16, 256, 256, device="cuda").check()
-        _plan.plans.entries.clear()
-        _first_use._passed.clear()
+        SCALED_MM.plans.entries.clear()
+        first_use._passed.clear()
     assert len(checks) == 1
 
 
 @pytest.mark.gpu
 def test_without_a_writable_cache_it_is_remembered_in_memory(checks, monkeypatch, tmp_path):
-    monkeypatch.setattr(_store, "cache_folder", lambda: tmp_path / "absent")
+    monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path / "absent")
     for _ in range(2):
         exact_case(16, 256, 256, device="cuda").check()
-        _plan.plans.entries.clear()
+        SCALED_MM.plans.entries.clear()
     assert len(checks) == 1
 
 
@@ -76,8 +80,8 @@ def test_capture_puts_the_check_off(checks):
 
 @pytest.mark.gpu
 def test_a_mismatch_raises_every_time(checks, monkeypatch):
-    honest = Launch.run
-    monkeypatch.setattr(Launch, "run", lambda *arguments: honest(*arguments).roll(1, -1))
+    honest = self_check._run
+    monkeypatch.setattr(self_check, "_run", lambda *arguments: honest(*arguments).roll(1, -1))
     for _ in range(2):
         with pytest.raises(RuntimeError, match="values wrong in a check"):
             exact_case(16, 256, 256, device="cuda").run()
@@ -94,5 +98,5 @@ def test_the_self_test():
 def test_grouped_kernels_can_be_checked(grouping):
     variant, target = replace(BLOCKWISE, grouping=grouping), device_target(0)
     config = choose(Problem(9, 1296, 272, variant), target).config
-    _self_check.check(target, variant, config, torch.device("cuda", 0))
-    assert _self_check.subject(target, variant, config).name in _first_use._passed
+    self_check.check(target, variant, config, 0)
+    assert self_check.subject(target, variant, config).name in first_use._passed

@@ -9,12 +9,13 @@ from pathlib import Path
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
 
-from fp8gemm._build import Kernel, Quantizers, obtain
+from fp8gemm._build import obtain
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._kernels import abi as _abi
+from fp8gemm._kernels.instance import Kernel, Quantizers
 from fp8gemm._problem.config import Config
-from fp8gemm._support import paths as _paths
+from fp8gemm._runtime.library import Library
+from fp8gemm._support import paths
 
 # For FP8 with float scales, for microscales, and for FP4 on both sides.
 MMA = {
@@ -24,17 +25,17 @@ MMA = {
     "sm120": ("QMMA", "QMMA.SF", "OMMA.SF"),
 }
 ONE_PER_FAMILY = [
-    ("sm89", BLOCKWISE, Config((128, 128, 128), "collective")),
+    ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
     ("sm90", ACCURATE, Config((64, 128, 128), "collective", schedule="pingpong")),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
-    ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128))),
+    ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128), "mma_sync")),
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
     ("sm120", NVFP4, Config((128, 128, 128), "collective")),
-    ("sm90", NVFP4, Config((128, 192, 128), "decoding", transposed=True)),
-    ("sm90", WEIGHT_ONLY[1], Config((32, 16, 128), "streaming", transposed=True)),
-    ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "decoding", transposed=True)),
+    ("sm90", NVFP4, Config((128, 192, 128), "dequantizing", transposed=True)),
+    ("sm90", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
+    ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "dequantizing", transposed=True)),
 ]
 
 
@@ -69,11 +70,11 @@ def cuobjdump(option, library):
 
 def instruction_of(kernel):
     arch, family, variant = kernel.arch.name, kernel.config.family, kernel.variant
-    if family == "decoding":
+    if family == "dequantizing":
         return "HGMMA" if arch == "sm90" else "HMMA"
-    if family == "streaming":
+    if family == "gemv":
         return "HMMA"
-    if (arch, family) == ("sm100", "native"):
+    if (arch, family) == ("sm100", "mma_sync"):
         return "HMMA"  # Ada's instruction, emulated.
     return MMA[arch][variant.microscaled + (variant.a_dtype == variant.b_dtype == "e2m1")]
 
@@ -85,11 +86,11 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     # Where ptxas has serialised warpgroup MMAs, every one of them ends a batch.
     assert "GMMA" not in sass or sass.count("GMMA.") > len(re.findall(r"GMMA\..*gsb0", sass))
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
-    assert _abi.Library(library).launch
-    assert str(_paths.SOURCES).encode() not in library.read_bytes()
+    assert Library(kernel, library).run
+    assert str(paths.SOURCES).encode() not in library.read_bytes()
 
 
 def test_the_quantisers_compile_without_spills(arch):
-    library = obtain(Quantizers(ARCHITECTURES[arch]))
+    library = obtain(unit := Quantizers(ARCHITECTURES[arch]))
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
-    assert _abi.quantizer(library)
+    assert Library(unit, library).run

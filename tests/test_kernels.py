@@ -17,7 +17,7 @@ from cases import (
 )
 
 import fp8gemm
-from fp8gemm._build import Kernel
+from fp8gemm._kernels.instance import Kernel
 from fp8gemm._problem.config import Config
 
 pytestmark = pytest.mark.gpu
@@ -80,7 +80,7 @@ def test_every_cluster_and_split_on_a_small_grid(usable_sms, variant, sms):
 @pytest.mark.sm90
 @pytest.mark.parametrize("raster", ["m", "n"])
 @pytest.mark.parametrize(
-    ("family", "swizzles"), [("native", (1, 2, 3, 5, 64)), ("collective", (1, 2, 4, 8))]
+    ("family", "swizzles"), [("persistent", (1, 2, 3, 5, 64)), ("collective", (1, 2, 4, 8))]
 )
 def test_tile_order_changes_nothing(raster, family, swizzles):
     case = exact_case(1700, 2184, 400, BLOCKWISE, "cuda")

@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import fp8gemm
 from fp8gemm._build import BuildError
-from fp8gemm._runtime import plan as _plan
+from fp8gemm import _build
+from fp8gemm._ops.linear import LINEAR
+from fp8gemm._runtime import library, steps
 from fp8gemm._runtime import program as _launch
 from fp8gemm.nn._warm_up import variants_of
 
@@ -173,13 +175,14 @@ def test_training_needs_three_kinds_of_product():
 @pytest.mark.gpu
 def test_after_warm_up_no_batch_size_needs_a_new_kernel(monkeypatch):
     model = fp8gemm.nn.convert(mlp("cuda"), "blockwise")
-    _launch._load.cache_clear()
+    library.load.cache_clear()
+    steps._product_step.cache_clear()
     fp8gemm.warm_up(model)
 
     def refuse(kernel):
         raise BuildError(f"{kernel.name} was not warmed up")
 
-    monkeypatch.setattr(_launch._store, "obtain", refuse)
-    monkeypatch.setattr(_plan.plans, "entries", {})
+    monkeypatch.setattr(_build, "obtain", refuse)
+    LINEAR.plans.entries.clear()
     for tokens in (1, 2, 40, 130, 700, 5000):
         assert model(torch.ones(tokens, 256, device="cuda").bfloat16()).isfinite().all()

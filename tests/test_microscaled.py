@@ -22,15 +22,15 @@ from test_takeover import Counting
 
 import fp8gemm
 from fp8gemm import functional
-from fp8gemm._build import Kernel
 from fp8gemm._dispatch import choose
 from fp8gemm._integrations.pytorch import OVERLOADS, contract
+from fp8gemm._integrations.pytorch.overloads import Tensors
 from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.instance import Kernel
 from fp8gemm._kernels.target import Target
-from fp8gemm._problem.operand import check_microscaled
 from fp8gemm._problem.problem import Problem
-from fp8gemm._problem.product import Tensors
-from fp8gemm._runtime import copies as _copies
+from fp8gemm._problem.product import check_product
+from fp8gemm._runtime import copies
 from fp8gemm.functional import ScalingType
 
 pytestmark = pytest.mark.microscaled
@@ -213,14 +213,14 @@ def test_every_other_architecture_has_a_kernel(arch, variant):
             Problem(m, 4096, 4096, variant), Target(ARCHITECTURES[arch], "", 132)
         ).config
         native = arch != "sm90" and variant.a_dtype != "bf16"
-        if (m, config.family) != (1, "streaming"):
-            assert config.family == ("collective" if native else "decoding")
+        if (m, config.family) != (1, "gemv"):
+            assert config.family == ("collective" if native else "dequantizing")
 
 
 @pytest.mark.parametrize("variant", [NVFP4, *MIXED], ids=name_of)
 def test_blackwell_gets_whole_atoms_without_nan(variant):
     def needed(tensors):
-        return _copies.for_whole_atoms(check_microscaled(tensors, torch.bfloat16))
+        return copies.for_whole_atoms(check_product(*tensors[:5], out_dtype=torch.bfloat16))
 
     case = micro_case(128, 256, 160, variant)
     given = Tensors(*case.arguments)
@@ -240,7 +240,7 @@ def test_only_torchs_forms_are_taken_over():
             for name in ("scale", "scale_recipe", "swizzle")
         ]
         call = OVERLOADS["_scaled_mm_v2"](case.a, case.b, *sides, case.bias, case.out_dtype)
-        return call is not None and contract.accepts_microscaled(Tensors(*call[0]), *call[1][1:])
+        return call is not None and contract.accepts_microscaled(call[0], *call[1][1:])
 
     ones = (torch.ones(1),) * 2
     assert all(accepted(micro_case(8, 32, 64, variant)) for variant in (MXFP8, MXFP4, NVFP4))
@@ -297,7 +297,7 @@ def test_every_configuration(kernel, usable_sms):
 @pytest.mark.parametrize("shape", [(1, 1, 2), (7, 4500, 128), (16, 131, 5410), (19, 9000, 1154)])
 def test_every_streaming_tile(variant, shape):
     case = micro_case(*shape, variant, "cuda")
-    configs = [config for config in ARCH.search_space(variant) if config.family == "streaming"]
+    configs = [config for config in ARCH.search_space(variant) if config.family == "gemv"]
     assert configs
     for config in configs:
         case.check_in_guarded_window(alpha=0.5, beta=0.25, offset=3, config=config)
@@ -307,7 +307,7 @@ def test_every_streaming_tile(variant, shape):
 @pytest.mark.sm90
 @pytest.mark.parametrize("out_dtype", ["bf16", "fp32", "e4m3"])
 def test_streaming_takes_other_outputs_and_global_scales(table_file, out_dtype):
-    rule = '[[rule]]\nconfig = { tile = [32, 8], family = "streaming", transposed = true }'
+    rule = '[[rule]]\nconfig = { tile = [32, 8], family = "gemv", transposed = true }'
     fp8gemm.load_table(table_file(rule))
     case = micro_case(3, 300, 640, replace(WEIGHT_ONLY[1], out_dtype=out_dtype), "cuda", torch.half)
     case.check_with_global_scales()
@@ -355,3 +355,22 @@ def test_the_swizzle_helpers():
         assert torch.equal(fp8gemm.unswizzle_scales(expected, *shape), plain)
     with pytest.raises(TypeError, match=r"scale has dtype torch\.float32"):
         fp8gemm.swizzle_scales(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("variant", WEIGHT_ONLY, ids=name_of)
+def test_weights_with_a_group_axis(device, variant):
+    sizes = [5, 0, 150, 1]
+    cases = [micro_case(size, 264, 416, variant, device) for size in sizes]
+
+    def stacked(tensors):
+        return torch.stack([t.view(torch.uint8) for t in tensors]).view(tensors[0].dtype)
+
+    tokens, ends = torch.cat([case.a for case in cases]), torch.tensor(sizes).cumsum(0).int()
+    weights, scales = stacked([c.b.t() for c in cases]).mT, stacked([c.scale_b for c in cases])
+    rest = (cases[0].scale_a, scales, ends.to(device), torch.stack([case.bias for case in cases]))
+    grouped = replace(variant, grouping="m")
+    for config in (None, *shipped_configs(grouped) * (device == "cuda")):
+        result = fp8gemm.scaled_grouped_mm(tokens, weights, *rest, config=config)
+        cases[0].assert_gives(result, torch.cat([case.exact() for case in cases]))
+    with pytest.raises(ValueError, match=r"scale_b has shape \(3, \d+\); swizzled group by group"):
+        fp8gemm.scaled_grouped_mm(tokens, weights, rest[0], scales[1:], rest[2])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8gemm
+from fp8gemm._ops import products
+from fp8gemm._ops.linear import LINEAR
+from fp8gemm._ops.quantizers import QUANTIZE
+from fp8gemm._runtime.op import Op
 
 
 @pytest.fixture(autouse=True)
@@ -94,11 +99,24 @@ def test_dispatch_modes_see_the_call():
     assert seen == [torch.ops.fp8gemm.scaled_mm.default]
 
 
-def test_a_missing_gradient_is_not_silent():
-    case = exact_case(4, 16, 32)
+def test_a_missing_gradient_is_not_silent(device):
+    """Autograd has to see the call, also once a plan for the same tensors exists."""
+    case = exact_case(4, 16, 32, device=device)
     case.bias.requires_grad_()
-    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
+    with torch.no_grad():
+        assert case.run().grad_fn is None
+    with warnings.catch_warnings(action="error"), pytest.raises((Warning, RuntimeError)):
         case.run().sum().backward()
+    assert case.run().grad_fn is not None and case.bias.grad is None
+
+
+def test_the_declaration_reaches_every_input():
+    for op in (*vars(products).values(), QUANTIZE, LINEAR):
+        for place, declared in enumerate(op.inputs if isinstance(op, Op) else ()):
+            tensors = [torch.zeros(1, dtype=each.dtypes[0]) for each in op.inputs]
+            tensors[place] = torch.zeros(1, dtype=torch.int8)
+            with pytest.raises(TypeError, match=f"^{declared.name} has dtype torch.int8"):
+                op(tuple(tensors), (None,) * len(op.options), (0.0,) * len(op.scalars))
 
 
 def test_import_is_light():

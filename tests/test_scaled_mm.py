@@ -22,8 +22,8 @@ from cases import (
 
 import fp8gemm
 from fp8gemm._problem.problem import BLOCK_ROWS, Variant
-from fp8gemm._problem.product import Tensors, check_bmm
-from fp8gemm._runtime import copies as _copies
+from fp8gemm._problem.product import check_batched
+from fp8gemm._runtime import copies
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
 
@@ -176,11 +176,14 @@ def test_accurate_error_on_normal_data(device, variant, k):
     assert relative_error(case.run(), case.exact(), dim=1) < 2e-3
 
 
+@pytest.mark.gpu
 @pytest.mark.sm90
 @pytest.mark.parametrize(("k", "bound"), [(4096, 2.25e-3), (32768, 5.05e-3)])
-def test_fast_error_on_normal_data(device, k, bound):
-    case = random_case(512, 512, k, FAST, device)
-    assert relative_error(case.run(), case.exact()) < bound
+def test_fast_error_on_normal_data(k, bound):
+    """Only tensor cores have such sums, so the CPU path has nothing to show here."""
+    case = random_case(512, 512, k, FAST, "cuda")
+    errors = [relative_error(c.run(), case.exact()) for c in (case.but(fast=False), case)]
+    assert errors[0] < errors[1] < bound
 
 
 @pytest.mark.parametrize("k", [512, 8192, 65536])
@@ -212,12 +215,13 @@ def test_agrees_with_torch(fast):
 
 
 def test_blackwell_gets_no_batches_that_overlap_in_a_small_operand():
-    def copies(case):
-        return _copies.for_separate_batches(check_bmm(Tensors(*case.arguments), None))
+    def needed(case):
+        product = check_batched(case.a, case.b, scale_a=case.scale_a, scale_b=case.scale_b)
+        return copies.for_separate_batches(product)
 
     case = exact_case(20, 400, 400, batch=(24,))
-    assert not copies(case) and not copies(case.but(b=case.b[0]))
+    assert not needed(case) and not needed(case.but(b=case.b[0]))
     shared = case.but(a=case.a[0])
-    separate = shared.but(a=copies(shared)["input"](shared.a))
-    assert not copies(separate)
+    separate = shared.but(a=needed(shared)["input"](shared.a))
+    assert not needed(separate)
     shared.assert_gives(separate.run())

@@ -1,16 +1,13 @@
-"""Shapes from CSV files, logs, the command line and models' config.json."""
-
-import json
+"""Shapes from CSV files, logs and the command line."""
 
 import pytest
 from cases import ACCURATE, BLOCKWISE, FAST, exact_case
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8gemm._problem import shape_list as _shape_list
 from fp8gemm._problem.problem import Problem, Variant
 from fp8gemm._problem.shape_list import Shape, parse_shape, read_shapes
-from fp8gemm._tools.tune.model_shapes import model_shapes
+from fp8gemm._runtime import shape_log
 
 
 @pytest.mark.parametrize(
@@ -30,6 +27,7 @@ from fp8gemm._tools.tune.model_shapes import model_shapes
         "unicode text with repeats",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*as the total")
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "shapes.csv").write_bytes(data)
     assert read_shapes(tmp_path / "shapes.csv") == [Shape(16, 4096, 14336), Shape(1, 576, 128)]
@@ -56,6 +54,47 @@ def test_a_fault_names_its_line(tmp_path, text, message):
         read_shapes(tmp_path / "shapes.csv")
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label,m,n,k\n#1,16,64,32\n# a remark\nsum,1,8,4\nTotal,,,\n",
+        "#,m,n,k\n1,16,64,32\n# sizes: m, n, k\n2,1,8,4\n",
+        "# m,n,k\n16,64,32\n#9,9,9\n1,8,4\n",
+    ],
+)
+def test_every_row_that_has_sizes_is_read(tmp_path, text):
+    (tmp_path / "shapes.csv").write_text(text)
+    assert read_shapes(tmp_path / "shapes.csv") == [Shape(16, 64, 32), Shape(1, 8, 4)]
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("B,m,n,k\n8,1,2,3\n", "the column 'b' was left out; if it counts batches"),
+        ("4,5,6\nm,n,k\n1,2,3\n", "line 1 was left out, since it comes before the header"),
+        ("x,m,n,k\na,1,2,3\nb,1,2,3\nsum,2,4,6\n", "line 4 was left out as the total"),
+        ("x,m,n,k\n#1,1,2,3\n#2,1.5,2,3\n", "line 3 was left out as a remark"),
+    ],
+)
+def test_nothing_is_left_out_without_a_word(tmp_path, text, word):
+    (tmp_path / "shapes.csv").write_text(text)
+    with pytest.warns(UserWarning, match=word):
+        assert read_shapes(tmp_path / "shapes.csv") == [Shape(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+@given(st.sampled_from(["", "gr\xf6\xdfe", "caf\xe9 \u20ac", "a+b (c)", "%&/"]), st.integers(1, 99))
+def test_any_usual_encoding_is_read(tmp_path_factory, encoding, band, rows):
+    path = tmp_path_factory.getbasetemp() / "encoded.csv"
+    lines = ["m;n;k;band", *(f"{m};64;32;{band}" for m in range(1, rows + 1))]
+    path.write_bytes("\r\n".join(lines).encode(encoding))
+    assert read_shapes(path) == [Shape(m, 64, 32, band=band) for m in range(1, rows + 1)]
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
 @given(st.text('mnk,;"\n\r 0123456789.x\0', max_size=60))
 def test_any_text_gives_shapes_or_a_clear_error(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "any.csv"
@@ -85,7 +124,7 @@ def logged(path):
 @pytest.fixture
 def log(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8GEMM_SHAPE_LOG", str(tmp_path / "log.csv"))
-    monkeypatch.setattr(_shape_list, "_logged", set())
+    monkeypatch.setattr(shape_log, "_logged", set())
     return tmp_path / "log.csv"
 
 
@@ -93,7 +132,7 @@ def test_a_log_reads_back_whole(log):
     rare = Variant.of(recipe="blockwise", blocks="1x128-1x128", a_dtype="e5m2", out_dtype="fp32")
     problems = [Problem(1, 2, 3, FAST), Problem(4, 5, 6, rare, groups=7)]
     for problem in problems * 2:
-        _shape_list.record(problem)
+        shape_log.record(problem)
     assert logged(log) == problems
     assert len(log.read_text().splitlines()) == 3
 
@@ -104,38 +143,7 @@ def test_calls_are_logged(log):
     assert logged(log) == [Problem(11, 88, 176, FAST)]
 
 
-def weights(tmp_path, config, ranks):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return {(shape.n, shape.k) for shape in model_shapes(tmp_path, ranks, [1])}
-
-
-LLAMA = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-
-
-def test_a_llama_on_two_ranks(tmp_path):
-    attention = {(3072, 4096), (2048, 4096), (512, 4096), (4096, 2048)}
-    assert weights(tmp_path, {"text_config": LLAMA}, 2) == attention | {
-        (14336, 4096),
-        (7168, 4096),
-        (4096, 7168),
-    }
-    with pytest.raises(ValueError, match="num_attention_heads is 32, which 3 ranks cannot share"):
-        weights(tmp_path, LLAMA, 3)
-    with pytest.raises(ValueError, match=r"config\.json: hidden_size is None"):
-        weights(tmp_path, {}, 1)
-
-
-def test_latent_attention(tmp_path):
-    config = {
-        **{"hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128},
-        **{"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128},
-        **{"qk_rope_head_dim": 64, "qk_nope_head_dim": 128},
-        **{"n_shared_experts": 1, "moe_intermediate_size": 2048},
-    }
-    expected = {(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (7168, 2048)}
-    assert expected <= weights(tmp_path, config, 1)
+def test_a_log_that_an_earlier_release_began_can_be_added_to(log):
+    log.write_text("m,n,k,groups,recipe\r\n9,8,7,1,rowwise\r\n")
+    shape_log.record(Problem(1, 2, 3, FAST))
+    assert logged(log) == [Problem(9, 8, 7), Problem(1, 2, 3, FAST)]

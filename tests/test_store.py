@@ -12,12 +12,13 @@ from dataclasses import replace
 import pytest
 from cases import ACCURATE, FAST
 
-from fp8gemm._build import BuildError, Kernel, cache, obtain
+from fp8gemm._build import BuildError, cache, fingerprint, obtain
+from fp8gemm._build.fingerprint import stem
 from fp8gemm._build.prebuild import build_all
 from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._kernels import instance as kernel
+from fp8gemm._kernels.instance import Kernel
 from fp8gemm._problem.config import Config
-from fp8gemm._support import paths as _paths
+from fp8gemm._support import paths
 
 SM90 = ARCHITECTURES["sm90"]
 KERNEL = Kernel.serving(SM90, ACCURATE, Config((64, 16, 128)))
@@ -25,7 +26,8 @@ OBTAIN = """
 from fp8gemm._problem.config import Config
 from fp8gemm._kernels import ARCHITECTURES
 from fp8gemm._problem.problem import Variant
-from fp8gemm._build import Kernel, obtain
+from fp8gemm._kernels.instance import Kernel
+from fp8gemm._build import obtain
 print(obtain(Kernel.serving(ARCHITECTURES["sm90"], Variant(), Config((64, 16, 128)))))
 """
 
@@ -58,7 +60,7 @@ class StandIn:
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8GEMM_CACHE_DIR", str(tmp_path / "a cache, with spaces"))
     monkeypatch.delenv("FP8GEMM_NO_COMPILE", raising=False)
-    monkeypatch.setattr(_paths, "PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setattr(paths, "PREBUILT", tmp_path / "prebuilt")
 
 
 @pytest.fixture
@@ -110,9 +112,9 @@ def test_a_new_compiler_rebuilds_and_no_compiler_uses_what_is_there(nvcc):
 
 
 def test_prebuilt_kernels_need_no_compiler(nvcc):
-    assert build_all([KERNEL, KERNEL], _paths.PREBUILT) == 1
+    assert build_all([KERNEL, KERNEL], paths.PREBUILT) == 1
     nvcc.remove()
-    assert obtain(KERNEL).parent == _paths.PREBUILT
+    assert obtain(KERNEL).parent == paths.PREBUILT
 
 
 def test_what_stops_a_build_is_named(nvcc, monkeypatch, tmp_path):
@@ -175,21 +177,21 @@ def test_a_cache_that_others_can_write_to_has_to_be_asked_for(tmp_path, monkeypa
 def test_run_time_settings_share_a_kernel():
     tuned = Config((64, 16, 128), cluster=(2, 1), split_k=2, swizzle=4, share_sm=True)
     assert Kernel.serving(SM90, replace(ACCURATE, recipe="tensorwise"), tuned) == KERNEL
-    assert Kernel.serving(SM90, FAST, tuned).stem != KERNEL.stem
+    assert stem(Kernel.serving(SM90, FAST, tuned)) != stem(KERNEL)
 
 
 def test_the_key_follows_the_headers_that_a_kernel_includes(tmp_path, monkeypatch):
     collective = Kernel.serving(SM90, ACCURATE, Config((128, 128, 128), "collective"))
 
     def stems():
-        kernel._included_text.cache_clear()
-        found = KERNEL.stem, collective.stem
-        kernel._included_text.cache_clear()
+        fingerprint._included_text.cache_clear()
+        found = stem(KERNEL), stem(collective)
+        fingerprint._included_text.cache_clear()
         return found
 
     before = stems()
-    monkeypatch.setattr(_paths, "SOURCES", shutil.copytree(_paths.SOURCES, tmp_path / "moved"))
+    monkeypatch.setattr(paths, "SOURCES", shutil.copytree(paths.SOURCES, tmp_path / "moved"))
     assert stems() == before
-    with (_paths.SOURCES / "gemm/persistent/mma.cuh").open("a") as header:
+    with (paths.SOURCES / "gemm/persistent/mma.cuh").open("a") as header:
         header.write("// edited\n")
     assert [old == new for old, new in zip(before, stems(), strict=True)] == [False, True]

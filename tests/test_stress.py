@@ -3,12 +3,12 @@
 import stress
 
 import fp8gemm
-from fp8gemm._runtime import call_cache as _call_cache
-from fp8gemm._runtime import plan as _plan
+from fp8gemm._ops.products import SCALED_MM
+from fp8gemm._runtime import call_cache
 
 
 def test_threads_share_plans_that_keep_being_dropped(device, monkeypatch):
-    monkeypatch.setattr(_call_cache, "_MAX_KEYS", 5)
+    monkeypatch.setattr(call_cache, "_MAX_KEYS", 5)
     calls, wrong = stress.mix_on_threads(1, device)
     assert calls >= stress.THREADS and wrong == 0
 
@@ -21,6 +21,6 @@ def test_wrong_results_are_counted(monkeypatch):
 
 
 def test_plans_do_not_pile_up(device, monkeypatch):
-    monkeypatch.setattr(_call_cache, "_MAX_KEYS", 20)
+    monkeypatch.setattr(call_cache, "_MAX_KEYS", 20)
     stress.growth_over_shapes(60, device)
-    assert 0 < len(_plan.plans.entries) <= 20
+    assert 0 < len(SCALED_MM.plans.entries) <= 20

@@ -3,28 +3,33 @@
 import codecs
 import contextlib
 import os
+import random
+import re
 import subprocess
 import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import pytest
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fp8gemm
-from fp8gemm._build import Kernel
-from fp8gemm._dispatch import choose
+from fp8gemm._dispatch import choose, reachability
+from fp8gemm._dispatch.choice import coarse_m
+from fp8gemm._dispatch.cost_model import CostModel
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._dispatch.table import all_variants
-from fp8gemm._dispatch.table_file import TableError, format_table, read_table
+from fp8gemm._dispatch.table_file import TableError, read_table
+from fp8gemm._dispatch.table_writer import format_table, write_table
 from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.instance import Kernel
 from fp8gemm._kernels.target import Target, architecture_with
 from fp8gemm._problem.config import Config
 from fp8gemm._problem.problem import MAX_DIMENSION, Problem
-from fp8gemm._support import settings as _settings
 
 SM90 = ARCHITECTURES["sm90"]
 H100 = Target(SM90, "NVIDIA H100 80GB HBM3", 132)
@@ -106,9 +111,9 @@ def test_a_fault_is_reported_with_file_entry_and_reason(table_file, body, messag
 
 
 def test_other_formats_and_huge_files_are_refused(table_file, tmp_path):
-    with pytest.raises(TableError, match="format 2 is newer"):
-        read_table(table_file("novelty = 1", header="format = 2\n"))
-    with pytest.raises(TableError, match="must start with format = 1"):
+    with pytest.raises(TableError, match="format 3 is newer"):
+        read_table(table_file("novelty = 1", header="format = 3\n"))
+    with pytest.raises(TableError, match="must start with format = 2"):
         read_table(table_file("", header=""))
     with pytest.raises(TableError, match="larger than 16 MiB"):
         read_table(table_file("#" * 2**24))
@@ -182,12 +187,17 @@ def test_variables_name_tables_and_the_mode(table_file):
 @given(sizes, sizes, sizes, st.sampled_from(all_variants()), st.integers(1, 170), st.booleans())
 def test_every_problem_gets_a_legal_configuration(arch, m, n, k, variant, sm_count, invariant):
     assume(arch.name != "sm89" or not variant.microscaled)
+    assume(arch.name == "sm90" or not variant.gated)
     k += k % 2 * variant.microscaled
     problem, target = Problem(m, n, k, variant), Target(arch, "any card", sm_count)
     with fp8gemm.batch_invariant() if invariant else contextlib.nullcontext():
         config = choose(problem, target).config
     assert arch.why_illegal(config, variant) is None
-    assert Config.parse(config) == config and config.swizzle >= 1 and config.raster != "auto"
+    assert (
+        Config.parse(config, arch.name) == config
+        and config.swizzle >= 1
+        and config.raster != "auto"
+    )
 
 
 @pytest.mark.parametrize(
@@ -252,10 +262,84 @@ def test_batch_invariant_mode_holds_in_every_thread_and_outranks_tables(table_fi
     assert splits == [{1}, {4}]
 
 
-def test_loading_a_table_outdates_plans(table_file):
-    before = _settings.current
-    fp8gemm.load_table(table_file(""))
-    assert _settings.current != before
+@pytest.mark.parametrize(
+    ("arch", "config", "family"),
+    [
+        ("sm90", "tile = [64, 64], family = 'native'", "persistent"),
+        ("sm90", "tile = [128, 64], family = 'decoding'", "dequantizing"),
+        ("sm90", "tile = [16, 8], family = 'streaming', transposed = true", "gemv"),
+        ("sm90", "tile = [128, 128], family = 'collective'", "collective"),
+        ("sm89", "tile = [64, 64], family = 'collective'", "mma_sync"),
+        ("sm100", "tile = [64, 64], family = 'native'", "mma_sync"),
+        ("sm120", "tile = [64, 64]", "mma_sync"),
+    ],
+)
+def test_the_family_words_of_format_1_keep_their_meaning(table_file, arch, config, family):
+    path = table_file(rule("", f"config = {{ {config} }}"), header=f"format = 1\narch = '{arch}'\n")
+    assert read_table(path).rules[0].config.family == family
+
+
+def test_networks_can_lie_in_a_file_of_their_own(tmp_path):
+    table, path = read_table(SAMPLE), tmp_path / "mine.toml"
+    write_table(path, table, ["only"])
+    assert "bias" not in path.read_text() and read_table(path).models == table.models
+    networks = tmp_path / "mine.networks.json"
+    for old, new, message in (
+        ('"only"', '"other"', "has no network named 'only'"),
+        ('"format": 1', '"format": 2', "format is 2, and this fp8gemm reads 1"),
+    ):
+        networks.write_text(networks.read_text().replace(old, new))
+        with pytest.raises(TableError, match=message):
+            read_table(path)
+    networks.unlink()
+    with pytest.raises(TableError, match=r"model 1: .*mine\.networks\.json: No such file"):
+        read_table(path)
+
+
+def test_nearby_m_share_one_evaluation_of_the_model(monkeypatch):
+    asked, times = [], CostModel.times
+    monkeypatch.setattr(CostModel, "times", lambda *a: asked.append(a[2].m) or times(*a))
+    for m in range(1, 4097):
+        choose(Problem(m, 4104, 4096), H100)
+    assert len(asked) == len(set(asked)) < 100
+
+
+@given(sizes)
+def test_m_is_rounded_up_by_little(m):
+    assert m <= coarse_m(m) < min(m + 64, 2 * m) and coarse_m(coarse_m(m)) == coarse_m(m)
+
+
+def test_explain_says_what_was_passed_over_and_gives_a_config_for_a_rule(table_file):
+    fp8gemm.load_table(table_file("card = 'A10'\n" + rule(""), "card.toml"))
+    fp8gemm.load_table(table_file(rule("", "config = { tile = [128, 256] }"), "large.toml"))
+    fp8gemm.load_table(table_file(rule("m = 1"), "one.toml"))
+    choice = fp8gemm.explain(numpy.int64(300), 4096, 4096, arch="sm90", sm_count=numpy.int32(100))
+    text = str(choice)
+    assert "card.toml: it is for the card A10" in text and "one.toml: nothing in it" in text
+    assert re.search(r"rule 1 of \S*large.toml: the tile needs about \d+ registers", text)
+    times = [float(time) for time in re.findall(r"predicted +(\S+) us", text)]
+    assert len(times) == 5 and times == sorted(times)
+    fp8gemm.load_table(table_file(rule("", text.partition("for a rule: ")[2]), "pasted.toml"))
+    pasted = fp8gemm.explain(300, 4096, 4096, arch="sm90", sm_count=100)
+    assert (pasted.rule, pasted.config) == (1, choice.config)
+
+
+def test_the_search_for_unreachable_rules_takes_linear_work(table_file, monkeypatch):
+    draw, steps, without = random.Random(0), [], reachability._without
+    monkeypatch.setattr(reachability, "_without", lambda *a: steps.append(0) or without(*a))
+
+    def overlapping(index):  # Its first M is its own, so that it can match.
+        n, k = (sorted(draw.sample(range(1, 9999), 2)) for _ in "nk")
+        return rule(f"m = [{2000 - index}, {2001 + draw.randrange(999)}]\nn = {n}\nk = {k}")
+
+    assert len(read_table(table_file("".join(map(overlapping, range(2000))))).rules) == 2000
+    assert 0 < len(steps) < 50 * 2000
+
+
+def test_text_whose_reading_could_take_its_square(table_file):
+    assert read_table(table_file("\r" * 10**6 + rule(""))).rules
+    with pytest.raises(TableError, match="nested too deeply"):
+        read_table(table_file("a." * 10**5 + "a = 1"))
 
 
 def test_a_split_has_to_fit_however_short_k_is():

@@ -1,6 +1,8 @@
 """install(): what is served, what goes back to PyTorch, and that neither changes a program."""
 
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,12 @@ from test_functional import VARIANTS, arguments
 from test_grouped import Experts
 
 import fp8gemm
-from fp8gemm._integrations.pytorch import OVERLOADS, contract
+from fp8gemm._integrations import pytorch
+from fp8gemm._integrations.pytorch import OVERLOADS, contract, verdict
+from fp8gemm._integrations.pytorch.overloads import Tensors
+from fp8gemm._integrations.pytorch.verdict import judge
 from fp8gemm._problem.problem import Variant
-from fp8gemm._problem.product import Tensors
+from fp8gemm._runtime.call_cache import CallCache
 
 TENSORWISE = Variant.of(recipe="tensorwise")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -77,34 +82,102 @@ def test_the_contract_tells_the_two_kinds_apart():
     assert [name for name, case in malformed("cpu").items() if accepted(case)] == []
 
 
-def overridden():
-    return "fp8gemm/_integrations" in torch._C._dispatch_dump("aten::_scaled_mm.out")
-
-
 @pytest.fixture
-def cuda_kernels(monkeypatch):
-    """Gives a CPU build of torch something to take over."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        if not torch.backends.cuda.is_built():
-            monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-            for name in OVERLOADS:
-                library.impl(name, lambda *arguments: None, "CUDA")
-        yield
+def is_on(monkeypatch):
+    """Takes over the CPU's kernels, where there is no GPU. Says whether a call comes to us."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    case = exact_case(16, 32, 64, TENSORWISE, device)
+
+    def calls():
+        served, handed_back = fp8gemm.stats()
+        return served + sum(handed_back.values())
+
+    def look():
+        before = calls()
+        case.assert_gives(stock(case))
+        return calls() > before
+
+    if device == "cpu":
+        monkeypatch.setattr(verdict, "_doubt", lambda *_: None)
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+        monkeypatch.setattr(pytorch, "_DISPATCH_KEY", "CPU")
+        monkeypatch.setattr(pytorch, "OVERLOADS", {"_scaled_mm": OVERLOADS["_scaled_mm"]})
+        monkeypatch.setattr(pytorch, "_library", None)
+    yield look
+    fp8gemm.uninstall()
 
 
 def test_a_cpu_build_of_torch_is_left_alone(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(pytorch, "_library", None)
     with fp8gemm.installed():
-        assert not overridden()
+        assert pytorch._library is None
 
 
-def test_installing_nests_and_leaves_no_trace(cuda_kernels):
+def test_installing_nests(is_on):
     with fp8gemm.installed():
         with fp8gemm.installed():
-            assert overridden()
-        assert overridden()
-    assert not overridden()
-    fp8gemm.uninstall()
+            assert is_on()
+        assert is_on()
+    assert not is_on()
+    fp8gemm.install()
+    with fp8gemm.installed():
+        fp8gemm.uninstall()
+        assert not is_on()
+    fp8gemm.install()
+    with fp8gemm.installed():
+        pass
+    assert is_on()
+
+
+def test_blocks_that_overlap_hold_while_any_is_open(is_on):
+    first, second = fp8gemm.installed(), fp8gemm.installed()
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert is_on()
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert not is_on()
+
+
+def test_no_call_fails_while_another_thread_installs(is_on):
+    stop = threading.Event()
+
+    def call():
+        while not stop.is_set():
+            is_on()
+
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(call) for _ in range(3)]
+        try:
+            for _ in range(300):
+                with fp8gemm.installed():
+                    is_on()
+        finally:
+            stop.set()
+        for caller in callers:
+            caller.result()
+
+
+def test_every_overload_that_torch_has_is_covered():
+    packets = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+    for packet in packets:
+        for overload in getattr(torch.ops.aten, packet).overloads():
+            assert f"{packet}.{overload}".removesuffix(".default") in OVERLOADS
+
+
+def test_a_grouped_call_may_have_an_out():
+    experts = Experts([16, 32], FAST, "cpu", n=32)
+    case, out = experts.case, torch.zeros(51, 32, dtype=torch.bfloat16)
+    experts.case = case.but(bias=torch.zeros_like(case.bias))
+    rowwise = [F.ScalingType.RowWise.value]
+    scales = ([case.scale_a[:, 0]], rowwise, [], [case.scale_b[:, 0]], rowwise, [])
+    unpack = OVERLOADS["_scaled_grouped_mm_v2.out"]
+    tensors, options = unpack(case.a, case.b, *scales, experts.offs, out=out)
+    with fp8gemm.batch_invariant():  # So that no GPU is asked about.
+        assert CallCache(judge).call(tensors, (options, False)) is out
+    experts.assert_gives(out)
 
 
 @pytest.mark.gpu

@@ -93,7 +93,7 @@ def test_pruning_keeps_every_family_in_the_running():
     pruned, everything = (
         search.shortlist(problem, CARD, exhaustive) for exhaustive in (False, True)
     )
-    assert {config.family for config in pruned} == {"native", "collective"}
+    assert {config.family for config in pruned} == {"persistent", "collective"}
     assert set(pruned) < set(everything)
 
 
@@ -110,9 +110,9 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
         for p in problems
     }
     monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._FOR_CORRECTION._replace(steps=2000))
-    ((_, fitted),) = fit.fit_models(
-        [Trial(p, times[p], {}, OLD, None) for p in problems[:420]], CARD
-    )
+    _, fitted = fit.fit_models([Trial(p, times[p], {}, OLD, None) for p in problems[:420]], CARD)[
+        "dense"
+    ]
 
     def worst_regret(model):
         return max(
@@ -128,7 +128,7 @@ def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch):
     shipped = next(model for condition, model in table.models if condition.matches(problems[0]))
     trials = [Trial(problem, {OLD: 10.0}, {}, OLD, None) for problem in problems]
     monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._Descent(1, 0.0, 0.0))
-    ((_, fitted),) = fit.fit_models(trials, replace(CARD, card=table.measured_on.split(",")[0]))
+    _, fitted = fit.fit_models(trials, replace(CARD, card=table.measured_on.split(",")[0]))["dense"]
     assert set(fitted.candidates) == {*shipped.candidates, OLD}
     before, after = (model.times([OLD], problems[50], 100) for model in (shipped, fitted))
     assert after == pytest.approx(before, rel=0.02)

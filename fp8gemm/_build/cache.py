@@ -8,12 +8,14 @@ import stat
 import sys
 from pathlib import Path
 
-from .._support import paths as _paths
+from .._support import paths
 from .._support.settings import environment_flag
 from .compiler import compile_kernel
 from .compiler import is_intact
 from .._kernels.instance import Unit
+from .fingerprint import stem
 from .toolchain import BuildError
+from .fingerprint import stem
 from .toolchain import find_compiler
 
 _log = logging.getLogger("fp8gemm")
@@ -38,13 +40,13 @@ def cache_folder() -> Path:
 
 def find(kernel: Unit) -> Path | None:
     """A prebuilt library or a cached one. Without a compiler, any compiler's work will do."""
-    if prebuilt := _first_intact(_paths.PREBUILT, f"{kernel.stem}-*.so"):
+    if prebuilt := _first_intact(paths.PREBUILT, f"{stem(kernel)}-*.so"):
         return prebuilt
     try:
         version = "*" if _compiling_forbidden() else find_compiler(kernel.arch.oldest_nvcc).label
     except BuildError:
         version = "*"
-    return _first_intact(cache_folder(), f"{kernel.stem}-{version}.so")
+    return _first_intact(cache_folder(), f"{stem(kernel)}-{version}.so")
 
 
 def build(kernel: Unit, folder: Path, announce: bool = False) -> Path:
@@ -52,7 +54,7 @@ def build(kernel: Unit, folder: Path, announce: bool = False) -> Path:
     import filelock
 
     compiler = find_compiler(kernel.arch.oldest_nvcc)
-    library = folder / f"{kernel.stem}-{compiler.label}.so"
+    library = folder / f"{stem(kernel)}-{compiler.label}.so"
     try:
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         # The system releases this kind of lock when its holder dies.

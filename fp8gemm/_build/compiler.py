@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from .._support import paths as _paths
+from .._support import paths
 from . import toolchain
 from .._kernels.instance import Unit
 from .toolchain import BuildError
@@ -32,7 +32,7 @@ def compile_kernel(kernel: Unit, compiler: Compiler, library: Path) -> str:
         # nvcc splits arguments at commas and passes them through a shell. Links keep every path
         # off its command line, and so out of the library too.
         work = Path(folder)
-        (work / "csrc").symlink_to(_paths.SOURCES)
+        (work / "csrc").symlink_to(paths.SOURCES)
         (work / "include").symlink_to(toolchain.cutlass_include())
         (work / "kernel.cu").write_text(kernel.source, encoding="utf-8")
         # NVIDIA's wheels hold the runtime only under its versioned name.

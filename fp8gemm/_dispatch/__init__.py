@@ -1,6 +1,7 @@
 """Dispatch: from a problem and a GPU's description to a configuration. It needs no GPU."""
 
-from .choice import Choice, choose, explain
+from .choice import Choice, choose
+from .explanation import explain
 from .layers import load_table
 
 __all__ = ["Choice", "choose", "explain", "load_table"]

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from .._kernels import Architecture
-from .._kernels.target import Target, named_target
+from .._kernels.target import Target
 from .._problem.config import Config
-from .._problem.problem import Problem, Variant
-from .._support import settings as _settings
+from .._problem.problem import MAX_DIMENSION, Problem, Variant, round_up
+from .._support import settings
+from .._support.settings import Settings
+from .cost_model import CostModel
 from .layers import tables_for
+from .table import ANY_SIZE, Table
 from .tile_order import with_tile_order
 
 
@@ -24,80 +29,120 @@ class Choice:
     measured_on: str | None = None  # None if the file is a prior.
     torch_is_faster: bool = False
 
-    def __str__(self) -> str:
-        origin = "the cost model" if self.rule is None else f"rule {self.rule}"
-        basis = f"measured on {self.measured_on}" if self.measured_on else "a prior, not measured"
-        remark = "\n  torch._scaled_mm was faster here" if self.torch_is_faster else ""
-        return f"{self.config}\n  from {origin} of {self.file} ({basis}){remark}"
+
+class Weights(NamedTuple):
+    """All that a choice depends on besides M. A server sees few of these, and new M all day."""
+
+    n: int
+    k: int
+    groups: int
+    variant: Variant
+    target: Target
+    settings: Settings
+    named_tables: str | None
+
+    @classmethod
+    def of(cls, problem: Problem, target: Target) -> Weights:
+        sizes, tables = (problem.n, problem.k, problem.groups), os.environ.get("FP8GEMM_TABLES")
+        return cls(*sizes, problem.variant, target, settings.current, tables)
+
+    def problem(self, m: int) -> Problem:
+        return Problem(m, self.n, self.k, self.variant, self.groups)
 
 
-def explain(
-    m: int,
-    n: int,
-    k: int,
-    recipe: str = "rowwise",
-    arch: str | None = None,
-    *,
-    use_fast_accum: bool = False,
-    sm_count: int | None = None,
-) -> Choice:
-    """Says how a product in the recipe's usual types would run, and why. It needs no GPU.
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A rule or a cost model that serves some weights, for a range of M."""
 
-    The result has the `config`, and the `file` and `rule` behind it. Without a GPU of the
-    architecture `arch`, the answer is for a typical one.
-    """
-    variant = Variant.of(recipe=recipe, accumulation="fast" if use_fast_accum else "accurate")
-    return choose(Problem(m, n, k, variant), named_target(arch, sm_count))
+    weights: Weights
+    table: Table
+    rows: tuple[int, int]
+    configs: tuple[Config, ...]
+    rule: int | None = None
+    model: CostModel | None = None
+
+    def rounded(self, m: int) -> int:
+        return coarse_m(m) if self.model is not None and self.model.coarse_m else m
 
 
 def choose(problem: Problem, target: Target, forced: Config | None = None) -> Choice:
-    settings = _settings.current
-    invariant = bool(settings.batch_invariant)
+    weights = Weights.of(problem, target)
     if forced is None:
-        choice = _look_up(problem, target, invariant)
-    elif reason := _objection(forced, target.arch, problem.variant, invariant):
+        entry = entry_for(weights, problem.m)
+        return _choice(entry, entry.rounded(problem.m))
+    if reason := objection(forced, weights):
         raise ValueError(f"config {forced} cannot run {problem}: {reason}")
-    else:
-        choice = Choice(forced)
-    config = with_tile_order(choice.config, problem, target.sm_count)
-    if not settings.dependent_launch:
-        config = replace(config, dependent_launch=False, share_sm=False)
-    return replace(choice, config=config)
+    return Choice(_completed(forced, weights, problem.m))
 
 
-def _objection(config: Config, arch: Architecture, variant: Variant, invariant: bool) -> str | None:
-    if reason := arch.why_illegal(config, variant):
+def entry_for(weights: Weights, m: int) -> Entry:
+    for entry in _entries(weights):
+        if entry.rows[0] <= m <= entry.rows[1]:
+            return entry
+    target, variant = weights.target, weights.variant
+    if variant.microscaled and not any(f.has_microscales for f in target.arch.families):
+        raise RuntimeError(f"{target.arch.name} has no {variant.recipe} kernels")
+    named = [config for table in tables_for(target) for config in table.configs_for(variant)]
+    reason = (objection(named[-1], weights) if named else None) or "no entry matches"
+    raise RuntimeError(
+        f"no table has a configuration for {weights.problem(m)} on {target}: {reason}"
+    )
+
+
+def coarse_m(m: int) -> int:
+    """Rounds up, in steps that hardly any tile tells apart."""
+    if m <= 8:
+        return 1 << (m - 1).bit_length()
+    step = 8 if m <= 128 else 16 if m <= 256 else 32 if m <= 1024 else 64
+    return min(round_up(m, step), MAX_DIMENSION)
+
+
+def objection(config: Config, weights: Weights) -> str | None:
+    """Why a configuration cannot serve them."""
+    arch = weights.target.arch
+    if reason := arch.why_illegal(config, weights.variant):
         return reason
-    if invariant and not arch.family(config).is_batch_invariant(config):
+    if weights.settings.batch_invariant and not arch.family(config).is_batch_invariant(config):
         return "its sums would depend on the batch, and batch-invariant mode is on"
+    if config.cluster_size > weights.target.max_cluster:
+        return "this context cannot hold its cluster"
     return None
 
 
+@functools.lru_cache(maxsize=1024)
+def _entries(weights: Weights) -> list[Entry]:
+    return [entry for table in tables_for(weights.target) for entry in _entries_in(table, weights)]
+
+
+def _entries_in(table: Table, weights: Weights) -> Iterator[Entry]:
+    problem = weights.problem(1)
+    for number, (condition, config, _) in enumerate(table.rules, start=1):
+        if condition.matches_weights(problem) and objection(config, weights) is None:
+            yield Entry(weights, table, condition.sizes.get("m", ANY_SIZE), (config,), rule=number)
+    for condition, model in table.models:
+        if condition.matches_weights(problem) and (
+            usable := _usable(model.candidates, weights._replace(n=1, k=1, groups=1))
+        ):
+            yield Entry(weights, table, condition.sizes.get("m", ANY_SIZE), usable, model=model)
+
+
 @functools.lru_cache(maxsize=256)
-def _usable(
-    configs: tuple[Config, ...], arch: Architecture, variant: Variant, invariant: bool
-) -> list[Config]:
-    return [config for config in configs if _objection(config, arch, variant, invariant) is None]
+def _usable(configs: tuple[Config, ...], weights: Weights) -> tuple[Config, ...]:
+    return tuple(config for config in configs if objection(config, weights) is None)
 
 
-def _look_up(problem: Problem, target: Target, invariant: bool) -> Choice:
-    objection = functools.partial(
-        _objection, arch=target.arch, variant=problem.variant, invariant=invariant
-    )
-    if problem.variant.microscaled and not any(f.has_microscales for f in target.arch.families):
-        raise RuntimeError(f"{target.arch.name} has no {problem.variant.recipe} kernels")
-    reason = "no entry matches"
-    for table in tables_for(target):
-        for number, rule in enumerate(table.rules, start=1):
-            if rule.condition.matches(problem) and objection(rule.config) is None:
-                return Choice(
-                    rule.config, table.name, number, table.measured_on, rule.torch_is_faster
-                )
-        for condition, model in table.models:
-            if not condition.matches(problem):
-                continue
-            if usable := _usable(model.candidates, target.arch, problem.variant, invariant):
-                best = model.best(usable, problem, target.sm_count)
-                return Choice(best, table.name, None, table.measured_on)
-            reason = objection(model.candidates[0]) or reason
-    raise RuntimeError(f"no table has a configuration for {problem} on {target}: {reason}")
+@functools.lru_cache(maxsize=16384)
+def _choice(entry: Entry, m: int) -> Choice:
+    weights, table, config = entry.weights, entry.table, entry.configs[0]
+    if entry.model is not None:
+        config = entry.model.best(entry.configs, weights.problem(m), weights.target.sm_count)
+    torch_is_faster = entry.rule is not None and table.rules[entry.rule - 1].torch_is_faster
+    completed = _completed(config, weights, m)
+    return Choice(completed, table.name, entry.rule, table.measured_on, torch_is_faster)
+
+
+def _completed(config: Config, weights: Weights, m: int) -> Config:
+    config = with_tile_order(config, weights.problem(m), weights.target.sm_count)
+    if weights.settings.dependent_launch:
+        return config
+    return replace(config, dependent_launch=False, share_sm=False)

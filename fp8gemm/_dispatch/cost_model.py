@@ -2,8 +2,8 @@
 
 A formula says that a kernel is as slow as the slowest of the SMs' own work, L2, device memory and
 the power limit. A small network then corrects the formula's favourites by a bounded factor, for
-effects such as the overlap of consecutive kernels. Coefficients and weights are data in a table,
-where `fp8gemm tune --fit` puts them.
+effects such as the overlap of consecutive kernels. Coefficients and weights are data, which the
+tuner fits.
 """
 
 from __future__ import annotations
@@ -62,10 +62,11 @@ class CostModel:
     coefficients: Mapping[str, float] = field(default_factory=dict)
     # One hidden layer: its weights by quantity, its "bias", and the weights of the "output".
     correction: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    coarse_m: bool = False  # Whether nearby M share a choice, which makes a new M cheap.
 
     def times(self, configs: Sequence[Config], problem: Problem, sm_count: int) -> Array:
         """Microseconds for each of `configs`. Those far behind get the worst correction."""
-        work = quantities(columns_of(configs), problem, sm_count)
+        work = quantities(columns_of(tuple(configs)), problem, sm_count)
         times = predict(work, {**COEFFICIENTS, **self.coefficients})
         if not self.correction:
             return times

@@ -8,8 +8,7 @@ import os
 from .._kernels.target import Target
 from .._problem.config import Config
 from .._problem.problem import Variant
-from .._support import paths as _paths
-from .._support import settings as _settings
+from .._support import paths, settings
 from .._support.files import StrPath
 from .table import Table
 from .table_file import read_table
@@ -22,7 +21,7 @@ def load_table(path: StrPath) -> None:
     table, key = read_table(path), os.path.realpath(path)
     _loaded.pop(key, None)
     _loaded[key] = table
-    _settings.count("table_version", 1)
+    settings.count("table_version", 1)
 
 
 def user_tables() -> list[Table]:
@@ -31,13 +30,13 @@ def user_tables() -> list[Table]:
 
 @functools.cache
 def shipped_tables(arch: str) -> tuple[Table, ...]:
-    by_card = sorted(_paths.TABLES.glob(f"{arch}_*.toml"))
-    return tuple(map(read_table, [*by_card, _paths.TABLES / f"{arch}.toml"]))
+    by_card = sorted(paths.TABLES.glob(f"{arch}_*.toml"))
+    return tuple(map(read_table, [*by_card, paths.TABLES / f"{arch}.toml"]))
 
 
 def tables_for(target: Target) -> list[Table]:
     layers = [*user_tables(), *shipped_tables(target.arch.name)]
-    return [table for table in layers if table.applies_to(target)]
+    return [table for table in layers if table.why_not_for(target) is None]
 
 
 def configs_in_tables(target: Target, variant: Variant) -> list[Config]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,18 +23,19 @@ _COLUMNS = (
     "pingpong",
     "share_sm",
     "stream_k",
-    "streaming",
+    "gemv",
 )
 _SHARED_BYTES = 190 * 1024  # For stages.
 _MAX_STAGES = 16
-_STREAMING_WARPS = 8
+_GEMV_WARPS = 8
 # A cluster lies within one GPC, and GPCs differ in size, so clusters of three or more strand SMs.
 # On a 132-SM GPU, one can count on the equivalent of seven and a half GPCs of this size.
 _GPC_SMS = 16
 _GPCS_PER_SM = 7.5 / 132
 
 
-def columns_of(configs: Sequence[Config]) -> Array:
+@functools.lru_cache(maxsize=64)
+def columns_of(configs: tuple[Config, ...]) -> Array:
     rows = [
         (
             *c.tile,
@@ -44,7 +45,7 @@ def columns_of(configs: Sequence[Config]) -> Array:
             c.schedule == "pingpong",
             c.share_sm,
             c.stream_k,
-            c.family == "streaming",
+            c.family == "gemv",
         )
         for c in configs
     ]
@@ -54,10 +55,12 @@ def columns_of(configs: Sequence[Config]) -> Array:
 def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Array]:
     """An array per quantity, with an element for each configuration in `columns`."""
     tile_m, tile_n, tile_k, cluster_m, cluster_n, split = columns[:6]
-    transposed, pingpong, share_sm, stream_k, streaming = columns[6:]
+    transposed, pingpong, share_sm, stream_k, gemv = columns[6:]
     variant = problem.variant
+    if variant.gated:  # It has the work of a plain product that is twice as wide.
+        tile_n = 2 * tile_n
     m = np.where(transposed, problem.n, problem.m)
-    n = np.where(transposed, problem.m, problem.n)
+    n = np.where(transposed, problem.m, problem.weight_rows)
     clusters_m, clusters_n = np.ceil(m / (tile_m * cluster_m)), np.ceil(n / (tile_n * cluster_n))
     if variant.has_ragged_tiles:  # Groups vary, and half a tile each is wasted.
         ragged_m = transposed == (variant.grouping == "n")
@@ -66,8 +69,8 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     clusters = clusters_m * clusters_n * problem.groups
 
     k_blocks = np.ceil(problem.k / BLOCK)
-    # The streaming family's warps take a K block each at the same time, which counts as one.
-    at_once = np.where(streaming, _STREAMING_WARPS, 1)
+    # The gemv family's warps take a K block each at the same time, which counts as one.
+    at_once = np.where(gemv, _GEMV_WARPS, 1)
     steps = np.ceil(problem.k / (tile_k * at_once))
     split = np.minimum(split, steps)
     size = cluster_m * cluster_n * split
@@ -103,7 +106,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "waves": waves,
         "blocks": waves * blocks_per_tile,
         "exposed_tiles": np.where(pingpong, 0, np.maximum(waves - 1, 0)),
-        "restarts": streaming * (waves - 1),  # It drains its stages after every tile.
+        "restarts": gemv * (waves - 1),  # It drains its stages after every tile.
         "hidden_tiles": np.where(pingpong, np.maximum(waves - 1, 0) / 2, 0),
         "area": at_once * tile_m * tile_n,
         "loaded_bytes": loaded_bytes,
@@ -119,7 +122,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "is_clustered": 1.0 * (size > 1),
         "senders": split - 1,
         # The next kernel starts early on idle SMs, and beside blocks that leave it room.
-        "crowding": (1 - np.maximum(share_sm, streaming))
+        "crowding": (1 - np.maximum(share_sm, gemv))
         * (waves * blocks_per_tile * stage_bytes > _SHARED_BYTES / 2)
         * (2 - sm_count / busy_sms).clip(0),
         "busy_sms": busy_sms,
@@ -136,4 +139,4 @@ def _uneven(tiles: Array) -> Array:
     return np.maximum(tiles + 0.5, 1 + tiles / 2)
 
 
-NAMES = tuple(quantities(columns_of([Config((64, 64, BLOCK))]), Problem(1, 1, 1), 1))
+NAMES = tuple(quantities(columns_of((Config((64, 64, BLOCK)),)), Problem(1, 1, 1), 1))

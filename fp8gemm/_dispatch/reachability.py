@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from .._kernels import Architecture
@@ -12,7 +10,10 @@ from .._problem.problem import Variant
 from .table import ANY_SIZE, SIZES, Table, all_variants
 
 _Box = tuple[tuple[int, int], ...]
-_MAX_PIECES = 256  # Past this a rule is taken to be reachable, which bounds the time.
+_MAX_PIECES = 256  # Past this a rule is taken to be reachable.
+_WINDOW = 1024  # A rule is held against so many of the first rules, and of those just before it.
+# The search stops after so many steps, which keeps its time linear in the size of a table.
+_STEPS, _STEPS_PER_RULE, _STEPS_PER_KERNEL = 50_000, 10, 500
 
 
 def first_unreachable(table: Table) -> str | None:
@@ -20,19 +21,33 @@ def first_unreachable(table: Table) -> str | None:
     if len(table.rules) < 2:
         return None
     boxes = [tuple(rule.condition.sizes.get(s, ANY_SIZE) for s in SIZES) for rule in table.rules]
-    served = [_served(table.arch, rule.config, rule.condition.variants()) for rule in table.rules]
-    lows, highs = np.ascontiguousarray(np.array(boxes).T)
+    lows, highs = np.array(boxes).transpose(2, 0, 1)
+    steps = _STEPS + _STEPS_PER_RULE * len(boxes)
+    seen: dict[object, int] = {}
+
+    def served(index: int) -> int:
+        nonlocal steps
+        condition, config, _ = table.rules[index]
+        if (key := (config, *condition.words.items())) not in seen:
+            seen[key] = _served(table.arch, config, condition.variants())
+            steps -= _STEPS_PER_KERNEL
+        return seen[key]
+
     for index, box in enumerate(boxes):
-        touching = np.ones(index, dtype=bool)
-        for axis, (low, high) in enumerate(box):
-            touching &= (lows[axis, :index] <= high) & (highs[axis, :index] >= low)
+        near = np.r_[: min(index, _WINDOW), max(index - _WINDOW, _WINDOW) : index]
+        touching = near[((lows[near] <= highs[index]) & (highs[near] >= lows[index])).all(axis=1)]
+        if len(touching) == 0:
+            continue
         # What is left of the rule: pieces of its box, each with a bit per variant still unserved.
-        left, culprits = [(box, served[index])], []
-        for earlier in np.flatnonzero(touching)[:_MAX_PIECES].tolist():
-            if served[earlier] & served[index] and 0 < len(left) < _MAX_PIECES:
+        left, culprits = [(box, served(index))], []
+        for earlier in touching[:_MAX_PIECES].tolist():
+            if (steps := steps - 1) < 0:
+                return None
+            if served(earlier) & served(index) and 0 < len(left) < _MAX_PIECES:
                 culprits.append(str(earlier + 1))
+                steps -= len(left)
                 left = [
-                    p for piece in left for p in _without(*piece, boxes[earlier], served[earlier])
+                    p for piece in left for p in _without(*piece, boxes[earlier], served(earlier))
                 ]
         if not left:
             return (
@@ -42,7 +57,6 @@ def first_unreachable(table: Table) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
 def _served(arch: Architecture, config: Config, admitted: tuple[Variant, ...]) -> int:
     legal = {variant for variant in admitted if arch.why_illegal(config, variant) is None}
     return sum(1 << bit for bit, variant in enumerate(all_variants()) if variant in legal)

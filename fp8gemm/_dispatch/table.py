@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._kernels import Architecture
 from .._kernels.target import Target
@@ -38,8 +39,13 @@ class Condition:
         return all(getattr(variant, name) in words for name, words in self.words.items())
 
     def matches(self, problem: Problem) -> bool:
+        low, high = self.sizes.get("m", ANY_SIZE)
+        return low <= problem.m <= high and self.matches_weights(problem)
+
+    def matches_weights(self, problem: Problem) -> bool:
+        """Whatever its M."""
         for name, (low, high) in self.sizes.items():
-            if not low <= getattr(problem, name) <= high:
+            if name != "m" and not low <= getattr(problem, name) <= high:
                 return False
         return self.admits(problem.variant)
 
@@ -52,8 +58,7 @@ def _variants_admitted(words: tuple[tuple[str, tuple[str, ...]], ...]) -> tuple[
     return tuple(filter(Condition(words=dict(words)).admits, all_variants()))
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     condition: Condition
     config: Config
     torch_is_faster: bool = False
@@ -73,14 +78,16 @@ class Table:
     def basis(self) -> str:
         return f"measured on {self.measured_on}" if self.measured_on else "a prior"
 
-    def applies_to(self, target: Target) -> bool:
+    def why_not_for(self, target: Target) -> str | None:
+        if self.arch.name != target.arch.name:
+            return f"it is for {self.arch.name}"
+        if self.sm_count not in (None, target.sm_count):
+            return f"it is for {self.sm_count} SMs, and {target.sm_count} are usable"
         # Whole words only: an H20 is no H200.
-        words = {*target.card.lower().replace("-", " ").split()}
-        return (
-            self.arch.name == target.arch.name
-            and self.sm_count in (None, target.sm_count)
-            and {*(self.card or "").lower().replace("-", " ").split()} <= words
+        ours, theirs = (
+            {*(c or "").lower().replace("-", " ").split()} for c in (self.card, target.card)
         )
+        return None if ours <= theirs else f"it is for the card {self.card}"
 
     def configs_for(self, variant: Variant) -> list[Config]:
         """Every configuration that this table can choose for a variant."""

@@ -1,30 +1,36 @@
-"""Reads, checks and writes table files. docs/dispatch.md describes the format."""
+"""Reads and checks table files. docs/dispatch.md describes the format."""
 
 from __future__ import annotations
 
-import json
+import functools
 import math
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .._kernels import Architecture, architecture_named
 from .._kernels.target import MAX_SM_COUNT
-from .._problem.config import Config, parse_flag, parse_integer, parse_word, reject_unknown_keys
+from .._problem.config import Config
 from .._problem.problem import MAX_DIMENSION, VOCABULARY
 from .._support.files import StrPath, read_text
+from .._support.words import parse_flag, parse_integer, parse_word, reject_unknown_keys
 from .cost_model import COEFFICIENTS, CostModel
+from .networks import path_beside, read_networks
 from .quantities import NAMES
 from .reachability import first_unreachable
 from .table import SIZES, Condition, Rule, Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_ENTRIES = 20_000
 _LARGEST = 1e6
 _CONDITION_KEYS = (*VOCABULARY, *SIZES)
 _SECTION = re.compile(r"^[ \t]*\[\[?[A-Za-z. ]+\]", re.MULTILINE)
+_LONG_KEY = re.compile(
+    r"(?:^|[{,])(?:[^.\n#=,{]+\.){100}", re.MULTILINE
+)  # tomllib takes its square.
+_FORMER_QUANTITIES = {"streaming": "gemv"}
 
 
 class TableError(ValueError):
@@ -37,41 +43,13 @@ def read_table(path: StrPath) -> Table:
     except ValueError as error:
         raise TableError(str(error)) from None
     try:
+        if _LONG_KEY.search(text):
+            raise RecursionError
         return _parse_table(str(path), _lower_keys(tomllib.loads(_SECTION.sub(_lowered, text))))
     except ValueError as error:
         raise TableError(f"{path}: {error}") from None
     except RecursionError:
         raise TableError(f"{path}: the file is nested too deeply") from None
-
-
-def format_table(table: Table) -> str:
-    header = {
-        "format": FORMAT_VERSION,
-        "arch": table.arch.name,
-        "card": table.card,
-        "sm_count": table.sm_count,
-        "measured_on": table.measured_on,
-    }
-    sections = [_assignments(header)]
-    for rule in table.rules:
-        entries = {
-            **_condition_entries(rule.condition),
-            "config": rule.config.changed_fields(),
-            "torch_is_faster": rule.torch_is_faster or None,
-        }
-        sections.append(f"[[rule]]\n{_assignments(entries)}")
-    for condition, model in table.models:
-        rows = "".join(f"  {_toml(c.changed_fields())},\n" for c in model.candidates)
-        sections.append(
-            f"[[model]]\n{_assignments(_condition_entries(condition))}candidates = [\n{rows}]\n"
-        )
-        for name, numbers in (
-            ("coefficients", model.coefficients),
-            ("correction", model.correction),
-        ):
-            if numbers:
-                sections.append(f"[model.{name}]\n{_assignments(numbers)}")
-    return "\n".join(sections)
 
 
 @contextmanager
@@ -111,6 +89,7 @@ def _parse_table(name: str, data: dict[str, Any]) -> Table:
     reject_unknown_keys(data, keys, "the table")
     arch = architecture_named(data.get("arch"))
     sm_count = data.get("sm_count")
+    networks = functools.cache(lambda: read_networks(name))
     table = Table(
         name,
         arch,
@@ -118,7 +97,7 @@ def _parse_table(name: str, data: dict[str, Any]) -> Table:
         sm_count=None if sm_count is None else parse_integer("sm_count", sm_count, 1, MAX_SM_COUNT),
         measured_on=_optional_text(data, "measured_on"),
         rules=_entries(data, "rule", lambda entry: _parse_rule(entry, arch)),
-        models=_entries(data, "model", lambda entry: _parse_model(entry, arch)),
+        models=_entries(data, "model", lambda entry: _parse_model(entry, arch, networks, name)),
     )
     if unreachable := first_unreachable(table):
         raise ValueError(unreachable)
@@ -157,8 +136,15 @@ def _parse_rule(entry: dict[str, Any], arch: Architecture) -> Rule:
     )
 
 
-def _parse_model(entry: dict[str, Any], arch: Architecture) -> tuple[Condition, CostModel]:
-    reject_unknown_keys(entry, (*_CONDITION_KEYS, "candidates", "coefficients", "correction"), "it")
+def _parse_model(
+    entry: dict[str, Any], arch: Architecture, networks: Callable[[], dict[str, Any]], path: str
+) -> tuple[Condition, CostModel]:
+    keys = (*_CONDITION_KEYS, "coarse_m", "candidates", "coefficients", "correction")
+    reject_unknown_keys(entry, keys, "it")
+    if isinstance(network := entry.get("correction"), str):
+        if network not in networks():
+            raise ValueError(f"{path_beside(path)} has no network named {network!r}")
+        entry = {**entry, "correction": networks()[network]}
     condition = _parse_condition(entry)
     candidates = _entries(
         entry, "candidates", lambda fields: _legal_config(fields, condition, arch)
@@ -169,7 +155,7 @@ def _parse_model(entry: dict[str, Any], arch: Architecture) -> tuple[Condition, 
     for name, value in coefficients.items():
         if not _is_number(value) or value <= 0:
             raise ValueError(f"{name} is {value!r}; use a positive number up to {_LARGEST:g}")
-    correction = _section(entry, "correction", (*NAMES, "bias", "output"))
+    correction = _section(entry, "correction", (*NAMES, *_FORMER_QUANTITIES, "bias", "output"))
     if correction and not (
         {"bias", "output"} <= correction.keys()
         and all(isinstance(row, list) and all(map(_is_number, row)) for row in correction.values())
@@ -178,9 +164,9 @@ def _parse_model(entry: dict[str, Any], arch: Architecture) -> tuple[Condition, 
         raise ValueError(
             "correction takes equally long lists of numbers, bias and output among them"
         )
-    return condition, CostModel(
-        candidates, coefficients, {k: tuple(v) for k, v in correction.items()}
-    )
+    weights = {_FORMER_QUANTITIES.get(name, name): tuple(row) for name, row in correction.items()}
+    coarse_m = parse_flag("coarse_m", entry.get("coarse_m", False))
+    return condition, CostModel(candidates, coefficients, weights, coarse_m)
 
 
 def _section(entry: dict[str, Any], name: str, keys: Iterable[str]) -> dict[str, Any]:
@@ -228,29 +214,9 @@ def _parse_range(name: str, bounds: list[Any]) -> tuple[int, int]:
 
 def _legal_config(fields: object, condition: Condition, arch: Architecture) -> Config:
     """An entry is passed over for the variants that cannot run it, but some variant has to."""
-    config = Config.parse(fields)
+    config = Config.parse(fields, arch.name)
     variants = condition.variants()
     if all(arch.why_illegal(config, variant) for variant in variants):
-        meant = variants[0 if config.family in ("native", "collective") else -1]
+        meant = variants[-1 if config.family in ("dequantizing", "gemv") else 0]
         raise ValueError(f"{config} is illegal: {arch.why_illegal(config, meant)}")
     return config
-
-
-def _condition_entries(condition: Condition) -> dict[str, Any]:
-    entries: dict[str, Any] = {k: v[0] if len(v) == 1 else v for k, v in condition.words.items()}
-    for name, (low, high) in condition.sizes.items():
-        entries[name] = low if low == high else (low, math.inf if high == MAX_DIMENSION else high)
-    return entries
-
-
-def _assignments(entries: Mapping[str, Any]) -> str:
-    return "".join(f"{k} = {_toml(v)}\n" for k, v in entries.items() if v is not None)
-
-
-def _toml(value: Any) -> str:
-    """TOML writers spread arrays over lines; one entry per line keeps a table easy to edit."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{k} = {_toml(v)}" for k, v in value.items()) + " }"
-    if isinstance(value, tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from .._problem.config import parse_word
+from .._support.words import parse_word
 from .base import Architecture, Evidence, Family
 from .blackwell_collectives import Sm100Collective, Sm120Collective
-from .dequantizing import Decoding, Sm120Decoding
-from .gemv import Streaming
-from .mma_sync import Sm89Collective, Sm89ForBlackwell
-from .persistent import Sm90Native
+from .dequantizing import Dequantizing, Sm120Dequantizing
+from .gemv import Gemv
+from .mma_sync import MmaSync, MmaSyncForGroups
+from .persistent import Persistent
 from .sm90_collective import Sm90Collective
 
 __all__ = ["ARCHITECTURES", "Architecture", "Evidence", "Family", "architecture_named"]
@@ -23,7 +23,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA GeForce RTX 4090",
             typical_sm_count=128,
-            families=(Sm89Collective(),),
+            families=(MmaSync(),),
             evidence=Evidence.HOPPER,
         ),
         Architecture(
@@ -33,7 +33,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA H100 80GB HBM3",
             typical_sm_count=132,
-            families=(Sm90Native(), Sm90Collective(), Decoding(), Streaming()),
+            families=(Persistent(), Sm90Collective(), Dequantizing(), Gemv()),
             evidence=Evidence.HARDWARE,
         ),
         Architecture(
@@ -43,7 +43,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 9),
             typical_card="NVIDIA B200",
             typical_sm_count=148,
-            families=(Sm100Collective(), Sm89ForBlackwell(), Decoding()),
+            families=(Sm100Collective(), MmaSyncForGroups(), Dequantizing()),
             evidence=Evidence.COMPILED,
         ),
         Architecture(
@@ -53,7 +53,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 9),
             typical_card="NVIDIA GeForce RTX 5090",
             typical_sm_count=170,
-            families=(Sm120Collective(), Sm89ForBlackwell(), Sm120Decoding()),
+            families=(Sm120Collective(), MmaSyncForGroups(), Sm120Dequantizing()),
             evidence=Evidence.HOPPER,
         ),
     )

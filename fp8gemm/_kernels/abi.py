@@ -1,99 +1,169 @@
-"""The C interface of a kernel library, mirroring csrc/cutlass/common/abi.h."""
+"""The C interface of kernel libraries, mirroring csrc/cutlass/common/abi.h and its neighbours.
+
+Every library is compiled with `assertions`, so the two sides cannot drift apart.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import struct
-from collections.abc import Callable
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int64, c_void_p
-from pathlib import Path
+from collections.abc import Iterator
+from ctypes import Structure, c_int64, sizeof
+from typing import Any, ClassVar
 
 import torch
 
-DATA_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-RASTERS = {"m": 0, "n": 1}
+# Words whose top byte is not zero are filled in at each call: see common/program.cuh.
+SOURCE_SHIFT = 56
+
+# The errors that a caller can do something about.
+OTHER_CONTEXT = b"the call is in another context"
+CLUSTER_TOO_LARGE = b"this context cannot hold a cluster of that size"
+
+_ENUMS = {
+    "DataType": "kFloat32 kFloat16 kBFloat16",
+    "Raster": "kAlongM kAlongN",
+    "Activation": "kSilu kGelu kGeluTanh kSwigluOai",
+    "quantize::Granularity": "kTensor kRow kSegment kBlock kMx kNvfp4",
+    "quantize::Format": "kE4m3 kE5m2 kE2m1",
+    "quantize::Rounding": "kFloor kCeil kEven kRatioCeil",
+}
 
 
-def _integers(names: str) -> list[tuple[str, type[c_int64]]]:
-    return [(name, c_int64) for name in names.split()]
+def _codes(enum: str, members: dict[Any, str]) -> dict[Any, int]:
+    return {key: _ENUMS[enum].split().index(member) for key, member in members.items()}
 
 
-class View(Structure):
-    _fields_ = (("data", c_void_p), *_integers("type row_stride column_stride batch_stride"))
+DATA_TYPES = _codes(
+    "DataType", {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
+)
+RASTERS = _codes("Raster", {"m": "kAlongM", "n": "kAlongN"})
+ACTIVATIONS = _codes(
+    "Activation",
+    {"silu": "kSilu", "gelu": "kGelu", "gelu_tanh": "kGeluTanh", "swiglu_oai": "kSwigluOai"},
+)
+GRANULARITIES = _codes(
+    "quantize::Granularity",
+    {"tensorwise": "kTensor", "rowwise": "kRow", "1x128": "kSegment", "128x128": "kBlock"}
+    | {"mxfp8": "kMx", "mxfp4": "kMx", "nvfp4": "kNvfp4"},
+)
+FORMATS = _codes(
+    "quantize::Format",
+    {torch.float8_e4m3fn: "kE4m3", torch.float8_e5m2: "kE5m2", torch.float4_e2m1fn_x2: "kE2m1"},
+)
+ROUNDINGS = _codes(
+    "quantize::Rounding",
+    {"floor": "kFloor", "ceil": "kCeil", "even": "kEven", "rceil": "kRatioCeil"},
+)
+
+_POINTER = "*"
 
 
-class Operand(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *_integers("rows pitch batch_stride"),
-        ("scale", View),
-        ("microscales", c_void_p),
-    )
+class Struct(Structure):
+    """Each field is another struct, or one word that holds a pointer or a C++ type of that name."""
+
+    cpp_name: ClassVar[str]
+    cpp_types: ClassVar[dict[str, Any]]
 
 
-class Output(Structure):
-    _fields_ = (("data", c_void_p), *_integers("row_stride column_stride batch_stride aligned"))
+def _struct(cpp_name: str, /, **types: Any) -> type[Struct]:
+    fields = [(name, c_int64 if isinstance(kind, str) else kind) for name, kind in types.items()]
+    members = {"_fields_": fields, "cpp_name": cpp_name, "cpp_types": types}
+    return type(cpp_name.rpartition(":")[2], (Struct,), members)
 
 
-class Gemm(Structure):
-    _fields_ = (
-        ("a", Operand),
-        ("b", Operand),
-        *_integers("k batches"),
-        ("groups", c_void_p),
-        ("out", Output),
-        ("bias", View),
-        ("result_scale", c_void_p),
-        ("alpha", c_float),
-        ("beta", c_float),
-    )
+def _integers(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), "int64_t")
 
 
-class Options(Structure):
-    _fields_ = _integers(
-        "cluster_m cluster_n split_k stream_k swizzle raster stages share_sm "
-        "dependent_launch sm_count device"
-    )
+View = _struct(
+    "View", data=_POINTER, type="DataType", **_integers("row_stride column_stride batch_stride")
+)
+Operand = _struct(
+    "Operand", data=_POINTER, **_integers("rows pitch batch_stride"), block_scale=View, scale=View
+)
+Output = _struct(
+    "Output", data=_POINTER, **_integers("row_stride column_stride batch_stride aligned")
+)
+Scaling = _struct(
+    "Scaling", scale=_POINTER, given_scale=_POINTER, scale_pitch="int64_t", largest_amax="float"
+)
+Gate = _struct("Gate", up=Operand, up_bias=View, activation="Activation")
+Gemm = _struct(
+    "Gemm",
+    a=Operand,
+    b=Operand,
+    **_integers("k batches"),
+    groups=_POINTER,
+    out=Output,
+    alpha="float",
+    bias=View,
+    beta="float",
+    addend=Output,
+    result_scale=_POINTER,
+    gate=Gate,
+    scaling=Scaling,
+)
+Options = _struct(
+    "Options",
+    **_integers("sm_count device dependent_launch cluster_m cluster_n split_k stream_k swizzle"),
+    raster="Raster",
+    **_integers("stages share_sm short_groups settled_groups"),
+)
+Program = _struct(
+    "Program",
+    first=_POINTER,
+    **_integers("device context"),
+    scratch=_POINTER,
+    scratch_bytes="int64_t",
+)
+QuantizerJob = _struct(
+    "quantize::Job",
+    x=_POINTER,
+    type="DataType",
+    **_integers("row_stride column_stride"),
+    rows="int",
+    columns="int",
+    data=_POINTER,
+    pitch="int64_t",
+    format="quantize::Format",
+    granularity="quantize::Granularity",
+    scaling=Scaling,
+    rounding="quantize::Rounding",
+    largest_value="float",
+    magnitudes=_POINTER,
+)
 
 
-# One packed argument crosses ctypes several times faster than many separate ones.
-CALL = struct.Struct("12P2f")
-
-# csrc/cutlass/quantize/abi.h: the pointers of a Job, and the rest of it.
-JOB_POINTERS = struct.Struct("6P")
-JOB_LAYOUT = struct.Struct("5q6i3f4x")
-GRANULARITIES = {"tensorwise": 0, "rowwise": 1, "1x128": 2, "128x128": 3}
-GRANULARITIES |= {"mxfp8": 4, "mxfp4": 4, "nvfp4": 5}
-FORMATS = {torch.float8_e4m3fn: 0, torch.float8_e5m2: 1, torch.float4_e2m1fn_x2: 2}
-ROUNDINGS = {"floor": 0, "ceil": 1, "even": 2, "rceil": 3}
+def real(number: float) -> int:
+    """The word for a field of type float."""
+    return int.from_bytes(struct.pack("<f", number), "little")
 
 
-class Library:
-    def __init__(self, path: Path) -> None:
-        library = open_library(path)
-        self.create_plan = library.fp8gemm_create_plan
-        self.create_plan.restype = c_char_p
-        self.create_plan.argtypes = [POINTER(t) for t in (Gemm, Options, c_void_p, c_int64)]
-        self.launch = library.fp8gemm_launch
-        self.launch.restype = c_char_p
-        self.destroy_plan = library.fp8gemm_destroy_plan
-        self.destroy_plan.restype = None
+def assertions(*structs: type[Struct]) -> str:
+    """C++ that compiles only if these structs, and all that they hold, are as Python has them."""
+    claims = [
+        f'std::string_view({name}) == "{text.decode()}"'
+        for name, text in (
+            ("kOtherContext", OTHER_CONTEXT),
+            ("kClusterTooLarge", CLUSTER_TOO_LARGE),
+        )
+    ]
+    for each in (Program, Options, *structs):
+        claims += _claims(each)
+    lines = (f'static_assert({c}, "abi.py differs");\n' for c in dict.fromkeys(claims))
+    return f"#include <string_view>\nnamespace fp8gemm {{\n{''.join(lines)}}}\n"
 
 
-def quantizer(path: Path) -> Callable[[bytes], bytes | None]:
-    function = open_library(path).fp8gemm_quantize
-    function.restype = c_char_p
-    return function
-
-
-@functools.cache
-def open_library(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        # torch has loaded no CUDA runtime, or one of another major version than the library's.
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        load_nvidia_dynamic_lib("cudart")
-        return ctypes.CDLL(str(path))
+def _claims(each: type[Struct]) -> Iterator[str]:
+    yield f"sizeof({each.cpp_name}) == {sizeof(each)}"
+    for name, kind in each.cpp_types.items():
+        declared = f"decltype({each.cpp_name}::{name})"
+        yield f"offsetof({each.cpp_name}, {name}) == {getattr(each, name).offset}"
+        if kind == _POINTER:
+            yield f"std::is_pointer_v<{declared}>"
+            continue
+        yield f"std::is_same_v<{declared}, {getattr(kind, 'cpp_name', kind)}>"
+        if not isinstance(kind, str):
+            yield from _claims(kind)
+        for code, member in enumerate(_ENUMS.get(kind, "").split()):
+            yield f"int({kind}::{member}) == {code}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +10,9 @@ from enum import Enum
 
 from .._problem.config import Config
 from .._problem.problem import Variant
+from .epilogue import BASIC_SITE, Epilogue
+
+_epilogue = functools.cache(Epilogue.of)
 
 
 class Family(ABC):
@@ -16,7 +20,7 @@ class Family(ABC):
 
     name: str
     header: str  # Relative to csrc/cutlass.
-    host_class: str
+    template: str  # Of the host class, in the namespace fp8gemm.
     compile_memory_gib: float
     stores_anywhere = False  # Whether it writes outputs that are not 16-byte aligned.
     has_fast_accumulation = True  # Otherwise one kernel serves both modes.
@@ -25,6 +29,7 @@ class Family(ABC):
     has_microscales = False
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
     shares_small_operands = True  # Whether batches may overlap in less than 128 KiB.
+    site = BASIC_SITE  # What it provides to an epilogue's operations.
 
     @abstractmethod
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
@@ -37,6 +42,16 @@ class Family(ABC):
     @abstractmethod
     def search_space(self, variant: Variant) -> Iterator[Config]:
         """Configurations worth timing. Illegal ones are filtered out by the caller."""
+
+    def host_class(self, spec: str, variant: Variant) -> str:
+        return f"{self.template}<{spec}>"
+
+    def epilogue(self, variant: Variant) -> Epilogue:
+        return _epilogue(variant, not variant.block_scaled and not variant.microscaled)
+
+    def constants(self, config: Config, variant: Variant) -> dict[str, int]:
+        """What its template needs to know beyond common/spec.h."""
+        return {}
 
     def flags(self, config: Config) -> tuple[str, ...]:
         """Further options for nvcc."""
@@ -61,6 +76,10 @@ class BuiltCollective(Family):
             return "the tile must hold whole scale blocks"
         return unused_field(config, "split_k", "stages", "share_sm")
 
+    def epilogue(self, variant: Variant) -> Epilogue:
+        """The global scale of microscaled tokens is a leaf of the tree, like any other."""
+        return _epilogue(variant, not variant.block_scaled)
+
     def compiled_part(self, config: Config) -> Config:
         return replace(config, swizzle=0, raster="auto", dependent_launch=True)
 
@@ -68,12 +87,12 @@ class BuiltCollective(Family):
 class Evidence(Enum):
     """How far an architecture's kernels have been tested."""
 
-    HARDWARE = "run on this hardware"
+    HARDWARE = "run on its own hardware"
     HOPPER = "run on Hopper"
     COMPILED = "compiled only"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Architecture:
     name: str
     capabilities: tuple[tuple[int, int], ...]
@@ -89,11 +108,19 @@ class Architecture:
     def flags(self) -> tuple[str, ...]:
         return ("-DFP8GEMM_ON_HOPPER",) if self.is_stand_in else ()
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.nvcc_target != "89"
+
     def family(self, config: Config) -> Family:
-        return next(family for family in self.families if family.name == config.family)
+        return self._by_name[config.family]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, Family]:
+        return {family.name: family for family in self.families}
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
-        if all(family.name != config.family for family in self.families):
+        if config.family not in self._by_name:
             return f"{self.name} has no {config.family} family"
         family = self.family(config)
         if variant.grouping != "none" and not family.has_groups:
@@ -102,7 +129,8 @@ class Architecture:
             return f"the {config.family} family of {self.name} has no {variant.recipe} kernels"
         if variant.microscaled and self.is_stand_in and isinstance(family, BuiltCollective):
             return "Hopper has nothing to stand in for tensor cores that take microscales"
-        return family.why_illegal(config, variant)
+        reason = family.epilogue(variant).why_illegal(config, family.site)
+        return reason or family.why_illegal(config, variant)
 
     def on_hopper(self) -> Architecture:
         """The same kernels, compiled so that they can be tested on a Hopper GPU."""
@@ -110,11 +138,16 @@ class Architecture:
             raise RuntimeError(f"{self.name} kernels cannot run on Hopper")
         if self.evidence is Evidence.HARDWARE:
             return self
-        return replace(self, nvcc_target="90a", is_stand_in=True)
+        return _stand_in(self)
 
     def search_space(self, variant: Variant) -> list[Config]:
         configs = (config for family in self.families for config in family.search_space(variant))
         return [config for config in configs if self.why_illegal(config, variant) is None]
+
+
+@functools.cache
+def _stand_in(arch: Architecture) -> Architecture:
+    return replace(arch, nvcc_target="90a", is_stand_in=True)
 
 
 def oriented_block_rows(config: Config, variant: Variant) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""CUTLASS's Blackwell collectives: csrc/cutlass/sm100 and csrc/cutlass/sm120."""
+"""CUTLASS's Blackwell collectives: csrc/cutlass/gemm/collective."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class _BlackwellCollective(BuiltCollective):
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.a_dtype == "bf16":
-            return "only the decoding family takes bf16"
+            return "only the dequantizing family takes bf16"
         if variant.microscaled and min(config.tile[:2]) < 128:
             return "microscales need a tile of at least 128 by 128"
         return super().why_illegal(config, variant)
@@ -27,7 +27,7 @@ class _BlackwellCollective(BuiltCollective):
 
 class Sm100Collective(_BlackwellCollective):
     header = "gemm/collective/sm100.cuh"
-    host_class = "fp8gemm::sm100::CollectiveGemm"
+    template = "sm100::CollectiveGemm"
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile
@@ -64,7 +64,7 @@ def _sm100_depth(variant: Variant) -> int:
 
 class Sm120Collective(_BlackwellCollective):
     header = "gemm/collective/sm120.cuh"
-    host_class = "fp8gemm::sm120::CollectiveGemm"
+    template = "sm120::CollectiveGemm"
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile

@@ -1,4 +1,4 @@
-"""The native kernel with the mainloop that decodes microscaled weights to bf16."""
+"""The persistent kernel with the mainloop that turns microscaled weights into bf16."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import replace
 from .._problem.config import Config
 from .._problem.problem import BLOCK, OPERAND_BITS, Variant
 from .base import unused_field
-from .persistent import Sm90Native
+from .persistent import Persistent
+from .warpgroups import SLAB_ROWS, Warpgroups
 
 _SCALE_BYTES = 8  # For each step along K, at most.
 
@@ -20,10 +21,10 @@ _WIDTHS = {
 }
 
 
-class Decoding(Sm90Native):
-    name = "decoding"
+class Dequantizing(Persistent):
+    name = "dequantizing"
+    header = "gemm/persistent/dequantizing/gemm.cuh"
     has_fast_accumulation = False
-    has_groups = False
     depths = (BLOCK, 2 * BLOCK)
     has_float_scales = False
     has_microscales = True
@@ -38,6 +39,19 @@ class Decoding(Sm90Native):
             return "a tile of 128 by under 32 by 256 has the registers for its MMAs only with bf16"
         return unused_field(config, "schedule") or super().why_illegal(config, variant)
 
+    def policy(self, variant: Variant) -> str:
+        return "Microscaled"
+
+    def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
+        """Decoding is too slow for one warpgroup, so two that share a single slab take a K block
+        of every stage each. A few bf16 tokens are reordered in place, by further loaders."""
+        rows, columns, depth = config.tile
+        return Warpgroups(
+            along_m=rows // SLAB_ROWS,
+            along_k=depth // BLOCK if rows == SLAB_ROWS else 1,
+            loaders=2 if variant.a_dtype == "bf16" and columns <= 64 else 1,
+        )
+
     def stage_bytes(self, config: Config, variant: Variant) -> int:
         rows, columns, depth = config.tile
         return (
@@ -48,7 +62,8 @@ class Decoding(Sm90Native):
         whole_k = config.split_k == 1 and config.tile[0] != 64
         return whole_k and config.transposed
 
-    def working_registers(self, config: Config, variant: Variant) -> int:
+    def operand_registers(self, config: Config, variant: Variant) -> int:
+        """The weights, decoded and still packed."""
         return 32 + 2 * _packed_bits(config.transposed, variant)
 
     def search_space(self, variant: Variant) -> Iterator[Config]:
@@ -70,7 +85,7 @@ def _packed_bits(transposed: bool, variant: Variant) -> int:
     return OPERAND_BITS[variant.b_dtype if transposed else variant.a_dtype]
 
 
-class Sm120Decoding(Decoding):
+class Sm120Dequantizing(Dequantizing):
     shared_kib = 99
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:

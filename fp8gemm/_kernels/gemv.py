@@ -1,4 +1,4 @@
-"""FP4 weights times a few bf16 tokens: csrc/cutlass/sm90/streaming."""
+"""FP4 weights times a few bf16 tokens: csrc/cutlass/gemm/gemv."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from .base import Family, unused_field
 _TILES = [(*tile, BLOCK) for tile in ((16, 8), (32, 8), (48, 8), (16, 16), (32, 16))]
 
 
-class Streaming(Family):
-    name = "streaming"
+class Gemv(Family):
+    name = "gemv"
     header = "gemm/gemv/gemm.cuh"
-    host_class = "fp8gemm::sm90::streaming::StreamingGemm"
+    template = "gemv::Gemv"
     compile_memory_gib = 0.8
     stores_anywhere = True
     has_fast_accumulation = False
@@ -24,7 +24,7 @@ class Streaming(Family):
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if (variant.a_dtype, variant.b_dtype) != ("bf16", "e2m1"):
-            return "the streaming family multiplies bf16 by FP4"
+            return "the gemv family multiplies bf16 by FP4"
         if not config.transposed:
             return "the weights have to lie along tile M, so the tile must be transposed"
         if config.tile not in _TILES:

@@ -1,18 +1,14 @@
-"""What gets compiled: each library's name, its C++ source and its fingerprint."""
+"""What gets compiled: each library's name and its C++ source."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
-from .._build import toolchain
 from .._problem.config import Config
 from .._problem.problem import MICRO_BLOCKS, Variant
-from .._support import paths as _paths
-from . import Architecture, Family
+from . import abi
+from .base import Architecture, Family
 
 _CPP_TYPES = {
     "e4m3": "cutlass::float_e4m3_t",
@@ -48,7 +44,19 @@ class Unit(ABC):
 
     @property
     @abstractmethod
-    def source(self) -> str: ...
+    def declarations(self) -> str:
+        """The C++ that defines its host classes."""
+
+    @property
+    @abstractmethod
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        """What it exports: by name, a host class and the struct of its arguments."""
+
+    @property
+    def source(self) -> str:
+        exports = (f"FP8GEMM_EXPORT({name}, fp8gemm::{s[0]})\n" for name, s in self.steps.items())
+        checks = abi.assertions(*(arguments for _, arguments in self.steps.values()))
+        return f'#include "common/program.cuh"\n{self.declarations}\n{"".join(exports)}\n{checks}'
 
     @property
     def compile_memory_gib(self) -> float:
@@ -60,13 +68,6 @@ class Unit(ABC):
         gencode = f"-gencode=arch=compute_{target},code=sm_{target}"
         return (*_COMMON_FLAGS, gencode, *self.arch.flags)
 
-    @property
-    def stem(self) -> str:
-        """The name and a digest of all that goes into the library, except for the compiler."""
-        headers = map(_included_text, _includes(self.source))
-        inputs = (self.source, *headers, toolchain.cutlass_identity(), *self.flags)
-        return f"{self.name}-{digest(*inputs)}"
-
 
 @dataclass(frozen=True)
 class Quantizers(Unit):
@@ -77,8 +78,12 @@ class Quantizers(Unit):
         return f"{self.arch.name}_quantize"
 
     @property
-    def source(self) -> str:
+    def declarations(self) -> str:
         return '#include "quantize/quantize.cuh"\n'
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        return {"quantize": ("quantize::Quantizer", abi.QuantizerJob)}
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,7 @@ class Kernel(Unit):
             variant.recipe if variant.microscaled else detail,
             f"{variant.a_dtype}_{variant.b_dtype}_{variant.out_dtype}",
             f"grouped_{variant.grouping}" if variant.grouping != "none" else "",
+            "gated" if variant.gated else "",
             "x".join(map(str, config.tile)),
             config.schedule,
             "c{}x{}".format(*config.cluster) if config.cluster != (1, 1) else "",
@@ -121,7 +127,7 @@ class Kernel(Unit):
         return "_".join(filter(None, parts))
 
     @property
-    def source(self) -> str:
+    def declarations(self) -> str:
         variant, config = self.variant, self.config
         constants = {
             "kBlockRowsA": variant.block_rows[0],
@@ -132,20 +138,23 @@ class Kernel(Unit):
             "kStreamK": config.stream_k,
             **dict(zip(("kTileM", "kTileN", "kTileK"), config.tile, strict=True)),
             **dict(zip(("kClusterM", "kClusterN"), config.cluster, strict=True)),
+            **self.family.constants(config, variant),
         }
         members = [
             f"using ElementA = {_CPP_TYPES[variant.a_dtype]};",
             f"using ElementB = {_CPP_TYPES[variant.b_dtype]};",
             f"using ElementOut = {_CPP_TYPES[variant.out_dtype]};",
+            f"using Epilogue = {self.family.epilogue(variant).cpp_type};",
             f"static constexpr auto kSchedule = fp8gemm::Schedule::k{config.schedule.title()};",
             f"static constexpr auto kGrouping = fp8gemm::Grouping::k{variant.grouping.title()};",
             *(f"static constexpr auto {k} = {str(v).lower()};" for k, v in constants.items()),
         ]
         body = "".join(f"  {member}\n" for member in members)
-        return (
-            f'#include "{self.family.header}"\n\nstruct {self.name} {{\n{body}}};\n\n'
-            f"FP8GEMM_EXPORT({self.family.host_class}<{self.name}>)\n"
-        )
+        return f'#include "{self.family.header}"\n\nstruct {self.name} {{\n{body}}};\n'
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        return {"gemm": (self.family.host_class(self.name, self.variant), abi.Gemm)}
 
     @property
     def compile_memory_gib(self) -> float:
@@ -154,23 +163,3 @@ class Kernel(Unit):
     @property
     def flags(self) -> tuple[str, ...]:
         return (*super().flags, *self.family.flags(self.config))
-
-
-def digest(*texts: str) -> str:
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
-
-
-@functools.cache
-def _included_text(header: str) -> str:
-    """A digest of `header` and those of our headers that it includes, directly or not."""
-    texts: dict[str, str] = {}
-    pending = [header]
-    while pending:
-        if (name := pending.pop()) not in texts:
-            texts[name] = (_paths.SOURCES / name).read_text(encoding="utf-8")
-            pending += _includes(texts[name])
-    return digest(*(texts[name] for name in sorted(texts)))
-
-
-def _includes(text: str) -> list[str]:
-    return re.findall(r'^#include "(.+)"', text, flags=re.MULTILINE)

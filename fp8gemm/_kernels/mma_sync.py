@@ -1,4 +1,4 @@
-"""The Ada kernel, assembled from CuTe parts and the shared EVT epilogue: csrc/cutlass/sm89."""
+"""The kernel on the warp-level FP8 MMA, which is Ada's: csrc/cutlass/gemm/mma_sync."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from .base import Family, unused_field
 _HEIGHTS, _WIDTHS = (16, 32, 64, 128), (64, 128)
 
 
-class Sm89Collective(Family):
-    name = "collective"
+class MmaSync(Family):
+    name = "mma_sync"
     header = "gemm/mma_sync/gemm.cuh"
-    host_class = "fp8gemm::sm89::CollectiveGemm"
+    template = "mma_sync::MmaSyncGemm"
     compile_memory_gib = 1.5
     stores_anywhere = True
     has_groups = True
@@ -41,13 +41,12 @@ class Sm89Collective(Family):
                 yield Config((rows, columns, BLOCK), self.name, stream_k=stream_k)
 
 
-class Sm89ForBlackwell(Sm89Collective):
+class MmaSyncForGroups(MmaSync):
     """Blackwell has Ada's instruction too, and runs its grouped products on that kernel."""
 
-    name = "native"
     has_fast_accumulation = False
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.grouping == "none":
-            return "the native family serves only grouped products here"
+            return "the mma_sync family serves only grouped products here"
         return super().why_illegal(config, variant)

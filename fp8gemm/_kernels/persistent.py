@@ -1,4 +1,4 @@
-"""Our own Hopper kernel: csrc/cutlass/sm90/native."""
+"""The persistent Hopper kernel with its FP8 mainloops: csrc/cutlass/gemm/persistent."""
 
 from __future__ import annotations
 
@@ -10,13 +10,19 @@ from dataclasses import replace
 from .._problem.config import Config
 from .._problem.problem import BLOCK, Variant, ceil_div
 from .base import Family, oriented_block_rows, unused_field
+from .epilogue import BASIC_SITE
+from .warpgroups import (
+    ADDRESS_REGISTERS,
+    LOADER_REGISTERS,
+    SLAB_ROWS,
+    WARPGROUP_THREADS,
+    Warpgroups,
+)
 
-_SLAB_ROWS = 64
-_MAX_CLUSTER = 8
-_MATH_REGISTERS = {1: 248, 2: 232, 3: 160}  # Per thread, by the number of math warpgroups.
-_ADDRESS_REGISTERS = 28
+MAX_CLUSTER = 8
 _STAGING_KIB, _CONTROL_KIB = 2, 12  # For each math warp; and the most that small buffers need.
 _STOCK_MMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
+_SPARE_REGISTERS = 3  # An option that only gains speed is not worth the risk of a spill.
 
 # Tile widths worth timing, by (schedule, transposed, tile height).
 _WIDTHS = {
@@ -41,15 +47,21 @@ _GROUPED_WIDTHS = {
 }
 
 
-class Sm90Native(Family):
-    name = "native"
-    header = "gemm/persistent/gemm.cuh"
-    host_class = "fp8gemm::sm90::native::NativeGemm"
+class Persistent(Family):
+    name = "persistent"
+    header = "gemm/persistent/fp8/gemm.cuh"
     compile_memory_gib = 0.8
     stores_anywhere = True
     has_groups = True
+    site = BASIC_SITE | {"with_up", "by_segment"}
     shared_kib = 227
     depths: tuple[int, ...] = (BLOCK,)
+
+    def host_class(self, spec: str, variant: Variant) -> str:
+        return f"persistent::PersistentGemm<{spec}, fp8gemm::persistent::{self.policy(variant)}>"
+
+    def policy(self, variant: Variant) -> str:
+        return "BlockScaled" if variant.block_scaled else "VectorScaled"
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile
@@ -60,8 +72,8 @@ class Sm90Native(Family):
             return "tile N must be a multiple of 8 up to 256"
         if depth not in self.depths:
             return f"tile K must be {BLOCK}"
-        if cluster_m * cluster_n * config.split_k > _MAX_CLUSTER:
-            return f"cluster M x cluster N x split_k must be at most {_MAX_CLUSTER}"
+        if config.cluster_size > MAX_CLUSTER:
+            return f"cluster M x cluster N x split_k must be at most {MAX_CLUSTER}"
         if rows % (8 * cluster_n) or columns % (8 * cluster_m):
             return "multicast needs tile M divisible by 8 x cluster N, and N by 8 x cluster M"
         if config.split_k > 1 and config.schedule == "pingpong":
@@ -70,25 +82,58 @@ class Sm90Native(Family):
             return "groups along K cannot be split"
         if config.stages == 1:
             return "a pipeline needs at least 2 stages"
-        warpgroups = 2 if config.schedule == "pingpong" else team_warpgroups(config)
-        sums = rows * columns // (128 * team_warpgroups(config))
-        needed = sums + self.working_registers(config, variant) + _ADDRESS_REGISTERS
-        available = _MATH_REGISTERS[warpgroups]
+        warpgroups = self.warpgroups(config, variant)
+        needed = self._registers(config, variant, self._fewest_scratches(variant))
+        available = warpgroups.math_registers(1, warpgroups.fewest_loader_registers)
         if needed > available:
             return f"the tile needs about {needed} registers per thread, and {available} exist"
-        room = 1024 * (self.shared_kib - 4 * warpgroups * _STAGING_KIB - _CONTROL_KIB)
-        if 2 * self.stage_bytes(config, variant) + partial_sum_bytes(config) > room:
+        staging_kib = 4 * warpgroups.teams * warpgroups.along_m * _STAGING_KIB
+        room = 1024 * (self.shared_kib - staging_kib - _CONTROL_KIB)
+        if 2 * self.stage_bytes(config, variant) + self._partial_bytes(config, variant) > room:
             return "two stages and the split's partial sums do not fit in shared memory"
         return unused_field(config, "stream_k")
 
-    def stage_bytes(self, config: Config, variant: Variant) -> int:
-        return (config.tile[0] + config.tile[1]) * BLOCK
+    def constants(self, config: Config, variant: Variant) -> dict[str, int]:
+        warpgroups, scratches = self.warpgroups(config, variant), self._fewest_scratches(variant)
+        loader = warpgroups.fewest_loader_registers
+        # Walking along groups takes more, where the math warpgroups can spare them.
+        spare = scratches == 0 if warpgroups.math == 3 else config.tile[1] > 128
+        if variant.grouping != "none" and spare:
+            loader = LOADER_REGISTERS["groups"]
 
-    def working_registers(self, config: Config, variant: Variant) -> int:
-        """What a thread's mainloop holds besides its sums: a scratch fragment, and scales."""
+        def fits(scratches: int, blocks: int) -> bool:
+            needed = self._registers(config, variant, scratches) + _SPARE_REGISTERS
+            return needed <= warpgroups.math_registers(blocks, loader)
+
+        # Small tiles leave half the register file free, so that the next kernel can start beside
+        # them. ptxas also wants a single MMA to fit in the registers that a thread starts with.
+        one_mma = config.tile[1] // 2 + 32 <= warpgroups.launch_registers(2)
+        blocks = 2 if warpgroups.math < 3 and one_mma and fits(scratches, 2) else 1
+        # A warpgroup that has the tensor cores to itself keeps them busy with a second scratch.
+        alone = config.tile[0] == SLAB_ROWS and self.epilogue(variant).weight_sets == 1
+        return {
+            "kRowWarpgroups": warpgroups.along_m,
+            "kDepthWarpgroups": warpgroups.along_k,
+            "kLoaderWarpgroups": warpgroups.loaders,
+            "kLoaderRegisters": loader,
+            "kMathRegisters": warpgroups.math_registers(blocks, loader),
+            "kBlocksPerSm": blocks,
+            "kScratchFragments": 2 if scratches and alone and fits(2, blocks) else scratches,
+        }
+
+    def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
+        rows = config.tile[0]
+        if config.schedule == "pingpong":
+            return Warpgroups(teams=2)
+        return Warpgroups(along_m=2 if rows > 192 else rows // SLAB_ROWS)
+
+    def stage_bytes(self, config: Config, variant: Variant) -> int:
+        return (config.tile[0] + self.epilogue(variant).weight_sets * config.tile[1]) * BLOCK
+
+    def operand_registers(self, config: Config, variant: Variant) -> int:
+        """What a thread's mainloop holds of a stage: here, its block scales."""
         columns, block = config.tile[1], oriented_block_rows(config, variant)[1]
-        scales = columns // (4 if block == 1 else math.gcd(columns, block))
-        return scales + (0 if variant.fast_accum else columns // 2)
+        return columns // (4 if block == 1 else math.gcd(columns, block))
 
     def compiled_part(self, config: Config) -> Config:
         return Config(
@@ -109,6 +154,26 @@ class Sm90Native(Family):
                 tile = Config((rows, columns, BLOCK), schedule=schedule, transposed=transposed)
                 yield from _launch_choices(tile)
 
+    def _fewest_scratches(self, variant: Variant) -> int:
+        return int(not variant.fast_accum and not variant.microscaled)
+
+    def _sums(self, config: Config, variant: Variant) -> int:
+        """Of a whole tile."""
+        return config.tile[0] * config.tile[1] * self.epilogue(variant).weight_sets
+
+    def _registers(self, config: Config, variant: Variant, scratches: int) -> int:
+        threads = WARPGROUP_THREADS * self.warpgroups(config, variant).along_m
+        fragments = self._sums(config, variant) // threads + scratches * config.tile[1] // 2
+        return fragments + self.operand_registers(config, variant) + ADDRESS_REGISTERS
+
+    def _partial_bytes(self, config: Config, variant: Variant) -> int:
+        """A short K is split fewer ways than asked, and that can take more memory."""
+        warpgroups = self.warpgroups(config, variant)
+        warps, splits = 4 * warpgroups.along_m, range(1, config.split_k + 1)
+        across_blocks = max(ceil_div(warps, ways) * (ways - 1) for ways in splits)
+        messages = warps * (warpgroups.along_k - 1) + across_blocks
+        return messages * 4 * self._sums(config, variant) // warps
+
 
 def _launch_choices(tile: Config) -> Iterator[Config]:
     rows, columns, _ = tile.tile
@@ -118,18 +183,3 @@ def _launch_choices(tile: Config) -> Iterator[Config]:
     for cluster, split_k, share_sm in itertools.product(clusters, splits, {False, small}):
         if split_k == 1 or cluster == (1, 1):
             yield replace(tile, cluster=cluster, split_k=split_k, share_sm=share_sm)
-
-
-def team_warpgroups(config: Config) -> int:
-    """How many warpgroups share the rows of one tile."""
-    rows = config.tile[0]
-    return 1 if config.schedule == "pingpong" else 2 if rows > 192 else rows // _SLAB_ROWS
-
-
-def partial_sum_bytes(config: Config) -> int:
-    """A short K is split fewer ways than asked, and that can take more memory."""
-    warps = 4 * team_warpgroups(config)
-    per_warp = 4 * config.tile[0] * config.tile[1] // warps
-    splits = range(1, config.split_k + 1)
-    within_block = warps if config.tile[0] == _SLAB_ROWS and config.tile[2] != BLOCK else 0
-    return (within_block + max(ceil_div(warps, ways) * (ways - 1) for ways in splits)) * per_warp

@@ -1,4 +1,4 @@
-"""CUTLASS's Hopper collectives with an EVT epilogue: csrc/cutlass/sm90/collective.cuh."""
+"""CUTLASS's Hopper collectives with an EVT epilogue: csrc/cutlass/gemm/collective."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SHARED_BYTES = 192 * 1024
 
 class Sm90Collective(BuiltCollective):
     header = "gemm/collective/sm90.cuh"
-    host_class = "fp8gemm::sm90::CollectiveGemm"
+    template = "sm90::CollectiveGemm"
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile

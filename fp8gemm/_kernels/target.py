@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .._problem.config import parse_integer, parse_word
+from .._support import driver
+from .._support.torch_internals import current_device, current_stream, sm_carve_out
+from .._support.words import parse_integer, parse_word
 from . import ARCHITECTURES, Architecture, Evidence, architecture_named
+from .persistent import MAX_CLUSTER
 
 MAX_SM_COUNT = 1024
 
@@ -20,6 +23,7 @@ class Target:
     arch: Architecture
     card: str
     sm_count: int  # Those that kernels may use.
+    max_cluster: int = MAX_CLUSTER  # The most blocks that the tables may put in one.
 
     def __str__(self) -> str:
         return f"{self.card} ({self.arch.name}, {self.sm_count} SMs)"
@@ -49,10 +53,22 @@ def _whole_device(index: int) -> Target:
 
 
 def device_target(index: int) -> Target:
-    """A CUDA device, less the SMs that torch has been told to leave free."""
+    """A CUDA device, as far as a launch could now use it."""
+    _whole_device(index)  # It initialises CUDA.
+    context = driver.context_of(current_stream(index)) if current_device() == index else None
+    return target_in(index, MAX_SM_COUNT if context is None else context.sm_count)
+
+
+def target_in(index: int, context_sms: int) -> Target:
+    """What a context has of a device, less the SMs that torch has been told to leave free."""
+    return _part_of_device(index, context_sms, sm_carve_out() or 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _part_of_device(index: int, context_sms: int, carve_out: int) -> Target:
     whole = _whole_device(index)
-    carve_out = torch._C._get_sm_carveout_experimental() or 0
-    return replace(whole, sm_count=max(whole.sm_count - carve_out, 1))
+    usable = max(min(whole.sm_count - carve_out, context_sms), 1)
+    return replace(whole, sm_count=usable, max_cluster=min(MAX_CLUSTER, context_sms))
 
 
 def current_target(purpose: str) -> Target:

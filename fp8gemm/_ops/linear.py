@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem.formats import depth
-from .._problem.operand import check_quantized, is_microscaled
-from .._problem.product import FP8_DTYPES, WIDE_DTYPES, check_scale, check_tensor
+from .._problem.checks import check_elements, check_tensor
+from .._problem.formats import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES, depth
+from .._problem.layout import Array, Result
+from .._problem.operand import Format, Operand, quantized_operand
+from .._problem.product import check_product
+from .._problem.quantization import check_quantization
+from .._runtime import copies
+from .._runtime.declaration import Input, Option
+from .._runtime.lowering import lower_product, lower_quantization
+from .._runtime.op import Op
+from .._runtime.program import Evaluate, Program, Replace
 from .products import microscaled_mm, scaled_mm
 from .quantizers import dequantize, quantize
 
@@ -48,50 +56,118 @@ def linear(
         amax_cap: Magnitudes in `x` above this do not count for its scales, and saturate.
         global_scale: The one that microscaled weights were quantised with.
     """
-    check_tensor("weight", weight)
-    rows = _rows(x, weight)
-    if is_microscaled(weight, weight_scale):
-        check_tensor("x", rows, (torch.bfloat16,))
-        check_quantized(("weight", "weight_scale"), weight, weight_scale, global_scale)
-        if input_scale is not None or amax_cap is not None:
-            raise ValueError("input_scale and amax_cap take effect only without microscales")
-    else:
-        check_tensor("weight", weight, FP8_DTYPES)
-        check_tensor("weight_scale", weight_scale, WIDE_DTYPES)
-        check_scale("weight_scale", weight_scale, *weight.shape)
-        if global_scale is not None:
-            raise ValueError("global_scale takes effect only with microscales")
-    arguments = (rows, bias, weight, weight_scale, global_scale, input_scale, amax_cap)
-    if torch.is_grad_enabled() and (
-        rows.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return _like(x, _Frozen.apply(*arguments))
-    return _like(x, _Frozen.forward(*arguments))
+    result: Tensor = LINEAR(
+        (autocast(x), weight, weight_scale, bias, input_scale, global_scale), (amax_cap,)
+    )
+    return result
 
 
 def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> Tensor:
     """For high-precision weights. All three products run in FP8."""
-    rows = _rows(x, weight)
-    return _like(x, _Trainable.apply(rows, bias, weight, recipe))
+    check_tensor("x", x, WIDE_DTYPES)
+    _check_depths(x, weight)
+    return _like(x, _Trainable.apply(_rows(autocast(x)), bias, weight, recipe))
 
 
-def activation_granularity(weight_scale: Tensor) -> str:
-    return "1x128" if weight_scale.dim() > 1 and weight_scale.shape[-1] > 1 else "rowwise"
+def activation_granularity(weights: Format, static: bool = False) -> str:
+    return "tensorwise" if static else "1x128" if weights.has_blocks else "rowwise"
 
 
 def autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    """What is no floating-point tensor is left for the checks to name."""
+    if not isinstance(x, Tensor):
+        return x
+    kind = "cuda" if x.is_cuda else x.device.type
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in WIDE_DTYPES
     return x.to(torch.get_autocast_dtype(kind)) if enabled else x
 
 
-def _rows(x: Tensor, weight: Tensor) -> Tensor:
-    check_tensor("x", x, WIDE_DTYPES)
+class _Layer(NamedTuple):
+    """A checked call."""
+
+    x: Array
+    weights: Operand
+    granularity: str | None  # Of the activations, if they are quantised.
+
+    @property
+    def results(self) -> tuple[Result]:
+        return (Result.contiguous((*self.x.shape[:-1], self.weights.data.shape[1]), self.x.dtype),)
+
+
+class _LinearOp(Op[_Layer]):
+    """The quantiser and the product as one call. For torch, and wherever a copy is needed, it is
+    those two ops."""
+
+    def check(self, arguments: dict[str, Any]) -> _Layer:
+        x, weight, scale, _, input_scale, global_scale, amax_cap = arguments.values()
+        _check_depths(x, weight)
+        weights = quantized_operand(("weight", "weight_scale"), weight, scale, global_scale)
+        if not weights.format.is_microscaled:
+            return _Layer(
+                x, weights, activation_granularity(weights.format, input_scale is not None)
+            )
+        check_elements("x", x, (torch.bfloat16,))
+        if input_scale is not None or amax_cap is not None:
+            raise ValueError("input_scale and amax_cap take effect only without microscales")
+        return _Layer(x, weights, None)
+
+    def lower(self, checked: _Layer, arguments: dict[str, Any], program: Program) -> None:
+        x, weight, scale, bias, input_scale, global_scale, amax_cap = arguments.values()
+        rows = x.as_rows()
+        if rows is None or 0 in rows.shape:
+            raise Evaluate
+        if checked.granularity is not None:
+            job = check_quantization(rows, _E4M3, checked.granularity, input_scale, amax_cap)
+            rows, row_scale = map(program.scratch, job.results)
+            lower_quantization(program, job, rows, row_scale)
+            scale = scale.t()
+        elif copies.K_LAST.is_met(rows):
+            row_scale = rows.as_strided((0,), (1,))
+        else:
+            raise Evaluate
+        product = check_product(
+            rows, weight.t(), row_scale, scale, bias, None, x.dtype, global_b=global_scale
+        )
+        try:
+            lower_product(program, product)
+        except Replace:
+            raise Evaluate from None
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
+        return self.dispatch(arguments)
+
+    def dispatch(self, arguments: dict[str, Any]) -> Tensor:
+        granularity = self.check(arguments).granularity
+        x, weight, scale, bias, input_scale, global_scale, amax_cap = arguments.values()
+        parts = (_rows(x), bias, weight, scale, global_scale, input_scale, amax_cap, granularity)
+        wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+        if wants_gradient and torch.is_grad_enabled():
+            return _like(x, _Frozen.apply(*parts))
+        return _like(x, _Frozen.forward(*parts))
+
+
+_E4M3 = torch.float8_e4m3fn
+LINEAR = _LinearOp(
+    "linear",
+    Input("x", WIDE_DTYPES),
+    Input("weight", PACKED_DTYPES, copies.K_LAST),
+    Input("weight_scale", ANY_SCALE_DTYPES, copies.SCALES),
+    Input("bias", WIDE_DTYPES, optional=True),
+    Input("input_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
+    Input("global_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
+    Option("amax_cap", "float?"),
+)
+
+
+def _check_depths(x: Array, weight: Array) -> None:
     if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != depth(weight):
         raise ValueError(
             f"x is {tuple(x.shape)} and weight {tuple(weight.shape)}; use (..., K) and (N, K)"
         )
-    return autocast(x.flatten(0, -2) if x.dim() > 1 else x[None])
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
 def _like(x: Tensor, rows: Tensor) -> Tensor:
@@ -122,11 +198,11 @@ class _Frozen(torch.autograd.Function):
         global_scale: Tensor | None,
         input_scale: Tensor | None,
         amax_cap: float | None,
+        granularity: str | None,
     ) -> Tensor:
-        if is_microscaled(weight, weight_scale):
+        if granularity is None:
             scales = (x.new_empty(0), None), (weight_scale, global_scale)
             return microscaled_mm(x, weight.t(), *scales, bias, x.dtype)
-        granularity = activation_granularity(weight_scale) if input_scale is None else "tensorwise"
         data, scale = quantize(x, granularity, scale=input_scale, amax_cap=amax_cap)
         return scaled_mm(data, weight.t(), scale, weight_scale.t(), bias, None, x.dtype)
 
@@ -140,7 +216,7 @@ class _Frozen(torch.autograd.Function):
         *weights, global_scale = ctx.saved_tensors
         wide = dequantize(*weights, global_scale=global_scale) if for_x else None
         grad_x = None if wide is None else grad @ wide.to(grad.dtype)
-        return grad_x, grad.sum(0) if for_bias else None, None, None, None, None, None
+        return grad_x, grad.sum(0) if for_bias else None, *[None] * 6
 
 
 class _Trainable(torch.autograd.Function):

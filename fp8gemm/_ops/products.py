@@ -1,19 +1,98 @@
-"""The public matrix multiplies."""
+"""The public matrix multiplies, and their declarations."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import ast
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._problem.config import Config
+from .._problem.formats import ANY_SCALE_DTYPES, OUTPUT_DTYPES, PACKED_DTYPES, WIDE_DTYPES
 from .._problem.grouped import check_grouped, check_masked
-from .._problem.operand import check_dense, check_microscaled
-from .._problem.product import Check, Tensors, check_bmm, check_kinds
-from .._runtime.plan import plans
-from . import registry as _ops
+from .._problem.product import Product, check_batched, check_product
+from .._runtime import copies
+from .._runtime.declaration import Input, Option, Parameter, Scalar
+from .._runtime.lowering import lower_product
+from .._runtime.op import Op
+from .._runtime.program import Program
+from .._verify import reference
+from .registry import RegisteredOp
+
+
+class Multiply(Op[Product]):
+    """A product with the four usual operands, further `parameters`, and a `config`."""
+
+    def __init__(self, name: str, check: Callable[..., Product], *parameters: Parameter) -> None:
+        self._check = check
+        super().__init__(name, *_OPERANDS, *parameters, Option("config", "str?", keyword_only=True))
+
+    def check(self, arguments: dict[str, Any]) -> Product:
+        rest = dict(arguments)
+        if (config := rest.pop("config")) is not None:
+            _parse_config(config, "sm90")  # Whatever the device, a fault in it is an error.
+        return self._check(**rest)
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
+        return reference.evaluate(self.check(arguments), *scalars)
+
+    def lower(self, checked: Product, arguments: dict[str, Any], program: Program) -> None:
+        config, arch = arguments["config"], program.target.arch.name
+        lower_product(program, checked, None if config is None else _parse_config(config, arch))
+
+
+class RegisteredMultiply(Multiply, RegisteredOp[Product]):
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        config = arguments["config"]
+        text = _config_text(config) if isinstance(config, Config) else config
+        return super().dispatch({**arguments, "config": text})
+
+
+_OPERANDS = (
+    Input("input", (*PACKED_DTYPES, torch.bfloat16), copies.K_LAST),
+    Input("mat2", PACKED_DTYPES, copies.K_BEFORE_LAST),
+    Input("scale_a", ANY_SCALE_DTYPES, copies.SCALES),
+    Input("scale_b", ANY_SCALE_DTYPES, copies.SCALES),
+)
+BIAS = Input("bias", WIDE_DTYPES, optional=True)
+SCALE_RESULT = Input("scale_result", (torch.float32,), optional=True)
+OUT = Input("out", OUTPUT_DTYPES, written=True)
+OFFS = Input("offs", (torch.int32,), copies.CONTIGUOUS, optional=True)
+GLOBAL_SCALES = tuple(
+    Input(name, WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True)
+    for name in ("global_a", "global_b")
+)
+_OUT_DTYPE = Option("out_dtype", "ScalarType?")
+TYPES = (_OUT_DTYPE, Option("use_fast_accum", "bool", False))
+_DENSE = (
+    *(BIAS, SCALE_RESULT, OUT, *TYPES),
+    *(Scalar("alpha", 1.0), Scalar("beta", 0.0, only_with_out=True)),
+)
+
+SCALED_MM = RegisteredMultiply("scaled_mm", check_product, *_DENSE)
+SCALED_BMM = RegisteredMultiply("scaled_bmm", check_batched, *_DENSE)
+MICROSCALED_MM = RegisteredMultiply(
+    "microscaled_mm",
+    check_product,
+    BIAS,
+    *GLOBAL_SCALES,
+    _OUT_DTYPE,
+)
+SCALED_GROUPED_MM = RegisteredMultiply(
+    "scaled_grouped_mm",
+    check_grouped,
+    OFFS,
+    *(BIAS, SCALE_RESULT, *TYPES),
+)
+MASKED_GROUPED_MM = RegisteredMultiply(
+    "masked_grouped_mm",
+    check_masked,
+    Input("counts", (torch.int32,), copies.CONTIGUOUS),
+    *(BIAS, OUT, *TYPES, Option("expected_m", "int?", keyword_only=True)),
+)
 
 
 def scaled_mm(
@@ -49,8 +128,12 @@ def scaled_mm(
         out: Receives the result. It is read only if `beta` is not zero.
         config: Overrides the dispatch tables, with the fields of a rule's `config`.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None, None, None)
-    return _dense(tensors, check_dense, out_dtype, use_fast_accum, alpha, beta, config)
+    result: Tensor = SCALED_MM(
+        (input, mat2, scale_a, scale_b, bias, scale_result, out),
+        (out_dtype, use_fast_accum, _option(config)),
+        _scalars(alpha, beta, out),
+    )
+    return result
 
 
 def scaled_bmm(
@@ -72,8 +155,12 @@ def scaled_bmm(
 
     An operand, scale or bias without that axis, or with size 1 there, is shared by all batches.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, out, None, None, None)
-    return _dense(tensors, check_bmm, out_dtype, use_fast_accum, alpha, beta, config)
+    result: Tensor = SCALED_BMM(
+        (input, mat2, scale_a, scale_b, bias, scale_result, out),
+        (out_dtype, use_fast_accum, _option(config)),
+        _scalars(alpha, beta, out),
+    )
+    return result
 
 
 def scaled_grouped_mm(
@@ -99,19 +186,12 @@ def scaled_grouped_mm(
 
     `offs` holds where each group ends, as int32 on the device. A scale with as many axes as its
     operand follows `scaled_mm`'s rules, which gives block scales. `bias` is (N,) or (G, N).
+    In the first form `mat2` may have microscales, a swizzled row for each group; `input` is then
+    bf16, and `scale_a` empty.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, scale_result, None, offs, None, None)
-    if not _ops.need_dispatcher(tensors):
-        return _directly(tensors, check_grouped, out_dtype, use_fast_accum, 1.0, 0.0, config)
-    _check_are_tensors(tensors)
-    result: Tensor = torch.ops.fp8gemm.scaled_grouped_mm.default(
-        *tensors[:4],
-        offs,
-        bias,
-        scale_result,
-        out_dtype,
-        use_fast_accum,
-        config=_ops.config_text(config),
+    result: Tensor = SCALED_GROUPED_MM(
+        (input, mat2, scale_a, scale_b, offs, bias, scale_result),
+        (out_dtype, use_fast_accum, _option(config)),
     )
     return result
 
@@ -136,20 +216,11 @@ def masked_grouped_mm(
     `expected_m`, the typical count, guides the choice of kernel. The other arguments are
     `scaled_grouped_mm`'s.
     """
-    tensors = (input, mat2, scale_a, scale_b, bias, None, out, counts, None, None)
-    if not _ops.need_dispatcher(tensors):
-        return _directly(
-            tensors, check_masked(expected_m), out_dtype, use_fast_accum, 1.0, 0.0, config
-        )
-    _check_are_tensors(tensors)
-    ops = torch.ops.fp8gemm
-    arguments = (*tensors[:4], counts, bias, out_dtype, use_fast_accum)
-    options = {"expected_m": expected_m, "config": _ops.config_text(config)}
-    if out is None:
-        result: Tensor = ops.masked_grouped_mm.default(*arguments, **options)
-        return result
-    ops.masked_grouped_mm_into.default(out, *arguments, **options)
-    return out
+    result: Tensor = MASKED_GROUPED_MM(
+        (input, mat2, scale_a, scale_b, counts, bias, out),
+        (out_dtype, use_fast_accum, expected_m, _option(config)),
+    )
+    return result
 
 
 def microscaled_mm(
@@ -162,69 +233,41 @@ def microscaled_mm(
 ) -> Tensor:
     """For `functional` and `linear`. Each operand has swizzled scales and maybe a global one."""
     (scale_a, global_a), (scale_b, global_b) = scales_a, scales_b
-    tensors = (input, mat2, scale_a, scale_b, bias, None, None, None, global_a, global_b)
-    if not _ops.need_dispatcher(tensors):
-        return _directly(tensors, check_microscaled, out_dtype, False, 1.0, 0.0, None)
-    _check_are_tensors(tensors)
-    result: Tensor = torch.ops.fp8gemm.microscaled_mm.default(
-        *tensors[:5], global_a, global_b, out_dtype
+    result: Tensor = MICROSCALED_MM(
+        (input, mat2, scale_a, scale_b, bias, global_a, global_b), (out_dtype, None)
     )
     return result
 
 
-def _dense(
-    tensors: tuple[Any, ...],
-    check: Check,
-    out_dtype: torch.dtype | None,
-    use_fast_accum: bool,
-    alpha: float,
-    beta: float,
-    config: Mapping[str, Any] | None,
-) -> Tensor:
-    out: Tensor | None = tensors[6]
+def _option(config: Mapping[str, Any] | None) -> Config | str | None:
+    """What a family's name means depends on the GPU, so a mapping stays text till that is known."""
+    return config if config is None or isinstance(config, Config) else _config_text(config)
+
+
+def _config_text(config: Mapping[str, Any]) -> str:
+    """Op schemas have no mappings, so a configuration travels as a Python literal."""
+    if not isinstance(config, Mapping):
+        return repr(config)
+    return "{" + ", ".join(f"{name!r}: {value!r}" for name, value in config.items()) + "}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_config(config: Config | str, arch: str) -> Config:
+    if isinstance(config, Config):
+        return config
+    try:
+        entries = ast.literal_eval(config)
+    except (SyntaxError, ValueError):
+        raise ValueError(f"config is {config}; use a mapping of numbers and words") from None
+    return Config.parse(entries, arch)
+
+
+def _scalars(alpha: Any, beta: Any, out: Tensor | None) -> tuple[float, float]:
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = _number("alpha", alpha), _number("beta", beta)
     if beta != 0 and out is None:
         raise ValueError(f"beta is {beta}, which needs an out to add to")
-    if not _ops.need_dispatcher(tensors):
-        return _directly(tensors, check, out_dtype, use_fast_accum, alpha, beta, config)
-
-    _check_are_tensors(tensors)
-    ops, text = torch.ops.fp8gemm, _ops.config_text(config)
-    arguments = (*tensors[:6], out_dtype, use_fast_accum)
-    if out is None:
-        returning = ops.scaled_mm if check is check_dense else ops.scaled_bmm
-        result: Tensor = returning.default(*arguments, alpha=alpha, config=text)
-        return result
-    if out.numel() == 0 and beta == 0:
-        out.resize_(check(Tensors(*tensors), out_dtype).out_shape)
-    writing = ops.scaled_mm_into if check is check_dense else ops.scaled_bmm_into
-    writing.default(out, *arguments, alpha=alpha, beta=beta, config=text)
-    return out
-
-
-def _directly(
-    tensors: tuple[Any, ...],
-    check: Check,
-    out_dtype: torch.dtype | None,
-    use_fast_accum: bool,
-    alpha: float,
-    beta: float,
-    config: Mapping[str, Any] | None,
-) -> Tensor:
-    if config is not None and not isinstance(config, Config):
-        config = Config.parse(config)
-    try:
-        plan = plans.find(tensors, (check, out_dtype, use_fast_accum, config))
-    except (AttributeError, RuntimeError):
-        _check_are_tensors(tensors)
-        raise
-    return plan(tensors, alpha, beta)
-
-
-def _check_are_tensors(tensors: tuple[Any, ...]) -> None:
-    """Names an argument that is not an ordinary tensor, which torch's own errors would not."""
-    check_kinds(Tensors(*tensors), operands=None, scales=None)
+    return alpha, beta
 
 
 def _number(name: str, value: Any) -> float:

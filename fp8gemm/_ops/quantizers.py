@@ -7,13 +7,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._problem.operand import check_quantized, is_microscaled
-from .._problem.product import FP8_DTYPES, WIDE_DTYPES, check_scale, check_tensor
-from .._problem.quantization import Request, check_request
-from .._runtime import quantizer as launch
-from .._verify import quantizer_reference as reference
+from .._problem.checks import check_rank, check_tensor
+from .._problem.formats import WIDE_DTYPES
+from .._problem.operand import quantized_operand
+from .._problem.quantization import Quantization, check_quantization
+from .._runtime import copies
+from .._runtime.declaration import Input, Option
+from .._runtime.lowering import lower_quantization
+from .._runtime.program import Evaluate, Program
+from .._verify import quantizer_reference
 from .._verify.reference import dequantized
-from . import registry as _ops
+from .registry import REQUIRED, RegisteredOp
+
+
+class _QuantizeOp(RegisteredOp[Quantization]):
+    has_gradient = False
+    result_count = 2
+
+    def check(self, arguments: dict[str, Any]) -> Quantization:
+        return check_quantization(**arguments)
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
+        return quantizer_reference.quantize(*self.check(arguments))
+
+    def lower(self, checked: Quantization, arguments: dict[str, Any], program: Program) -> None:
+        if checked.x.numel() == 0:
+            raise Evaluate  # The scales may still have elements.
+        lower_quantization(program, checked, *program.results)
+
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        x, given, request = self.check(arguments)
+        plain = {n: v.detach() if isinstance(v, Tensor) else v for n, v in arguments.items()}
+        plain["granularity"] = request.granularity
+        axes = {"tensorwise": (0, 1), "rowwise": (1,)}.get(request.granularity, ())
+        if given is None and any(p.is_shard(i) for p in getattr(x, "placements", ()) for i in axes):
+            # The ranks of a DTensor agree on the scale, which moves far less than gathering x.
+            amax = x.detach().abs().amax(axes, keepdim=True)
+            plain["scale"], plain["amax_cap"] = request.scale_for(amax), None
+        return super().dispatch(plain)
+
+
+# DTensor tells calls apart only by the arguments from the first dtype or integer on.
+QUANTIZE = _QuantizeOp(
+    "quantize",
+    Input("x", WIDE_DTYPES),
+    Option("dtype", "ScalarType", REQUIRED),
+    Option("granularity", "str", REQUIRED),
+    Input("scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
+    Option("amax_cap", "float?"),
+    Input("global_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
+    Option("scale_rounding", "str?"),
+)
 
 
 def quantize(
@@ -41,60 +85,15 @@ def quantize(
         scale_rounding: For MX, how a scale becomes a power of two: "floor" (the default), "ceil",
             "even" or "rceil". docs/microscaling.md has the rules.
     """
-    request = check_request(x, dtype, granularity, scale, amax_cap, global_scale, scale_rounding)
-    if not _ops.need_dispatcher((x, scale, global_scale), has_gradient=False):
-        return _evaluate(x, global_scale if scale is None else scale, request)
-    axes = {"tensorwise": (0, 1), "rowwise": (1,)}.get(request.granularity, ())
-    if scale is None and any(p.is_shard(i) for p in getattr(x, "placements", ()) for i in axes):
-        # The ranks of a DTensor agree on the scale, which moves far less than gathering x would.
-        scale, amax_cap = request.scale_for(x.detach().abs().amax(axes, keepdim=True)), None
-    data, found = torch.ops.fp8gemm.quantize.default(
-        *(x.detach(), dtype, request.granularity, _detached(scale), amax_cap),
-        *(_detached(global_scale), scale_rounding),
-    )
+    data, found = QUANTIZE((x, scale, global_scale), (dtype, granularity, amax_cap, scale_rounding))
     return data, found
 
 
 def dequantize(data: Tensor, scale: Tensor, *, global_scale: Tensor | None = None) -> Tensor:
     """`data * scale` in FP32, for a matrix and a scale of any shape that `quantize` returns."""
     check_tensor("data", data)
-    if data.dim() != 2:
-        raise ValueError(f"data has shape {tuple(data.shape)}; it must be a matrix")
-    if is_microscaled(data, scale):
-        return dequantized(
-            data[None], check_quantized(("data", "scale"), data, scale, global_scale)
-        )[0]
-    check_tensor("data", data, FP8_DTYPES)
-    check_tensor("scale", scale, WIDE_DTYPES, beside=data)
+    check_rank("data", data, (2,), "a matrix")
+    check_tensor("scale", scale, beside=("data", data))
     if global_scale is not None:
-        raise ValueError("global_scale takes effect only with microscales")
-    return dequantized(data[None], check_scale("scale", scale, *data.shape))[0]
-
-
-def _detached(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach()
-
-
-def _evaluate(x: Tensor, scale: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
-    if x.is_cuda and x.numel():
-        return launch.quantize(x, scale, request)
-    return reference.quantize(x, scale, request)
-
-
-def _run(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    given = next((argument for argument in arguments if isinstance(argument, Tensor)), None)
-    return _evaluate(x, given, check_request(x, *arguments))
-
-
-def _fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return check_request(x, *arguments).outputs(x)
-
-
-# DTensor tells calls apart only by the arguments from the first dtype or integer on.
-_ops.define(
-    "quantize(Tensor x, ScalarType dtype, str granularity, Tensor? scale=None, "
-    "float? amax_cap=None, Tensor? global_scale=None, str? scale_rounding=None)"
-    " -> (Tensor, Tensor)",
-    _run,
-    _fake,
-)
+        check_tensor("global_scale", global_scale, WIDE_DTYPES, ("data", data))
+    return dequantized(quantized_operand(("data", "scale"), data, scale, global_scale))[0]

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .._support.words import parse_flag, parse_integer, parse_word, reject_unknown_keys
 from .problem import BLOCK
 
+FAMILIES = ("persistent", "dequantizing", "gemv", "mma_sync", "collective")
+# What the family words of table format 1 mean, by architecture. "native" is also the default.
+_FORMER_FAMILIES = {
+    "sm89": {"native": "mma_sync", "collective": "mma_sync"},
+    "sm90": {"native": "persistent", "decoding": "dequantizing", "streaming": "gemv"},
+    "sm100": {"native": "mma_sync", "decoding": "dequantizing"},
+    "sm120": {"native": "mma_sync", "decoding": "dequantizing"},
+}
 _WORDS = {
-    "family": ("native", "collective", "decoding", "streaming"),
+    "family": (*FAMILIES, *_FORMER_FAMILIES["sm90"]),
     "schedule": ("cooperative", "pingpong"),
     "raster": ("auto", "m", "n"),
 }
@@ -22,7 +30,7 @@ class Config(Mapping[str, Any]):
     """How to run a problem; docs/dispatch.md describes the fields. It reads as a mapping."""
 
     tile: tuple[int, int, int]
-    family: str = "native"
+    family: str = "persistent"
     cluster: tuple[int, int] = (1, 1)
     schedule: str = "cooperative"
     transposed: bool = False
@@ -35,14 +43,20 @@ class Config(Mapping[str, Any]):
     dependent_launch: bool = True
 
     @classmethod
-    def parse(cls, entries: object) -> Config:
+    def parse(cls, entries: object, arch: str = "sm90") -> Config:
         """Checks a user's mapping. Only integers and known words get past this point."""
         if not isinstance(entries, Mapping):
             raise ValueError(f"config is {entries!r}; use a mapping such as {{'tile': (128, 128)}}")
         reject_unknown_keys(entries, _FIELDS, "config")
         if "tile" not in entries:
             raise ValueError("config has no tile")
-        return cls(**{name: _parse_field(name, value) for name, value in entries.items()})
+        parsed = {name: _parse_field(name, value) for name, value in entries.items()}
+        word = parsed.pop("family", "native")
+        return cls(family=_FORMER_FAMILIES[arch].get(word, word), **parsed)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * self.split_k
 
     def changed_fields(self) -> dict[str, Any]:
         """The shortest mapping that parses back to this configuration."""
@@ -69,34 +83,6 @@ class Config(Mapping[str, Any]):
 
 
 _FIELDS = tuple(field.name for field in fields(Config))
-
-
-def reject_unknown_keys(keys: Iterable[object], known: Iterable[str], where: str) -> None:
-    known = list(known)
-    for key in keys:
-        if key not in known:
-            close = difflib.get_close_matches(str(key), known, n=1)
-            advice = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-            raise ValueError(f"{where} has an unknown key {key!r}; {advice}")
-
-
-def parse_word(name: str, value: object, words: tuple[str, ...]) -> str:
-    word = value.strip().lower() if isinstance(value, str) else None
-    if word not in words:
-        raise ValueError(f"{name} is {value!r}; use one of {', '.join(words)}")
-    return str(word)
-
-
-def parse_integer(name: str, value: object, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"{name} is {value!r}; use an integer from {low} to {high}")
-    return value
-
-
-def parse_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is {value!r}; use true or false")
-    return value
 
 
 def _parse_field(name: str, value: object) -> Any:

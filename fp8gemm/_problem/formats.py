@@ -1,4 +1,4 @@
-"""The microscaled formats as tensors: packed FP4, and the swizzled layout of scales."""
+"""The formats as tensors: their types, packed FP4, and the swizzled layout of microscales."""
 
 from __future__ import annotations
 
@@ -6,11 +6,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .problem import ceil_div, round_up
+from .layout import Array
+from .problem import FP8_TYPES, OUTPUT_BYTES, ceil_div, round_up
 
 FP4 = torch.float4_e2m1fn_x2
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e2m1": FP4,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FP8_DTYPES = tuple(DTYPES[name] for name in FP8_TYPES)
+PACKED_DTYPES = (*FP8_DTYPES, FP4)
+OUTPUT_DTYPES = tuple(DTYPES[name] for name in OUTPUT_BYTES)
+WIDE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 BLOCKS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}  # By the type of their scale.
+ANY_SCALE_DTYPES = (*WIDE_DTYPES, *BLOCKS)
 SCALE_DTYPES = {block: dtype for dtype, block in BLOCKS.items()}
 ATOM_ROWS, ATOM_COLUMNS = 128, 4
 
@@ -43,7 +59,7 @@ def swizzled_size(rows: int, columns: int) -> int:
     return round_up(rows, ATOM_ROWS) * round_up(columns, ATOM_COLUMNS)
 
 
-def check_swizzled(name: str, scale: Tensor, rows: int, columns: int) -> None:
+def check_swizzled(name: str, scale: Array, rows: int, columns: int) -> None:
     if min(rows, columns) < 0 or scale.numel() != swizzled_size(rows, columns):
         raise ValueError(
             f"{name} has {scale.numel()} elements; swizzled, {rows} x {columns} scales take "
@@ -62,9 +78,10 @@ def unit_scales(operand: Tensor, block: int) -> Tensor:
     return ones.view(SCALE_DTYPES[block])
 
 
-def depth(operand: Tensor) -> int:
+def depth(operand: Array) -> int:
     """The number of values along the last axis."""
-    return operand.shape[-1] * (2 if operand.dtype == FP4 else 1)
+    width: int = operand.shape[-1]
+    return 2 * width if operand.dtype == FP4 else width
 
 
 def unpack(data: Tensor) -> Tensor:

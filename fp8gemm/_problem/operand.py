@@ -1,90 +1,164 @@
-"""Checks products of MX and NVFP4 operands, whose scales are swizzled."""
+"""An operand's data, scales and format, which travel together. The format is inferred only here."""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
-from .formats import BLOCKS, FP4, check_swizzled, depth
-from .problem import ceil_div
-from .product import (
+from .checks import check_elements, check_single
+from .formats import (
+    BLOCKS,
+    DTYPE_NAMES,
+    FP4,
     FP8_DTYPES,
+    PACKED_DTYPES,
     WIDE_DTYPES,
-    Microscale,
-    Product,
-    Tensors,
-    check_bias,
-    check_kinds,
-    check_mm,
-    check_out,
-    check_out_dtype,
-    check_ranks,
-    check_tensor,
+    check_swizzled,
+    depth,
+    swizzled_size,
 )
-
-PACKED_DTYPES = (*FP8_DTYPES, FP4)
-
-
-def is_microscaled(data: object, scale: object) -> bool:
-    return getattr(data, "dtype", None) == FP4 or getattr(scale, "dtype", None) in BLOCKS
+from .layout import Array
+from .problem import BLOCK, ceil_div
 
 
-def check_dense(tensors: Tensors, out_dtype: torch.dtype | None) -> Product:
-    """A product of two matrices, with scales of any kind."""
-    pairs = ((tensors.input, tensors.scale_a), (tensors.mat2, tensors.scale_b))
-    microscaled = any(is_microscaled(*pair) for pair in pairs)
-    return (check_microscaled if microscaled else check_mm)(tensors, out_dtype)
+class Format(NamedTuple):
+    element: str
+    block_rows: int = 0  # How many rows share a scale; zero for all.
+    block_depth: int = 0  # The same along K.
+
+    @property
+    def has_blocks(self) -> bool:
+        """Of 128 values, with FP32 scales."""
+        return self.block_depth == BLOCK
+
+    @property
+    def is_microscaled(self) -> bool:
+        return 0 < self.block_depth < BLOCK
+
+    @property
+    def recipe(self) -> str:
+        """That of a layer with such weights."""
+        if self.is_microscaled:
+            return (
+                "nvfp4"
+                if self.block_depth == 16
+                else "mxfp4"
+                if self.element == "e2m1"
+                else "mxfp8"
+            )
+        return "blockwise" if self.has_blocks else "rowwise" if self.block_rows else "tensorwise"
 
 
-def check_microscaled(tensors: Tensors, out_dtype: torch.dtype | None) -> Product:
-    """`input` may also be bf16, with an empty scale."""
-    check_kinds(tensors, operands=None, scales=None)
-    check_ranks(tensors, batched=False)
-    a, b = tensors.input, tensors.mat2.t()
-    scale_b = check_microscale(("mat2", "scale_b"), b, tensors.scale_b, tensors.global_b)
-    if a.dtype == torch.bfloat16 and tensors.scale_a.numel() == 0:
-        scale_a = Microscale(None, scale_b.block, check_global("scale_a", tensors.global_a, a))
-    else:
-        check_tensor("scale_a", tensors.scale_a, (tensors.scale_b.dtype,))
-        scale_a = check_microscale(("input", "scale_a"), a, tensors.scale_a, tensors.global_a)
-    if depth(a) != depth(b):
-        raise ValueError(
-            f"input {tuple(a.shape)} has K = {depth(a)} and mat2 {tuple(tensors.mat2.shape)} has "
-            f"K = {depth(b)}, counting two values for a byte of FP4"
-        )
-    if a.dtype == FP4 and out_dtype is None and tensors.out is None:
-        raise ValueError("out_dtype is needed, since the result cannot have input's type, FP4")
-    shape = (a.shape[0], b.shape[0])
-    bias, dtype = check_bias(tensors.bias, shape[1], 1), check_out_dtype(tensors, out_dtype)
-    return check_out(tensors, Product(a[None], b[None], scale_a, scale_b, bias, shape, dtype, 1))
+class Operand(NamedTuple):
+    """Every array has a leading batch axis, and a size of 1 broadcasts."""
+
+    data: Array  # (batches, rows, K)
+    scale: Array | None  # (batches, row blocks, K blocks), or (batches, swizzled microscales).
+    format: Format
+    global_scale: Array | None = None  # One element, beside microscales.
 
 
-def check_microscale(
-    names: tuple[str, str], data: Tensor, scale: Tensor, global_scale: Tensor | None
-) -> Microscale:
-    """For (rows, K) `data`. `names` are those of the data and of the scale."""
-    check_tensor(names[1], scale, tuple(BLOCKS), beside=data)
-    block = BLOCKS[scale.dtype]
-    check_tensor(names[0], data, PACKED_DTYPES if block == 32 else (FP4,))
-    check_swizzled(names[1], scale, data.shape[0], ceil_div(depth(data), block))
-    return Microscale(scale, block, check_global(names[1], global_scale, data))
+def with_batch(array: Array) -> Array:
+    return array if len(array.shape) == 3 else array.unsqueeze(0)
 
 
-def check_quantized(
-    names: tuple[str, str], data: Tensor, scale: Tensor, global_scale: Tensor | None
-) -> Microscale:
-    """The same for what `quantize` returns. A matrix of scales could be either layout."""
-    if isinstance(scale, Tensor) and scale.dtype in BLOCKS and scale.dim() != 1:
+def is_microscaled(data: Array, scale: Array) -> bool:
+    return data.dtype == FP4 or scale.dtype in BLOCKS
+
+
+def operand_of(
+    names: tuple[str, str],
+    data: Array,
+    scale: Array,
+    global_scale: Array | None = None,
+    *,
+    batches: int | None = None,
+    transposed: bool = False,
+) -> Operand:
+    """Checks (rows, K) data and its scales, or with `transposed` (K, rows). `names` are theirs.
+
+    With `batches`, the scales may have a leading axis of that size.
+    """
+    data = with_batch(data.mT if transposed else data)
+    if is_microscaled(data, scale):
+        return _microscaled(names, data, scale, global_scale, batches)
+    check_elements(names[0], data, FP8_DTYPES)
+    check_elements(names[1], scale, WIDE_DTYPES)
+    if global_scale is not None:
+        raise ValueError("global_scale takes effect only with microscales")
+    _, rows, k = data.shape
+    values, block_rows = scale_blocks(names[1], scale, rows, k, batches, transposed)
+    block_depth = BLOCK if values.shape[2] != 1 or block_rows == BLOCK else 0
+    return Operand(data, values, Format(DTYPE_NAMES[data.dtype], block_rows, block_depth))
+
+
+def quantized_operand(
+    names: tuple[str, str], data: Array, scale: Array, global_scale: Array | None
+) -> Operand:
+    """The same for what `quantize` returns, or a stack of that. A matrix's microscales have to be
+    flat, since a matrix of them could be in either layout."""
+    stacked = len(data.shape) == 3
+    if scale.dtype in BLOCKS and len(scale.shape) != 1 + stacked:
         raise ValueError(
             f"{names[1]} has shape {tuple(scale.shape)}; microscales must be swizzled and flat, "
-            "as fp8gemm.swizzle_scales returns them"
+            "as fp8gemm.swizzle_scales returns them" + ", with a row for each matrix" * stacked
         )
-    return check_microscale(names, data, scale, global_scale)
+    return operand_of(names, data, scale, global_scale, batches=data.shape[0] if stacked else None)
 
 
-def check_global(owner: str, scale: Tensor | None, data: Tensor) -> Tensor | None:
-    if scale is not None:
-        check_tensor(f"the global scale of {owner}", scale, WIDE_DTYPES, beside=data)
-        if scale.numel() != 1:
-            raise ValueError(f"the global scale of {owner} has {scale.numel()} elements, not one")
-    return scale
+def wide_operand(name: str, data: Array, global_scale: Array | None) -> Operand:
+    """bf16 tokens, for microscaled weights."""
+    check_single(f"the global scale of {name}", global_scale)
+    return Operand(with_batch(data), None, Format("bf16"), global_scale)
+
+
+def scale_blocks(
+    name: str, scale: Array, rows: int, k: int, batches: int | None = None, transposed: bool = False
+) -> tuple[Array, int]:
+    """An FP32 scale as (batches, row blocks, K blocks), and how many rows a block has."""
+    k_blocks, rank = ceil_div(k, BLOCK), len(scale.shape)
+    if rank <= (2 if batches is None else 3):
+        values = scale.mT if transposed and rank > 1 else scale
+        for _ in range(rank, 2):
+            values = values.unsqueeze(-1)
+        values = with_batch(values)
+        found_batches, found_rows, found_k = values.shape
+        if found_batches in (1, batches) and found_k in (1, k_blocks):
+            if found_rows == 1:
+                return values, 0
+            if found_rows == rows:
+                return values, 1
+            if found_rows == ceil_div(rows, BLOCK) and found_k == k_blocks and rank > 1:
+                return values, BLOCK
+    forms = ((rows, 1), (rows, k_blocks), (ceil_div(rows, BLOCK), k_blocks))
+    rowwise, fine, coarse = (form[:: -1 if transposed else 1] for form in forms)
+    raise ValueError(
+        f"{name} has shape {tuple(scale.shape)}; use one element, {rowwise} for rowwise, {fine} "
+        f"for 1x128 blocks or {coarse} for 128x128 blocks"
+        + ("" if batches is None else f", with or without a leading {batches}")
+    )
+
+
+def _microscaled(
+    names: tuple[str, str],
+    data: Array,
+    scale: Array,
+    global_scale: Array | None,
+    batches: int | None,
+) -> Operand:
+    check_elements(names[1], scale, tuple(BLOCKS))
+    block = BLOCKS[scale.dtype]
+    check_elements(names[0], data, PACKED_DTYPES if block == 32 else (FP4,))
+    rows, columns = data.shape[1], ceil_div(depth(data), block)
+    if batches is None:
+        check_swizzled(names[1], scale, rows, columns)
+        check_single(f"the global scale of {names[1]}", global_scale)
+        scale = scale.unsqueeze(0)
+    else:
+        if tuple(scale.shape) != (expected := (batches, swizzled_size(rows, columns))):
+            raise ValueError(
+                f"{names[1]} has shape {tuple(scale.shape)}; swizzled group by group, "
+                f"{rows} x {columns} scales take {expected}"
+            )
+        if global_scale is not None:
+            global_scale = scale_blocks("the global scale", global_scale, rows, 1, batches)[0]
+    return Operand(data, scale, Format(DTYPE_NAMES[data.dtype], 1, block), global_scale)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from .._support.words import parse_integer
+
 BLOCK = 128
 MAX_DIMENSION = 2**31 - 2**12  # Kernels index in 32 bits, and a cluster of tiles may overhang.
 
@@ -28,6 +30,10 @@ NO_BLOCKS = "none"
 # The axis that offsets on the device divide among the groups; or row counts, for "masked".
 GROUPINGS = ("none", "m", "n", "k", "masked")
 
+# What follows the sums. A gated product has twice N rows of weights, multiplies the activation of
+# the first half's results by the second's, and quantises that.
+EPILOGUES = ("plain", "gated")
+
 # The types that a recipe takes. The first is its default.
 _TYPES: dict[str, dict[str, tuple[str, ...]]] = {
     **{recipe: {"a_dtype": FP8_TYPES, "b_dtype": FP8_TYPES} for recipe in FP8_RECIPES},
@@ -45,6 +51,7 @@ VOCABULARY: dict[str, tuple[str, ...]] = {
     "b_dtype": (*FP8_TYPES, "e2m1"),
     "out_dtype": tuple(OUTPUT_BYTES),
     "grouping": GROUPINGS,
+    "epilogue": EPILOGUES,
 }
 
 
@@ -59,6 +66,7 @@ class Variant:
     b_dtype: str = "e4m3"
     out_dtype: str = "bf16"
     grouping: str = "none"
+    epilogue: str = "plain"
 
     @classmethod
     def of(cls, **words: str) -> Variant:
@@ -71,8 +79,20 @@ class Variant:
             if words.setdefault(field, types[0]) not in types:
                 raise ValueError(f"{field} is {words[field]!r}; {recipe} takes {', '.join(types)}")
         variant = cls(**words)
-        if variant.microscaled and variant.grouping != "none":
-            raise ValueError(f"grouping is {variant.grouping!r}, but {recipe} has no groups")
+        groupings = GROUPINGS[: 2 if variant.a_dtype == "bf16" else 1]
+        if variant.microscaled and variant.grouping not in groupings:
+            raise ValueError(
+                f"grouping is {variant.grouping!r}, but {recipe} has no groups except along m, "
+                "with an a_dtype of bf16"
+            )
+        if variant.gated:
+            usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))
+            if variant.microscaled or not usual_blocks or variant.grouping not in GROUPINGS[:2]:
+                raise ValueError(
+                    "the gated epilogue takes no microscales, no blocks but 1x128-128x128, and "
+                    "groups only along m"
+                )
+            variant = replace(variant, out_dtype="e4m3")
         if recipe != "blockwise":
             if variant.blocks != NO_BLOCKS:
                 raise ValueError(f"blocks is {variant.blocks!r}, which needs the blockwise recipe")
@@ -93,6 +113,10 @@ class Variant:
         return self.recipe in MICRO_BLOCKS
 
     @property
+    def gated(self) -> bool:
+        return self.epilogue == "gated"
+
+    @property
     def fast_accum(self) -> bool:
         return self.accumulation == "fast"
 
@@ -106,6 +130,7 @@ class Variant:
         if self.grouping != "none":
             detail += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
         recipe = self.recipe if self.microscaled else f"{self.recipe} {detail}"
+        recipe += " gated" * self.gated
         return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
 
 
@@ -123,20 +148,27 @@ class Problem:
         for name in ("m", "n", "k", "groups"):
             size = getattr(self, name)
             if type(size) is not int or not 1 <= size <= MAX_DIMENSION:
-                raise ValueError(f"{name} is {size!r}; use an integer from 1 to {MAX_DIMENSION}")
-        if self.variant.microscaled and self.groups != 1:
+                object.__setattr__(self, name, parse_integer(name, size, 1, MAX_DIMENSION))
+        if self.groups != 1 and self.variant.microscaled and self.variant.grouping == "none":
             raise ValueError(f"groups is {self.groups}, but {self.variant.recipe} has no batches")
         if self.k % 2 and "e2m1" in (self.variant.a_dtype, self.variant.b_dtype):
             raise ValueError(f"k is {self.k}; FP4 values come in pairs, so it must be even")
 
     @property
+    def weight_rows(self) -> int:
+        return 2 * self.n if self.variant.gated else self.n
+
+    @property
     def flops(self) -> int:
-        return 2 * self.groups * self.m * self.n * self.k
+        return 2 * self.groups * self.m * self.weight_rows * self.k
 
     @property
     def bytes_moved(self) -> int:
         variant = self.variant
-        bits = self.m * OPERAND_BITS[variant.a_dtype] + self.n * OPERAND_BITS[variant.b_dtype]
+        bits = (
+            self.m * OPERAND_BITS[variant.a_dtype]
+            + self.weight_rows * OPERAND_BITS[variant.b_dtype]
+        )
         scales = self.n * self.k // MICRO_BLOCKS[variant.recipe] if variant.microscaled else 0
         output = self.m * self.n * OUTPUT_BYTES[variant.out_dtype]
         return self.groups * (bits * self.k // 8 + scales + output)

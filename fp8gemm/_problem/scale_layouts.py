@@ -7,10 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .config import parse_word
-from .formats import FP4, SCALE_DTYPES, depth, pack, swizzle_scales, unit_scales, unpack
+from .._support.words import parse_word
+from .checks import check_tensor
+from .formats import (
+    FP4,
+    SCALE_DTYPES,
+    WIDE_DTYPES,
+    depth,
+    pack,
+    swizzle_scales,
+    unit_scales,
+    unpack,
+)
 from .problem import BLOCK, ceil_div, round_up
-from .product import WIDE_DTYPES, check_tensor
 
 MICRO_RECIPES = {"BlockWise1x32": 32, "BlockWise1x16": 16}
 

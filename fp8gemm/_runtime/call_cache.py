@@ -2,61 +2,54 @@
 
 from __future__ import annotations
 
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import torch
-from torch import Tensor
+from .._support import settings
+from .._support.torch_internals import guard, sm_carve_out
 
-from .._support import settings as _settings
+Tensors = tuple[Any, ...]  # Each is a tensor or None.
 
-_Made = TypeVar("_Made")
+# Takes a call's tensors, their addresses and its scalars. It returns None, and has done nothing, if
+# it was made for another CUDA context.
+Plan = Callable[[Tensors, list[int], tuple[float, ...]], Any]
 
+SKEW = 32  # Plans may depend on an address only modulo this.
 _MAX_KEYS = 8192
 _MAX_LAYOUTS = 32  # Shapes, types and strides that share a key.
-_sm_carve_out = torch._C._get_sm_carveout_experimental
-_Guards: Any = torch._C._dynamo.guards.TensorGuards
 
 
-class CallCache(Generic[_Made]):
-    def __init__(self, make: Callable[..., _Made]) -> None:
+class CallCache:
+    def __init__(self, make: Callable[[Tensors, Any], Plan]) -> None:
         self._make = make
-        self.entries: dict[Hashable, tuple[tuple[Any, Any, _Made], ...]] = {}
+        self._adding = threading.Lock()
+        self.entries: OrderedDict[Hashable, tuple[tuple[Any, Plan], ...]] = OrderedDict()
 
-    def find(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Made:
-        """`make(tensors, *options)`, for the fields of Tensors. It is spelt out for speed."""
-        a, b, scale_a, scale_b, bias, scale_result, out, groups, global_a, global_b = tensors
-        # fmt: off
-        key = (
-            a.numel(), b.numel(), a.get_device(), options, _settings.current, _sm_carve_out(),
-            a.data_ptr() % 32, b.data_ptr() % 32, scale_a.data_ptr() % 16, scale_b.data_ptr() % 16,
-            None if bias is None else _form(bias),
-            None if scale_result is None else _form(scale_result),
-            None if out is None else (_form(out), out.data_ptr() % 16),
-            None if groups is None else _form(groups),
-            None if global_a is None else _form(global_a),
-            None if global_b is None else _form(global_b),
-        )
-        # fmt: on
-        known = self.entries.get(key, ())
-        for fits_a, fits_b, made in known:
-            if fits_a(a, scale_a) and fits_b(b, scale_b):
-                return made
-        made = self._make(tensors, *options)
-        if len(self.entries) >= _MAX_KEYS:
-            self.entries.clear()
-        entry = (_guard(a, scale_a), _guard(b, scale_b), made)
-        self.entries[key] = (entry, *known[: _MAX_LAYOUTS - 1])
-        return made
+    def call(self, tensors: Tensors, options: Hashable, scalars: tuple[float, ...] = ()) -> Any:
+        """Runs the plan for such tensors and options, which is made if there is none."""
+        parts, present, addresses = [options, settings.current, sm_carve_out()], [], []
+        for tensor in tensors:
+            if tensor is None:
+                parts.append(None)
+                addresses.append(0)
+            else:
+                address = tensor.data_ptr()
+                parts.append(tensor.numel() * SKEW + address % SKEW)
+                addresses.append(address)
+                present.append(tensor)
+        key = tuple(parts)
+        for fits, plan in self.entries.get(key, ()):
+            if fits(*present) and (result := plan(tensors, addresses, scalars)) is not None:
+                return result
 
-
-def _form(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _guard(operand: Tensor, scale: Tensor) -> Any:
-    """Compares types, devices, shapes and strides in C++, several times faster than a key would.
-
-    It rejects a tensor that is passed twice, so the two operands get one each.
-    """
-    return _Guards(operand, scale, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        plan = self._make(tensors, options)
+        with self._adding:
+            others = self.entries.pop(key, ())[: _MAX_LAYOUTS - 1]
+            self.entries[key] = ((guard(present), plan), *others)
+            while len(self.entries) > _MAX_KEYS:
+                self.entries.popitem(last=False)
+        if (result := plan(tensors, addresses, scalars)) is None:
+            raise RuntimeError("the CUDA context changed during the call")
+        return result

@@ -2,57 +2,69 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._problem import layout as _memory
 from .._problem.formats import depth, swizzle_scales, unswizzle_scales
+from .._problem.layout import ALIGNMENT, Array, Result, extent, is_aligned, pitch
 from .._problem.problem import ceil_div, round_up
-from .._problem.product import Microscale, Product, Tensors
+from .._problem.product import Product
+from .declaration import Need
 
-# By field of Tensors.
-Copies = dict[str, Callable[[Tensor], Any]]
+Copies = dict[str, Callable[[Tensor], Any]]  # By the name of an input.
 _TOUCHED_BYTES = 128 << 10
 
 
-def for_any_kernel(tensors: Tensors, product: Product) -> Copies:
-    if product.a.shape[2] == 0:
-        return _sum_of_zeros()
-    copies: Copies = {}
-    if not _memory.is_aligned(product.a):
-        copies["input"] = _memory.aligned_copy
-    if not _memory.is_aligned(product.b):
-        copies["mat2"] = lambda b: _memory.aligned_copy(b.mT).mT
-    for name, checked in (("scale_a", product.scale_a), ("scale_b", product.scale_b)):
-        scale = getattr(tensors, name)
-        if isinstance(checked, Microscale):
-            if not scale.is_contiguous() or scale.data_ptr() % _memory.ALIGNMENT:
-                copies[name] = functools.partial(
-                    Tensor.clone, memory_format=torch.contiguous_format
-                )
-        elif product.is_block_scaled and scale.dtype != torch.float32:
-            copies[name] = Tensor.float
-    for name in ("global_a", "global_b"):
-        if (scale := getattr(tensors, name)) is not None and scale.dtype != torch.float32:
-            copies[name] = Tensor.float
-    if tensors.groups is not None and not tensors.groups.is_contiguous():
-        copies["groups"] = Tensor.contiguous
-    return copies
+def aligned_copy(matrices: Tensor) -> Tensor:
+    return _copy_to(Result.aligned(matrices.shape, matrices.dtype), matrices)
+
+
+def materialised(tensor: Tensor) -> Tensor:
+    """A contiguous copy, whose memory is its value."""
+    return _copy_to(Result.contiguous(tensor.shape, tensor.dtype), tensor)
+
+
+def _copy_to(layout: Result, tensor: Tensor) -> Tensor:
+    """Through bytes for FP4, which not every torch can copy."""
+    dtype = torch.uint8 if tensor.dtype == torch.float4_e2m1fn_x2 else tensor.dtype
+    target = layout._replace(dtype=dtype).like(torch.empty(0, device=tensor.device))
+    return target.copy_(tensor if dtype == tensor.dtype else tensor.view(dtype)).view(tensor.dtype)
+
+
+def _is_plain_scale(scale: Array) -> bool:
+    """FP32 scales may have any strides, and microscales are read in aligned runs."""
+    if scale.itemsize != 1:
+        return True
+    return bool(scale.is_contiguous() and scale.data_ptr() % ALIGNMENT == 0)
+
+
+K_LAST = Need(is_aligned, aligned_copy)
+K_BEFORE_LAST = Need(lambda b: is_aligned(b.mT), lambda b: aligned_copy(b.mT).mT)
+SCALES = Need(_is_plain_scale, materialised)
+CONTIGUOUS = Need(lambda array: array.is_contiguous(), materialised)
+CONTIGUOUS_FP32 = Need(
+    lambda array: array.dtype == torch.float32 and array.is_contiguous(),
+    lambda tensor: tensor.float().contiguous(),
+)
+
+
+def for_block_scales(product: Product) -> Copies:
+    """Mainloops read only FP32."""
+    scales = (("scale_a", product.a.scale), ("scale_b", product.b.scale))
+    return {n: Tensor.float for n, s in scales if s is not None and s.dtype != torch.float32}
 
 
 def for_whole_atoms(product: Product) -> Copies:
     """For tensor cores that take microscales. They multiply by the scales' padding, which may be
     NaN, and beside FP8 they load FP4 in aligned runs of 128."""
-    assert isinstance(product.scale_b, Microscale)
-    block, k = product.scale_b.block, depth(product.a)
+    a, b = product.a.data, product.b.data
+    block, k = product.b.format.block_depth, depth(a)
     padded_k = round_up(k, 4 * block)
-    mixed = depth(product.a) * product.b.shape[2] != depth(product.b) * product.a.shape[2]
-    steps = (step for x in (product.a, product.b) for step in (x.data_ptr(), _memory.pitch(x)))
-    if padded_k == k and not (mixed and any(step % 32 for step in steps)):
+    steps = (step for x in (a, b) for step in (x.data_ptr(), pitch(x)))
+    if padded_k == k and not (a.shape[2] != b.shape[2] and any(step % 32 for step in steps)):
         return {}
 
     def padded(operand: Tensor) -> Tensor:
@@ -67,36 +79,36 @@ def for_whole_atoms(product: Product) -> Copies:
     return {
         "input": padded,
         "mat2": lambda b: padded(b.t()).t(),
-        "scale_a": zero_padding(product.a.shape[1]),
-        "scale_b": zero_padding(product.b.shape[1]),
+        "scale_a": zero_padding(a.shape[1]),
+        "scale_b": zero_padding(b.shape[1]),
     }
 
 
 def for_separate_batches(product: Product) -> Copies:
     """For Blackwell's TMA. Drivers before CUDA 13.2 take a tensor to be as large as the product of
     its sizes, and let TMA touch its first 128 KiB if that is more."""
+    batches = product.batches
 
     def separated(operand: Tensor) -> Tensor:
-        return _memory.aligned_copy(operand.expand(product.batches, -1, -1))
+        return aligned_copy(operand.expand(batches, -1, -1))
 
-    def is_at_risk(operand: Tensor) -> bool:
-        whole = operand.expand(product.batches, -1, -1)
-        return _memory.extent(whole) < _TOUCHED_BYTES <= whole.numel()
+    def is_at_risk(data: Array) -> bool:
+        return bool(extent(data) < _TOUCHED_BYTES <= batches * data.shape[1] * data.shape[2])
 
     copies: Copies = {}
-    if is_at_risk(product.a):
+    if is_at_risk(product.a.data):
         copies["input"] = separated
-    if is_at_risk(product.b):
+    if is_at_risk(product.b.data):
         copies["mat2"] = lambda b: separated(b.mT).mT
     return copies
 
 
-def _sum_of_zeros() -> Copies:
+def for_empty_sums() -> Copies:
     """What stands in for an empty K, whatever the formats are and the scales hold."""
 
     def zeros(operand: Tensor) -> Tensor:
         dtype = operand.dtype if operand.dtype == torch.float8_e5m2 else torch.float8_e4m3fn
-        return operand.new_zeros((*operand.shape[:-1], _memory.ALIGNMENT), dtype=dtype)
+        return operand.new_zeros((*operand.shape[:-1], ALIGNMENT), dtype=dtype)
 
     return {
         "input": zeros,

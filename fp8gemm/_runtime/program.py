@@ -1,143 +1,175 @@
-"""A kernel, set up for tensors of one shape and layout, and ready to launch."""
+"""The kernels of one kind of call. They are planned once, and launched together by one C call.
+
+A call is packed as words: the stream, scratch memory, the addresses of the inputs and of the
+results, and the scalars.
+"""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from ctypes import c_int64, c_void_p
+import struct
+from collections.abc import Callable
+from ctypes import byref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _build as _store
-from .._kernels import abi as _abi
-from .._kernels.target import Target
-from .._problem import layout as _memory
-from .._problem.config import Config
-from .._problem.formats import depth
-from .._problem.problem import Problem
-from .._problem.product import Microscale, Product, Scale
-from .._problem.shape_list import build_command
+from .._kernels import abi
+from .._problem.layout import Layout, Result, extent
+from .._problem.problem import round_up
+from . import gpu
+from .call_cache import Plan, Tensors
+from .copies import Copies
+from .declaration import Scalar
+from .library import Library
 
-_pack_call = _abi.CALL.pack
-# These do what their public counterparts do, at a fraction of the host time.
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # Absent from CPU builds.
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-allocate: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_SCRATCH_WORD = 1 << abi.SOURCE_SHIFT
+_SCRATCH_ALIGNMENT = 256
 
 
-class Launch:
-    """Everything about a call but its pointers, alpha and beta."""
+class Replace(Exception):
+    """Raised by a lowering that needs other inputs, or other options."""
+
+    def __init__(self, copies: Copies, **options: Any) -> None:
+        self.copies, self.options = copies, options
+
+
+class Evaluate(Exception):
+    """Raised by a lowering that leaves the call to the op's `evaluate`."""
+
+
+class ClusterTooLarge(RuntimeError):
+    pass
+
+
+def input_word(index: int) -> int:
+    return (2 + index) << abi.SOURCE_SHIFT
+
+
+class Program:
+    """It has to be built with its device current."""
+
+    _library: Library | None = None
+    _out_place: int | None = None
+    _staging: Result | None = None
 
     def __init__(
-        self, product: Product, out: Tensor | None, problem: Problem, target: Target, config: Config
+        self, device: int, results: tuple[Result, ...], scalars: tuple[Scalar, ...], inputs: int
     ) -> None:
-        library = _library_for(problem, target, config)
-        self._device = product.a.device.index
-        self._shape = product.out_shape
-        self._strides = _memory.contiguous_strides(product.out_shape)
-        self._dtype = product.out_dtype
-        self._description = f"{config} on {problem}"
-        self._launch = library.launch
-        self._handle, workspace_bytes = c_void_p(), c_int64()
-        gemm, options = _describe(product, out), _options(config, target, self._device)
-        with torch.cuda.device(self._device):
-            if error := library.create_plan(gemm, options, self._handle, workspace_bytes):
-                raise RuntimeError(f"cannot set up {self._description}: {error.decode()}")
-        weakref.finalize(self, library.destroy_plan, self._handle).atexit = False
-        self._workspace_bytes = workspace_bytes.value
+        self.device = device
+        context, self.target = gpu.context(device)
+        self.results = [Layout(*each[:3], input_word(inputs + i)) for i, each in enumerate(results)]
+        self.guards: list[Callable[[Plan], Plan]] = []  # Each wraps the finished plan.
+        self._results, self._scalars = results, scalars
+        self._first_scalar = inputs + len(results)
+        self._state = abi.Program(0, device, context, _SCRATCH_WORD, 0)
+        self._handle = byref(self._state)
+        self._descriptions: list[object] = []
 
-    def run(self, tensors: tuple[Any, ...], alpha: float, beta: float) -> Tensor:
-        if current_device() != self._device:
-            with torch.cuda.device(self._device):
-                return self.run(tensors, alpha, beta)
-        a, b, scale_a, scale_b, bias, scale_result, out, groups, global_a, global_b = tensors
+    def __del__(self) -> None:
+        if self._library is not None:
+            self._library.destroy(self._handle)
+
+    def write_to(self, place: int | None, inputs: list[Any], reachable: bool) -> None:
+        """Has the first result go into one of the inputs."""
+        assert place is not None
+        self._out_place, out = place, inputs[place]
+        self.results[0] = Layout(out.shape, out.strides, out.dtype, self.results[0].word, out.skew)
+        if not reachable:
+            self.stage_result()
+
+    def stage_result(self) -> None:
+        """Has kernels write the first result to an aligned tensor, from which it is copied."""
+        self._staging = Result.aligned(self._results[0].shape, self._results[0].dtype)
+        self.results[0] = Layout(*self._staging[:3], self.results[0].word)
+
+    def scalar(self, name: str, default: float) -> int:
+        """Its word, or that of a constant if the op has no such scalar."""
+        for index, declared in enumerate(self._scalars):
+            if declared.name == name:
+                return input_word(self._first_scalar + index)
+        return abi.real(default)
+
+    @property
+    def scratch_bytes(self) -> int:
+        size: int = self._state.scratch_bytes
+        return size
+
+    def scratch(self, result: Result) -> Layout:
+        """Temporary memory that lasts for one call."""
+        offset = round_up(self._state.scratch_bytes, _SCRATCH_ALIGNMENT)
+        whole = Layout(result.whole_shape, result.strides, result.dtype, _SCRATCH_WORD + offset)
+        self._state.scratch_bytes = offset + extent(whole)
+        return whole.as_strided(result.shape, result.strides)
+
+    def append(
+        self, library: Library, step: str, arguments: abi.Struct, options: abi.Struct, what: object
+    ) -> None:
+        self._library = library
+        if error := library.append[step](self._handle, byref(arguments), byref(options)):
+            kind = ClusterTooLarge if error == abi.CLUSTER_TOO_LARGE else RuntimeError
+            raise kind(f"cannot set up {what}: {error.decode()}")
+        self._descriptions.append(what)
+
+    def finish(self) -> Plan:
+        self._pack = _packer(2 + self._first_scalar, len(self._scalars))
+        self._scratch = ((size,), (1,), torch.uint8) if (size := self.scratch_bytes) else None
+        self._allocators = list(map(_allocator, self._results))
+        plan: Plan = self._run if self._staging is None else self._run_staged
+        for guard in self.guards:
+            plan = guard(plan)
+        return plan
+
+    def _run(
+        self,
+        tensors: Tensors,
+        addresses: list[int],
+        scalars: tuple[float, ...],
+        out: Tensor | None = None,
+    ) -> Any:
+        if gpu.current_device() != self.device:
+            with gpu.current(self.device):
+                return self._run(tensors, addresses, scalars, out)
         if out is None:
-            out = allocate(self._shape, self._strides, self._dtype)
-        size = self._workspace_bytes
-        workspace = allocate((size,), (1,), torch.uint8) if size else None
-        call = _pack_call(
-            a.data_ptr(),
-            b.data_ptr(),
-            scale_a.data_ptr(),
-            scale_b.data_ptr(),
-            0 if global_a is None else global_a.data_ptr(),
-            0 if global_b is None else global_b.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if scale_result is None else scale_result.data_ptr(),
-            0 if groups is None else groups.data_ptr(),
-            out.data_ptr(),
-            0 if workspace is None else workspace.data_ptr(),
-            current_stream(self._device),
-            alpha,
-            beta,
+            out = self._allocators[0]() if self._out_place is None else tensors[self._out_place]
+        results: Any = out
+        addresses = [*addresses, out.data_ptr()]
+        if len(self._allocators) > 1:
+            results = (out, *(allocate() for allocate in self._allocators[1:]))
+            addresses += [result.data_ptr() for result in results[1:]]
+        if self._library is None:
+            return results
+        scratch = self._scratch and gpu.empty(*self._scratch)
+        stream = gpu.current_stream(self.device)
+        call = self._pack(
+            stream, 0 if scratch is None else scratch.data_ptr(), *addresses, *scalars
         )
-        if error := self._launch(self._handle, call):
-            raise RuntimeError(f"cannot launch {self._description}: {error.decode()}")
-        result: Tensor = out
-        return result
+        if error := self._library.run(self._handle, call):
+            if error == abi.OTHER_CONTEXT:
+                return None
+            what = " and ".join(map(str, self._descriptions))
+            raise RuntimeError(f"cannot launch {what}: {error.decode()}")
+        return results
 
-
-def output_is_aligned(product: Product, out: Tensor | None) -> bool:
-    """Whether TMA can store to it. It writes whole 16-byte units, so rows must end on one."""
-    whole_units = product.out_shape[-1] * product.out_dtype.itemsize % _memory.ALIGNMENT == 0
-    return whole_units and (out is None or _memory.is_aligned(out))
-
-
-def _library_for(problem: Problem, target: Target, config: Config) -> _abi.Library:
-    kernel = _store.Kernel.serving(target.arch, problem.variant, config)
-    try:
-        return _load(kernel)
-    except _store.BuildError as error:
-        raise _store.BuildError(
-            f"{problem} needs the kernel {kernel.name}, but {error}\nWhere there is a compiler, "
-            f"`{build_command(problem, target)}` puts the tables' choice into the kernel cache."
-        ) from None
+    def _run_staged(
+        self, tensors: Tensors, addresses: list[int], scalars: tuple[float, ...]
+    ) -> Any:
+        assert self._staging is not None
+        staged = self._staging.like(tensors[0])
+        if self._out_place is None:
+            out = self._results[0].like(tensors[0])
+        else:  # The kernel may read it, or leave parts of it as they are.
+            staged.copy_(out := tensors[self._out_place])
+        return None if self._run(tensors, addresses, scalars, staged) is None else out.copy_(staged)
 
 
 @functools.cache
-def _load(kernel: _store.Kernel) -> _abi.Library:
-    return _abi.Library(_store.obtain(kernel))
+def _packer(addresses: int, scalars: int) -> Callable[..., bytes]:
+    """One packed argument crosses ctypes several times faster than many separate ones."""
+    return struct.Struct(f"{addresses}Q{'f4x' * scalars}").pack
 
 
-def _describe(product: Product, out: Tensor | None) -> _abi.Gemm:
-    aligned = output_is_aligned(product, out)
-    if out is None:
-        out = torch.empty(product.out_shape, dtype=product.out_dtype, device="meta")
-    batch_stride = _memory.strides(out)[0] if out.dim() == 3 else 0
-    return _abi.Gemm(
-        a=_operand(product.a, product.scale_a),
-        b=_operand(product.b, product.scale_b),
-        k=depth(product.a),
-        batches=product.batches,
-        out=_abi.Output(None, _memory.pitch(out), 1, batch_stride, aligned),
-        bias=_abi.View() if product.bias is None else _view(product.bias),
-    )
-
-
-def _operand(matrices: Tensor, scale: Scale | Microscale) -> _abi.Operand:
-    steps = (_memory.pitch(matrices), _memory.strides(matrices)[0])
-    view = _view(scale.values) if isinstance(scale, Scale) else _abi.View()
-    return _abi.Operand(None, matrices.shape[1], *(s * matrices.itemsize for s in steps), view)
-
-
-def _view(values: Tensor) -> _abi.View:
-    batch_stride, row_stride, column_stride = _memory.strides(values)
-    return _abi.View(None, _abi.DATA_TYPES[values.dtype], row_stride, column_stride, batch_stride)
-
-
-def _options(config: Config, target: Target, device: int) -> _abi.Options:
-    return _abi.Options(
-        cluster_m=config.cluster[0],
-        cluster_n=config.cluster[1],
-        split_k=config.split_k,
-        stream_k=config.stream_k,
-        swizzle=config.swizzle,
-        raster=_abi.RASTERS[config.raster],
-        stages=config.stages,
-        share_sm=config.share_sm,
-        dependent_launch=config.dependent_launch,
-        sm_count=target.sm_count,
-        device=device,
-    )
+def _allocator(result: Result) -> Callable[[], Tensor]:
+    whole = functools.partial(gpu.empty, result.whole_shape, result.strides, result.dtype)
+    return whole if result.whole_shape == result.shape else lambda: whole()[..., : result.shape[-1]]

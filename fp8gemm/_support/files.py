@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import uuid
@@ -11,14 +11,13 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 MAX_FILE_BYTES = 16 * 2**20
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # What word processors and spreadsheets put in place of spaces and quotes.
-_LOOKALIKES = str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b\x1a")
+_LOOKALIKES: dict[int, int | str | None] = dict(str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b\x1a"))
+# Bytes that are not UTF-8 come as escapes, and mean what they do on Windows.
+_LOOKALIKES |= {
+    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace").translate(_LOOKALIKES)
+    for byte in range(0x80, 0x100)
+}
 
 
 def read_text(path: StrPath) -> str:
@@ -30,16 +29,15 @@ def read_text(path: StrPath) -> str:
         raise ValueError(f"{path}: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace" if b"\0" in data else "surrogateescape")
     if "\0" in text:
         raise ValueError(f"{path}: this is not a text file")
-    return re.sub(r"\r+\n|\r", "\n", text.translate(_LOOKALIKES))
+    return re.sub(r"\r+\n?", _as_newlines, text.translate(_LOOKALIKES))
+
+
+def _as_newlines(ends: re.Match[str]) -> str:
+    """Windows can double the carriage return before a newline."""
+    return "\n" if ends[0].endswith("\n") else "\n" * len(ends[0])
 
 
 def write_text(path: StrPath, text: str) -> None:

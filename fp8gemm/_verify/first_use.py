@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .. import _build as _store
-from .._kernels import Evidence
-from .._kernels.instance import digest
+from .. import _build
+from .._build.fingerprint import digest, stem
+from .._kernels.instance import Unit
 from .._kernels.target import Target
 
 _Result = TypeVar("_Result")
@@ -21,13 +21,13 @@ _Result = TypeVar("_Result")
 class Subject(NamedTuple):
     """What one check vouches for."""
 
-    unit: _store.Unit
+    unit: Unit
     target: Target
     detail: str = ""  # A run-time setting that takes a path of its own through the kernel.
 
     @property
     def name(self) -> str:
-        return f"{self.unit.stem}-{digest(self.target.card, self.detail)}.checked"
+        return f"{stem(self.unit)}-{digest(self.target.card, self.detail)}.checked"
 
 
 _passed: set[str] = set()
@@ -37,7 +37,7 @@ def guarded(
     run: Callable[..., _Result], subject: Subject, check: Callable[[], None]
 ) -> Callable[..., _Result]:
     """`run`, preceded by `check` until that has passed."""
-    if subject.target.arch.evidence is Evidence.HARDWARE or _has_passed(subject):
+    if _has_passed(subject):
         return run
     checked = False
 
@@ -65,15 +65,15 @@ def record(subject: Subject, wrong: int, total: int) -> None:
             f"{subject.target}. Please report this"
         )
     _passed.add(subject.name)
-    with contextlib.suppress(OSError, _store.BuildError):  # Memory will do for a read-only cache.
+    with contextlib.suppress(OSError, _build.BuildError):  # Memory will do for a read-only cache.
         _file(subject).touch()
 
 
 def _has_passed(subject: Subject) -> bool:
-    with contextlib.suppress(OSError, _store.BuildError):
+    with contextlib.suppress(OSError, _build.BuildError):
         return subject.name in _passed or _file(subject).exists()
     return False
 
 
 def _file(subject: Subject) -> Path:
-    return _store.cache_folder() / subject.name
+    return _build.cache_folder() / subject.name

@@ -31,7 +31,7 @@ def quantize(x: Tensor, global_scale: Tensor | None, request: Request) -> tuple[
         scale, inverse = _mx_scale(amax, request)
     scaled = (blocks * inverse[..., None]).flatten(1)[:, :k]
     cast = _to_fp4(scaled) if request.dtype == FP4 else saturating_cast(scaled, request.dtype)
-    data, _ = request.outputs(x)
+    data = request.results(rows, k)[0].like(x)
     data.view(torch.uint8).copy_(cast.view(torch.uint8))
     return data, swizzle_scales(scale)
 

@@ -6,23 +6,22 @@ import torch
 from torch import Tensor
 
 from .._problem.problem import MICRO_BLOCKS
-from .._problem.product import check_scale
 from .._problem.quantization import Request
-from . import microscale_reference as microscaled_reference
-from .reference import dequantized, saturating_cast
+from . import microscale_reference
+from .reference import saturating_cast, spread
 
 
 @torch.no_grad()
 def quantize(x: Tensor, given: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
     if request.granularity in MICRO_BLOCKS:
-        return microscaled_reference.quantize(x, given, request)
-    data, scale = request.outputs(x)
+        return microscale_reference.quantize(x, given, request)
+    data, scale = (result.like(x) for result in request.results(*x.shape))
     if given is not None:
         scale.copy_(given.reshape(scale.shape))
     else:
         amax = _largest_magnitudes(x, request) if x.numel() else scale.zero_()
         scale.copy_(request.scale_for(amax))
-    scaled = dequantized(x[None], check_scale("scale", scale.reciprocal(), *x.shape))[0]
+    scaled = x.float() * spread(scale.reciprocal(), *request.block(*x.shape), *x.shape)
     return data.copy_(saturating_cast(scaled, request.dtype)), scale
 
 

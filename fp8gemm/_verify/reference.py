@@ -7,29 +7,34 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._problem.formats import unswizzle_scales, values_of
+from .._problem.formats import FP8_DTYPES, unswizzle_scales, values_of
+from .._problem.operand import Operand
 from .._problem.problem import BLOCK, ceil_div
-from .._problem.product import FP8_DTYPES, Microscale, Product, Scale, Tensors
+from .._problem.product import Product
 
 
-def dequantized(operand: Tensor, scale: Scale | Microscale) -> Tensor:
-    if isinstance(scale, Microscale):
-        return _microscaled(values_of(operand), scale)
-    _, rows, k = operand.shape
-    factors = scale.values.float()
-    if scale.block_rows == BLOCK:
-        factors = factors.repeat_interleave(BLOCK, dim=1)[:, :rows]
-    if scale.varies_along_k:
-        factors = factors.repeat_interleave(BLOCK, dim=2)[:, :, :k]
-    return operand.float() * factors
-
-
-def _microscaled(values: Tensor, scale: Microscale) -> Tensor:
+def dequantized(operand: Operand) -> Tensor:
+    """(batches, rows, K) in FP32."""
+    data, scale, (_, block_rows, block_depth), global_scale = operand
+    values = values_of(data)
     _, rows, k = values.shape
-    if scale.values is not None:
-        plain = unswizzle_scales(scale.values, rows, ceil_div(k, scale.block))
-        values = values * plain.float().repeat_interleave(scale.block, dim=1)[:, :k]
-    return values if scale.global_scale is None else values * scale.global_scale.reshape(())
+    if scale is not None:
+        if operand.format.is_microscaled:
+            columns = ceil_div(k, block_depth)
+            scale = torch.stack([unswizzle_scales(each, rows, columns).float() for each in scale])
+        values = values * spread(scale.float(), block_rows, block_depth, rows, k)
+    if global_scale is None:
+        return values
+    return torch.mul(values, global_scale if global_scale.dim() == 3 else global_scale.reshape(()))
+
+
+def spread(scale: Tensor, block_rows: int, block_depth: int, rows: int, k: int) -> Tensor:
+    """Repeats block scales, so that they broadcast to their data."""
+    if block_rows > 1 and scale.shape[-2] != 1:
+        scale = scale.repeat_interleave(block_rows, dim=-2)[..., :rows, :]
+    if block_depth and scale.shape[-1] != 1:
+        scale = scale.repeat_interleave(block_depth, dim=-1)[..., :k]
+    return scale
 
 
 def saturating_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,15 +44,12 @@ def saturating_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(product: Product, tensors: Tensors, alpha: float, beta: float) -> Tensor:
-    a, b = (
-        dequantized(operand, scale).expand(product.batches, -1, -1)
-        for operand, scale in ((product.a, product.scale_a), (product.b, product.scale_b))
-    )
-    out = tensors.out
+def evaluate(product: Product, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    a, b = (dequantized(x).expand(product.batches, -1, -1) for x in (product.a, product.b))
+    out = product.out
     if out is None:
         out = a.new_zeros(product.out_shape, dtype=product.out_dtype)
-    for batch, (m, n, k) in enumerate(_parts(product, tensors.groups)):
+    for batch, (m, n, k) in enumerate(_parts(product, product.groups)):
         target = (out[batch] if out.dim() == 3 else out)[m, n]
         with torch.autocast("cpu", enabled=False):
             result = a[batch, m, k] @ b[batch, n, k].T
@@ -57,8 +59,8 @@ def evaluate(product: Product, tensors: Tensors, alpha: float, beta: float) -> T
             result += product.bias.expand(product.batches, -1, -1)[batch, :, n]
         if beta != 0:
             result += beta * target.float()
-        if tensors.scale_result is not None and product.out_dtype in FP8_DTYPES:
-            result *= tensors.scale_result.reshape(())
+        if product.scale_result is not None and product.out_dtype in FP8_DTYPES:
+            result *= product.scale_result.reshape(())
         target.copy_(saturating_cast(result, product.out_dtype))
     return out
 
@@ -69,7 +71,7 @@ def _parts(product: Product, groups: Tensor | None) -> Iterator[tuple[slice, ...
     if groups is None or groups.is_meta:
         yield from [(everything,) * 3] * product.batches
         return
-    k, unit = product.a.shape[2], 1
+    k, unit = product.a.data.shape[2], 1
     if product.grouping == "k":
         unit = BLOCK if product.is_block_scaled else 16
     begin = 0

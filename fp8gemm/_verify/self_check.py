@@ -1,26 +1,39 @@
-"""Checks product kernels against the reference, on data whose sums are exact."""
+"""Checks kernels against the reference, on data for which both have to give the same bits."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _build as _store
 from .._dispatch.layers import configs_in_tables
 from .._dispatch.tile_order import with_tile_order
+from .._kernels import Evidence
+from .._kernels.instance import Kernel, Quantizers
 from .._kernels.target import Target
 from .._problem.config import Config
-from .._problem.formats import FP4, SCALE_DTYPES, pack, swizzle_scales
+from .._problem.formats import (
+    DTYPES,
+    FP4,
+    FP8_DTYPES,
+    SCALE_DTYPES,
+    WIDE_DTYPES,
+    pack,
+    swizzle_scales,
+)
 from .._problem.grouped import check_grouped, check_masked
-from .._problem.operand import check_microscaled
 from .._problem.problem import BLOCK, MICRO_BLOCKS, Variant, ceil_div
-from .._problem.product import DTYPES, Product, Tensors, check_bmm
-from .._runtime.program import Launch
-from . import first_use as _first_use
-from . import reference as _reference
+from .._problem.product import Product, check_batched, check_product
+from .._problem.quantization import GRANULARITIES, Quantization, Request
+from .._runtime import gpu, steps
+from .._runtime.declaration import Scalar
+from .._runtime.plan import layouts_of
+from .._runtime.program import Program
+from . import first_use, quantizer_reference, reference
 
 # Ragged on every axis, with several tiles and several stages.
 _BATCHES, _M, _N, _K = 2, 333, 560, 1168
@@ -28,43 +41,102 @@ _MICRO_K = 1152  # Whole atoms of microscales, which every family takes.
 _ALPHA, _BETA = 0.5, 2.0
 
 
-def subject(target: Target, variant: Variant, config: Config) -> _first_use.Subject:
-    kernel = _store.Kernel.serving(target.arch, variant, config)
-    return _first_use.Subject(kernel, target, "stream-K" if config.stream_k else "")
+_Case = dict[str, Tensor]  # A product's tensors by name.
 
 
-def check(target: Target, variant: Variant, config: Config, device: torch.device) -> None:
+def guard_product(program: Program, variant: Variant, config: Config) -> None:
+    """Has the kernel checked before the program first runs, unless its architecture is proven."""
+    target, device = program.target, program.device
+    if target.arch.evidence is not Evidence.HARDWARE:
+        checking = functools.partial(check, target, variant, config, device)
+        _guard(program, subject(target, variant, config), checking)
+
+
+def guard_quantizers(program: Program) -> None:
+    target, device = program.target, program.device
+    if target.arch.evidence is not Evidence.HARDWARE:
+        quantizers = first_use.Subject(Quantizers(target.arch), target)
+        _guard(program, quantizers, functools.partial(check_quantizers, target, device))
+
+
+def _guard(program: Program, checked: first_use.Subject, checking: Callable[[], None]) -> None:
+    program.guards.append(functools.partial(first_use.guarded, subject=checked, check=checking))
+
+
+def subject(target: Target, variant: Variant, config: Config) -> first_use.Subject:
+    kernel = Kernel.serving(target.arch, variant, config)
+    return first_use.Subject(kernel, target, "stream-K" if config.stream_k else "")
+
+
+def check(target: Target, variant: Variant, config: Config, device: int) -> None:
     """Raises unless the kernel's result is exactly right. It synchronises."""
-    tensors, expected = _exact_case(variant)
-    on_device = Tensors._make(None if t is None else t.to(device) for t in tensors)
-    product = _product(on_device, variant)
-    problem = product.problem(variant.fast_accum)
-    ordered = with_tile_order(config, problem, target.sm_count)
-    launch = Launch(product, on_device.out, problem, target, ordered)
-    result = launch.run(on_device, _ALPHA, _BETA).cpu().float()
+    case, expected = _exact_case(variant)
+    tensors = tuple(tensor.to(device) for tensor in case.values())
+    layouts = layouts_of(tensors)
+    product = _product(dict(zip(case, layouts, strict=True)), variant)
+    problem = product.problem()
+    with gpu.current(device):
+        scalars = (Scalar("alpha", _ALPHA), Scalar("beta", _BETA))
+        program = Program(device, product.results, scalars, len(tensors))
+        program.write_to(list(case).index("out"), layouts, reachable=True)
+        gemm = steps.describe_product(program, product, program.results[0])
+        ordered = with_tile_order(config, problem, target.sm_count)
+        steps.append_product(program, gemm, problem, ordered)
+    result = _run(program, tensors, _ALPHA, _BETA).cpu().float()
     wrong = int((result != expected).sum())
-    _first_use.record(subject(target, variant, config), wrong, result.numel())
+    first_use.record(subject(target, variant, config), wrong, result.numel())
 
 
-def check_tables(target: Target, variants: Iterable[Variant], device: torch.device) -> int:
+def check_tables(target: Target, variants: Iterable[Variant], device: int) -> int:
     """Builds and checks all that the tables can choose, and returns how many there were."""
     from .._build.prebuild import build_all
 
     entries = [(v, config) for v in variants for config in configs_in_tables(target, v)]
-    build_all(_store.Kernel.serving(target.arch, *entry) for entry in entries)
+    build_all(Kernel.serving(target.arch, *entry) for entry in entries)
     for variant, config in entries:
         check(target, variant, config, device)
     return len(entries)
 
 
-def _product(tensors: Tensors, variant: Variant) -> Product:
-    dense = check_microscaled if variant.microscaled else check_bmm
-    check = {"none": dense, "masked": check_masked(None)}.get(variant.grouping, check_grouped)
-    return check(tensors, None)
+def check_quantizers(target: Target, device: int) -> None:
+    """Raises unless every kernel gives exactly the reference's bits. It synchronises."""
+    values = torch.randn(200, 328, generator=torch.Generator().manual_seed(0), device="cpu")
+    wrong = total = 0
+    cases = itertools.product(WIDE_DTYPES, FP8_DTYPES, GRANULARITIES, (False, True))
+    for dtype, fp8, granularity, transposed in cases:
+        x = values.to(dtype).t() if transposed else values.to(dtype)
+        request = Request(granularity, FP4 if granularity.endswith("fp4") else fp8)
+        tensors = (x.to(device),)
+        job = Quantization(layouts_of(tensors)[0], None, request)
+        with gpu.current(device):
+            program = Program(device, job.results, (), len(tensors))
+            steps.append_quantizer(program, job, *program.results)
+        expected = quantizer_reference.quantize(x, None, request)
+        for ours, theirs in zip(_run(program, tensors), expected, strict=True):
+            wrong += int((_bits(ours.cpu()) != _bits(theirs)).sum())
+            total += theirs.numel()
+    first_use.record(first_use.Subject(Quantizers(target.arch), target), wrong, total)
+
+
+def _run(program: Program, tensors: tuple[Tensor, ...], *scalars: float) -> Any:
+    return program.finish()(tensors, [tensor.data_ptr() for tensor in tensors], scalars)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)
+
+
+def _product(case: dict[str, Any], variant: Variant) -> Product:
+    checks: dict[str, Callable[..., Product]] = {
+        "none": check_product if variant.microscaled else check_batched,
+        "masked": check_masked,
+    }
+    checks.setdefault(variant.grouping, check_grouped)
+    return checks[variant.grouping](**case, use_fast_accum=variant.fast_accum)
 
 
 @functools.lru_cache(maxsize=1)
-def _exact_case(variant: Variant) -> tuple[Tensors, Tensor]:
+def _exact_case(variant: Variant) -> tuple[_Case, Tensor]:
     """Small integers and scales in quarters, whose sums come out the same in any order."""
     generator = torch.Generator().manual_seed(0)
 
@@ -91,31 +163,44 @@ def _exact_case(variant: Variant) -> tuple[Tensors, Tensor]:
     )
     if variant.microscaled:
         (a, scale_a), (b, scale_b) = microscaled(_M, a_dtype), microscaled(_N, b_dtype)
-        tensors = Tensors(a, b.t(), scale_a, scale_b, bias[0], out=old[0], global_b=scale(1, 0)[0])
+        case = {"input": a, "mat2": b.t(), "scale_a": scale_a, "scale_b": scale_b}
+        case |= {"bias": bias[0], "out": old[0], "global_b": scale(1, 0)[0]}
+        if variant.grouping != "none":
+            stacked = (
+                _stacked(*pair) for pair in zip((b, scale_b), microscaled(_N, b_dtype), strict=True)
+            )
+            case |= {"mat2": next(stacked).mT, "scale_b": next(stacked), "offs": _ends(_M)}
     else:
         a, b = integers(-2, 2, _M, _K).to(a_dtype), integers(-2, 2, _N, _K).to(b_dtype)
         scale_a, scale_b = scale(_M, variant.block_rows[0]), scale(_N, variant.block_rows[1])
-        tensors = Tensors(a, b.mT, scale_a, scale_b.mT, bias, out=old)
-    if variant.grouping != "none":
-        tensors = _grouped(tensors, variant)
-    out = tensors.out.clone() if tensors.out is not None else None
-    expected = _reference.evaluate(_product(tensors, variant), tensors, _ALPHA, _BETA)
-    return tensors._replace(out=out), expected.float()
+        case = {"input": a, "mat2": b.mT, "scale_a": scale_a, "scale_b": scale_b.mT}
+        case |= {"bias": bias, "out": old}
+        if variant.grouping != "none":
+            case = _grouped(case, variant)
+    written = _product(case | {"out": case["out"].clone()}, variant)
+    return case, reference.evaluate(written, _ALPHA, _BETA).float()
 
 
-def _grouped(tensors: Tensors, variant: Variant) -> Tensors:
+def _stacked(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first.view(torch.uint8), second.view(torch.uint8)]).view(first.dtype)
+
+
+def _ends(length: int) -> Tensor:
+    return torch.tensor([length // 3, length], dtype=torch.int32, device="cpu")
+
+
+def _grouped(case: _Case, variant: Variant) -> _Case:
     """Takes the batch axis from the tensors that groups divide."""
-    divided, end = {
+    divided, length = {
         "m": (("input", "scale_a", "out"), _M),
         "n": (("mat2", "scale_b", "out"), _N),
         "k": (("input", "mat2"), _K),
         "masked": ((), _M),
     }[variant.grouping]
-    changes = {name: getattr(tensors, name)[0] for name in divided}
+    changes = {name: case[name][0] for name in divided}
     # On a grouped axis, the kernels for blocks of rows serve only a scale that all rows share.
     if "scale_a" in changes and variant.block_rows[0] == BLOCK:
         changes["scale_a"] = changes["scale_a"][:1]
     if "scale_b" in changes and variant.block_rows[1] == BLOCK:
         changes["scale_b"] = changes["scale_b"][:, :1]
-    ends = torch.tensor([end // 3, end], dtype=torch.int32, device="cpu")
-    return tensors._replace(**changes, groups=ends)
+    return case | changes | {"counts" if variant.grouping == "masked" else "offs": _ends(length)}

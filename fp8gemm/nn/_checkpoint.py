@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._problem.operand import quantized_operand
 from .._support.files import StrPath
 from ._experts import PROJECTIONS, Experts
 from ._formats import Checkpoint, read_checkpoint
@@ -60,7 +61,7 @@ def _linear(checkpoint: Checkpoint, name: str, layer: Any) -> _Change:
     weight, scale = checkpoint.take_weight(f"{name}.weight")
     _check_shape(f"{name}.weight", weight, layer.weight)
     static = checkpoint.take_input_scale(name)
-    recipe = "blockwise" if scale.shape[1] > 1 else "rowwise" if len(scale) > 1 else "tensorwise"
+    recipe = quantized_operand((f"{name}.weight", "its scale"), weight, scale, None).format.recipe
     place = _mover(layer.weight)
     return lambda: adopt(
         layer,

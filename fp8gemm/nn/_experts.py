@@ -11,6 +11,7 @@ from torch import Tensor
 from .._ops.linear import activation_granularity, autocast
 from .._ops.products import scaled_grouped_mm
 from .._ops.quantizers import quantize
+from .._problem.operand import quantized_operand
 from ._layer import Layer
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -52,7 +53,8 @@ class Experts(Layer):
 
     def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
         weight, weight_scale = getattr(self, name), getattr(self, f"{name}_scale")
-        data, scale = quantize(rows, activation_granularity(weight_scale), amax_cap=self.amax_cap)
+        form = quantized_operand((name, f"{name}_scale"), weight, weight_scale, None).format
+        data, scale = quantize(rows, activation_granularity(form), amax_cap=self.amax_cap)
         return scaled_grouped_mm(
             data, weight.mT, scale, weight_scale.mT, ends, out_dtype=rows.dtype
         )

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._problem.formats import FP8_DTYPES
+from .._problem.operand import scale_blocks
 from .._problem.problem import BLOCK
-from .._problem.product import FP8_DTYPES, check_scale
 from .._support.files import read_text
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
@@ -44,7 +45,7 @@ class Checkpoint(NamedTuple):
         *batch, rows, k = weight.shape
         if batch and scale.shape == (*batch,):
             scale = scale[:, None, None]
-        values = check_scale(key, scale, rows, k, *batch).values
+        values = scale_blocks(key, scale, rows, k, batch[0] if batch else None)[0]
         return weight, (values.expand(*batch, -1, -1) if batch else values[0]).contiguous()
 
     def has_experts(self, name: str) -> bool:

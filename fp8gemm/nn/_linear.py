@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._ops.linear import RECIPES, linear, trainable_linear
 from .._ops.quantizers import quantize
-from .._problem.config import parse_word
-from .._problem.product import WIDE_DTYPES, check_tensor
+from .._problem.checks import check_tensor
+from .._problem.formats import WIDE_DTYPES
+from .._support.words import parse_word
 from ._layer import Layer
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)

@@ -1,4 +1,8 @@
-// The C interface of a kernel library. fp8gemm/_abi.py mirrors these structs field by field.
+// The C interface of a kernel library. fp8gemm/_kernels/abi.py mirrors these structs, and every
+// library is compiled with assertions that the two agree.
+//
+// Each field of a kernel's arguments takes one 64-bit word, so that any of them can be left open
+// until the call: see program.cuh.
 #pragma once
 
 #include <cstdint>
@@ -7,36 +11,58 @@ namespace fp8gemm {
 
 enum class DataType : int64_t { kFloat32, kFloat16, kBFloat16 };
 
-// A strided matrix of scales or biases. A stride of zero broadcasts.
+// A strided matrix of scales or biases. A stride of zero broadcasts, and null means absent.
 struct View {
   void const* data;
   DataType type;
   int64_t row_stride, column_stride, batch_stride;
 };
 
-// A matrix of `rows` x K with K contiguous, and strides in bytes. Its scale's columns run along K.
+// A matrix of `rows` x K with K contiguous, and strides in bytes.
 struct Operand {
   void const* data;
   int64_t rows, pitch, batch_stride;
-  View scale;
-  uint8_t const* microscales;  // Swizzled. With these, `scale` is the global scale or empty.
+  View block_scale;  // For the mainloop: FP32 with columns along K, or swizzled microscales.
+  View scale;        // For the epilogue: one per row, or one for all.
 };
 
+// A matrix of the output's shape and type.
 struct Output {
   void* data;
   int64_t row_stride, column_stride, batch_stride;
   int64_t aligned;  // Base, pitch and row length are all multiples of 16 bytes.
 };
 
-// out = cast(result_scale * (alpha * (a * a.scale) (b * b.scale)^T + bias + beta * out))
+// How values are brought into FP8's range: scale = largest magnitude / largest value.
+struct Scaling {
+  float* scale;
+  float const* given_scale;  // Used in place of that, if there is one.
+  int64_t scale_pitch;       // Between the columns of 1 x 128 scales, whose rows are contiguous.
+  alignas(8) float largest_amax;
+};
+
+enum class Activation : int64_t { kSilu, kGelu, kGeluTanh, kSwigluOai };
+
+// The second weights of a gated product, which are multiplied by the activation of the first.
+struct Gate {
+  Operand up;
+  View up_bias;
+  Activation activation;
+};
+
+// (a * its scales) (b * its scales)^T, and the inputs of epilogue/operations.cuh.
 struct Gemm {
   Operand a, b;
   int64_t k, batches;
   int32_t const* groups;  // For grouped kernels, one number per batch: see Grouping.
   Output out;
+  alignas(8) float alpha;
   View bias;
+  alignas(8) float beta;
+  Output addend;
   float const* result_scale;
-  float alpha, beta;
+  Gate gate;
+  Scaling scaling;
 };
 
 // The axis along which successive tiles advance.
@@ -44,23 +70,26 @@ enum class Raster : int64_t { kAlongM, kAlongN };
 
 // The run-time half of a configuration, in tile coordinates.
 struct Options {
+  int64_t sm_count, device;
+  int64_t dependent_launch;
   int64_t cluster_m, cluster_n;
   int64_t split_k, stream_k;
   int64_t swizzle;
   Raster raster;
-  int64_t stages;    // Zero leaves it to the kernel.
-  int64_t share_sm;  // Leave half of an SM's shared memory to the next kernel.
-  int64_t dependent_launch;
-  int64_t sm_count, device;
+  int64_t stages;          // Zero leaves it to the kernel.
+  int64_t share_sm;        // Leave half of an SM's shared memory to the next kernel.
+  int64_t short_groups;    // Most groups fit one row of tiles, so their weights are read once.
+  int64_t settled_groups;  // Gemm::groups was complete before the preceding kernel began its work.
 };
 
-// What changes from one launch of a plan to the next.
-struct Call {
-  void const *a, *b, *scale_a, *scale_b, *global_a, *global_b, *bias;
-  float const* result_scale;
-  int32_t const* groups;
-  void *out, *workspace, *stream;
-  float alpha, beta;
+class Step;
+
+// The kernels that one call launches, in order.
+struct Program {
+  Step* first;
+  int64_t device, context;  // The latter is the driver's id.
+  void* scratch;            // Left open. It is the temporary memory of all steps.
+  int64_t scratch_bytes;
 };
 
 // Null, or a static string that says what went wrong.

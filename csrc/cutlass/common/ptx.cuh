@@ -5,10 +5,16 @@
 
 #include <cstdint>
 
-namespace fp8gemm::sm90::native::ptx {
+namespace fp8gemm::ptx {
 
 CUTLASS_DEVICE uint32_t shared_address(void const* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of the cluster's block of that rank.
+CUTLASS_DEVICE uint32_t in_block(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
 }
 
 CUTLASS_DEVICE void copy_word_async(uint32_t shared, void const* global) {
@@ -24,6 +30,12 @@ CUTLASS_DEVICE void copy_vector_async(uint32_t shared, void const* global, int v
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                "r"(valid)
                : "memory");
+}
+
+// Returns once at most kInFlight of this thread's groups of copies have not landed.
+template <int kInFlight>
+CUTLASS_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 }
 
 // It is volatile so that the products are not kept, in two registers each, across a loop.
@@ -55,7 +67,8 @@ CUTLASS_DEVICE void copy_bulk(void* shared, void const* global, int bytes, uint6
                : "memory");
 }
 
-// Stores four values in another block's shared memory and counts them on that block's barrier.
+// Stores four values in another block's shared memory and counts them on that block's barrier,
+// which releases them to the cluster.
 CUTLASS_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
@@ -65,4 +78,4 @@ CUTLASS_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barri
       : "memory");
 }
 
-}  // namespace fp8gemm::sm90::native::ptx
+}  // namespace fp8gemm::ptx

@@ -7,12 +7,17 @@
 //   kGrouping                        how batches divide the operands
 //   kTransposed                      whether the kernel computes out^T = b a^T
 //   kTileM, kTileN, kTileK, kClusterM, kClusterN, kSchedule, kStreamK   in tile coordinates
+//   Epilogue                         a chain of epilogue/operations.cuh
+//
+// A family may ask for further constants, such as its register budgets.
 #pragma once
 
 #include <type_traits>
 #include <utility>
 
 #include "common/abi.h"
+#include "common/warp.cuh"
+#include "epilogue/operations.cuh"
 
 namespace fp8gemm {
 
@@ -29,11 +34,6 @@ enum class Grouping {
   kMasked,  // Gemm::groups holds how many of each batch's rows of A count.
 };
 
-constexpr int kWarpThreads = 32;
-
-// The depth along K of a scale block.
-constexpr int kScaleBlock = 128;
-
 // Transposition is applied here and nowhere else. Kernels see `a` on the tile's M axis.
 template <class Spec>
 struct Oriented : Spec {
@@ -46,6 +46,7 @@ struct Oriented : Spec {
   static constexpr int kBlockRowsB = kTransposed ? Spec::kBlockRowsA : Spec::kBlockRowsB;
   static constexpr bool kBlockScaled = kBlockRowsA != 0;
   static constexpr bool kMicroscaled = Spec::kMicroBlock != 0;
+  static constexpr bool kTokenScaled = Spec::Epilogue::template kHas<epilogue::ScaleByToken>;
 
   // Which of the tile's axes has a different length in each group.
   static constexpr bool kRaggedTokens =
@@ -60,6 +61,7 @@ struct Oriented : Spec {
     if constexpr (kTransposed) {
       std::swap(gemm.a, gemm.b);
       std::swap(gemm.out.row_stride, gemm.out.column_stride);
+      std::swap(gemm.addend.row_stride, gemm.addend.column_stride);
       std::swap(gemm.bias.row_stride, gemm.bias.column_stride);
     }
     return gemm;

@@ -1,9 +1,9 @@
 // A thread's place in its warp.
 #pragma once
 
-#include "common/spec.h"
-
 namespace fp8gemm {
+
+constexpr int kWarpThreads = 32;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpThreads; }
 

@@ -1,6 +1,4 @@
-// The epilogue visitor tree that the collective families of all architectures share:
-//
-//   out = cast(result_scale * (sums * token_scale * (alpha * channel_scale) + bias + beta * out))
+// Runs an epilogue's chain as the root of a CUTLASS visitor tree, whose leaves fetch its vectors.
 //
 // The stock broadcast nodes fix types and strides at compile time, which would multiply the number
 // of kernels. The nodes here take them at run time and read straight into registers.
@@ -143,44 +141,67 @@ struct Vector : Node<VectorArguments> {
   }
 };
 
-struct FinishArguments {
-  Output out;
-  float beta;
-  float const* result_scale;
-};
-
-// The root: adds the old output, applies the result scale, and rounds. FP8 saturates.
-template <class Element>
-struct Finish : Node<FinishArguments> {
+// The root: runs the chain on a fragment of sums, and rounds. FP8 saturates.
+template <class T>
+struct Root : Node<Gemm> {
   using Node::Node;
+  using Element = typename T::ElementOut;
+
+  template <int kSize, class AddendAt>
+  struct Site {
+    using Values = cutlass::Array<float, kSize>;
+    Values& values;
+    Values const &token_scales, &scales, &biases;
+    AddendAt addend_at;
+
+    template <class Function>
+    CUTLASS_DEVICE void with_token_scale(Function function) {
+      by_index([&](int i) { function(values[i], token_scales[i]); });
+    }
+    template <class Function>
+    CUTLASS_DEVICE void with_channel(Function function) {
+      by_index([&](int i) { function(values[i], scales[i], biases[i]); });
+    }
+    template <class Function>
+    CUTLASS_DEVICE void with_addend(Function function) {
+      by_index([&](int i) { function(values[i], addend_at(i)); });
+    }
+    template <class Function>
+    CUTLASS_DEVICE void for_each(Function function) {
+      by_index([&](int i) { function(values[i]); });
+    }
+    template <class Function>
+    CUTLASS_DEVICE static void by_index(Function function) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) function(i);
+    }
+  };
 
   template <class Place>
   struct Callbacks : fusion::EmptyConsumerStoreCallbacks {
-    FinishArguments const& finish;
+    Gemm const& gemm;
     Place place;
 
-    template <class Sum, int kSize>
-    CUTLASS_DEVICE auto visit(cutlass::Array<Sum, kSize> const&, int fragment, int m, int n,
-                              cutlass::Array<float, kSize> values) {
-      if (finish.beta != 0.0f) {
-        auto const offsets = place.offsets(cute::_, cute::_, cute::_, m, n);
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) {
-          auto const offset = offsets(fragment * kSize + i);
-          values[i] = fmaf(finish.beta, old(cute::get<0>(offset), cute::get<1>(offset)), values[i]);
-        }
-      }
-      if (sizeof(Element) == 1 && finish.result_scale != nullptr)
-        values = values * *finish.result_scale;
+    template <int kSize, class Values = cutlass::Array<float, kSize>>
+    CUTLASS_DEVICE auto visit(cutlass::Array<float, kSize> values, int fragment, int m, int n,
+                              Values const& scales, Values const& biases,
+                              Values const& token_scales = {}) {
+      auto const addend_at = [&](int i) {
+        auto const offset = place.offsets(cute::_, cute::_, cute::_, m, n)(fragment * kSize + i);
+        return addend(cute::get<0>(offset), cute::get<1>(offset));
+      };
+      T::Epilogue::run_all(
+          gemm, Site<kSize, decltype(addend_at)>{values, token_scales, scales, biases, addend_at});
       return cutlass::NumericArrayConverter<Element, float, kSize>()(values);
     }
 
-    CUTLASS_DEVICE float old(int m, int n) const {
+    CUTLASS_DEVICE float addend(int m, int n) const {
       if (m >= place.left[0] || n >= place.left[1]) return 0.0f;
-      Output const& out = finish.out;
+      Output const& addend = gemm.addend;
       return static_cast<float>(static_cast<Element const*>(
-          out.data)[place.batch * out.batch_stride + (place.first[0] + m) * out.row_stride +
-                    (place.first[1] + n) * out.column_stride]);
+          addend
+              .data)[place.batch * addend.batch_stride + (place.first[0] + m) * addend.row_stride +
+                     (place.first[1] + n) * addend.column_stride]);
     }
   };
 
@@ -191,34 +212,24 @@ struct Finish : Node<FinishArguments> {
   }
 };
 
-template <template <class> class Function>
-using Compute =
-    fusion::Sm90Compute<Function, float, float, cutlass::FloatRoundStyle::round_to_nearest>;
-
-// The mainloop applies block scales.
 template <class T>
-struct ScaledEpilogue {
+struct Epilogue {
   using TokenVector = Vector<T::kTransposed ? 1 : 0>;
   using ChannelVector = Vector<T::kTransposed ? 0 : 1>;
-  using TokenScaled = std::conditional_t<
-      T::kBlockScaled, fusion::Sm90AccFetch,
-      fusion::Sm90EVT<Compute<cutlass::multiplies>, fusion::Sm90AccFetch, TokenVector>>;
-  using Biased = fusion::Sm90EVT<Compute<cutlass::homogeneous_multiply_add>, TokenScaled,
-                                 ChannelVector, ChannelVector>;
-  using Tree = fusion::Sm90EVT<Finish<typename T::ElementOut>, Biased>;
+  template <class... TokenLeaf>
+  using TreeWith = fusion::Sm90EVT<Root<T>, ChannelVector, ChannelVector, TokenLeaf...>;
+  using Tree = std::conditional_t<T::kTokenScaled, TreeWith<TokenVector>, TreeWith<>>;
 
   // A tree's arguments are its children's, then its own.
   static typename Tree::Arguments arguments(Gemm const& gemm) {
-    View const& tokens = T::tokens(gemm).scale;
-    View const channels = T::kBlockScaled ? View{} : T::channels(gemm).scale;
-    VectorArguments const token_scale{tokens, tokens.row_stride, 1.0f, 1.0f};
-    VectorArguments const channel_scale{channels, channels.row_stride, 1.0f, gemm.alpha};
+    View const &tokens = T::tokens(gemm).scale, &channels = T::channels(gemm).scale;
+    VectorArguments const scale{channels, channels.row_stride, 1.0f, gemm.alpha};
     VectorArguments const bias{gemm.bias, T::bias_stride(gemm), 0.0f, 1.0f};
-    FinishArguments const finish{gemm.out, gemm.beta, gemm.result_scale};
-    typename TokenScaled::Arguments token_scaled{};
-    if constexpr (!T::kBlockScaled) token_scaled = {{}, token_scale, {}};
-    typename Biased::Arguments const biased{token_scaled, channel_scale, bias, {}};
-    return {biased, finish};
+    if constexpr (T::kTokenScaled) {
+      return {scale, bias, {tokens, tokens.row_stride, 1.0f, 1.0f}, gemm};
+    } else {
+      return {scale, bias, gemm};
+    }
   }
 };
 

@@ -12,9 +12,9 @@
 #include <type_traits>
 
 #include "common/ptx.cuh"
-#include "common/spec.h"
+#include "formats/scaling.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm {
 
 constexpr int kWordValues = 8;
 constexpr int kWordPairs = kWordValues / 2;
@@ -32,6 +32,7 @@ class Decoder {
   static constexpr bool kIsNvfp4 = kBits == 4 && kBlock == 16;
 
  public:
+  static constexpr bool kHasScales = kBits != 16;
   static constexpr int kWordBytes = kWordValues * kBits / 8;
   using Word = cutlass::AlignedArray<uint32_t, kWordBytes / 4>;
 
@@ -97,4 +98,4 @@ class Decoder {
   __nv_bfloat162 factors_;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm

@@ -1,4 +1,4 @@
-// The C interface of the quantisers. fp8gemm/_abi.py mirrors this struct field by field.
+// The arguments of the quantisers, under the rules of common/abi.h.
 #pragma once
 
 #include "common/abi.h"
@@ -16,19 +16,19 @@ enum class Rounding : int32_t { kFloor, kCeil, kEven, kRatioCeil };
 // data = cast(x / scale), where scale = largest magnitude / largest_value unless it is given.
 struct Job {
   void const* x;
-  uint8_t* data;  // Row-major, with a pitch that is a multiple of 16.
-  float* scale;   // Column-major for segments, swizzled bytes for microscales, or else row-major.
-  float const* given_scale;  // For NVFP4, the global scale.
-  unsigned* magnitudes;  // A word per scale, for jobs that take two passes. Null for the others.
-  void* stream;
   DataType type;
-  int64_t row_stride, column_stride, pitch;
+  int64_t row_stride, column_stride;
+  alignas(8) int rows;
+  alignas(8) int columns;
+  uint8_t* data;  // Row-major, with a pitch that is a multiple of 16.
+  int64_t pitch;
+  alignas(8) Format format;
   Granularity granularity;
-  int32_t rows, columns;
-  Format format;
-  Rounding rounding;
-  int32_t dependent_launch, device;
-  float smallest_amax, largest_amax, largest_value;
+  // Microscales are swizzled bytes, and the given scale is NVFP4's global one.
+  Scaling scaling;
+  alignas(8) Rounding rounding;
+  alignas(8) float largest_value;
+  unsigned* magnitudes;  // A word per scale, for jobs that take two passes. Null for the others.
 };
 
 }  // namespace fp8gemm::quantize

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ 
   float const scale = scale_for(job, largest_along_x(largest)), inverse = 1.0f / scale;
 #pragma unroll
   for (int i = 0; i < kRowVectors; ++i) store(job, row, column_of(i), inverse, values_of(i));
-  if (threadIdx.x == 0) job.scale[row] = scale;
+  if (threadIdx.x == 0) job.scaling.scale[row] = scale;
 }
 
 template <class Patch>
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constan
   float const scale = scale_for(job, patch.largest_in_own_row());
   patch.store_rows(job, scale);
   if (patch.reports(job)) {
-    job.scale[patch.column / kScaleBlock * int64_t(job.rows) + patch.own_row()] = scale;
+    job.scaling.scale[patch.column / kScaleBlock * job.scaling.scale_pitch + patch.own_row()] =
+        scale;
   }
 }
 
@@ -59,7 +60,8 @@ __global__ void __launch_bounds__(kTileThreads) quantize_blocks(__grid_constant_
 #pragma unroll
   for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
   if (threadIdx.x == 0) {
-    job.scale[patch.row / kScaleBlock * Patch::tiles_across(job) + patch.column / kScaleBlock] =
+    job.scaling
+        .scale[patch.row / kScaleBlock * Patch::tiles_across(job) + patch.column / kScaleBlock] =
         scale;
   }
 }

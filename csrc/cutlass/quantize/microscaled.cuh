@@ -35,7 +35,7 @@ __device__ __forceinline__ Microscale mx_scale(Job const& job, Magnitude largest
 
 __device__ __forceinline__ Microscale nvfp4_scale(Job const& job, Magnitude largest) {
   if (largest >= kInfinity) return {0x7F, NAN};
-  float const global = job.given_scale ? *job.given_scale : 1.0f;
+  float const global = job.scaling.given_scale ? *job.scaling.given_scale : 1.0f;
   float const wanted = __uint_as_float(largest) / job.largest_value / global;
   __nv_fp8_e4m3 const scale(wanted < 0x1p-6f ? 0x1p-6f : wanted);  // It saturates.
   return {scale.__x, 1.0f / global / static_cast<float>(scale)};
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kTileThreads) quantize_micro(__grid_constant__
     }
     if (stores_scale) {
       bool const is_padding = row >= job.rows || patch.column >= job.columns;
-      reinterpret_cast<uint8_t*>(job.scale)[microscale_offset(row, block, atoms)] =
+      reinterpret_cast<uint8_t*>(job.scaling.scale)[microscale_offset(row, block, atoms)] =
           is_padding ? 0 : scale.bits;
     }
   }

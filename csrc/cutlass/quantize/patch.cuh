@@ -2,7 +2,6 @@
 // lies in registers, transposing it is free.
 #pragma once
 
-#include "common/spec.h"
 #include "quantize/vector.cuh"
 
 namespace fp8gemm::quantize {

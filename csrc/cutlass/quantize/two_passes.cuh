@@ -34,11 +34,11 @@ __global__ void __launch_bounds__(kTileThreads) apply_scales(__grid_constant__ J
   patch.load(job);
   bool const by_row = job.granularity == Granularity::kRow;
   int const index = by_row ? min(patch.own_row(), job.rows - 1) : 0;
-  float const scale =
-      job.given_scale ? job.given_scale[index] : scale_for(job, job.magnitudes[index]);
+  float const scale = job.scaling.given_scale ? job.scaling.given_scale[index]
+                                              : scale_for(job, job.magnitudes[index]);
   patch.store_rows(job, scale);
   if (patch.column < kScaleBlock && patch.reports(job) && index == patch.own_row()) {
-    job.scale[index] = scale;
+    job.scaling.scale[index] = scale;
   }
 }
 

@@ -7,7 +7,8 @@
 
 #include <type_traits>
 
-#include "common/spec.h"
+#include "common/warp.cuh"
+#include "formats/scaling.cuh"
 #include "quantize/abi.h"
 
 namespace fp8gemm::quantize {
@@ -68,33 +69,34 @@ template <class ValueAt>
 __device__ __forceinline__ Magnitude largest_of(ValueAt value_at) {
   float largest = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value_at(i))));
-  }
+  for (int i = 0; i < kWidth; ++i) largest = larger_magnitude(largest, value_at(i));
   return __float_as_uint(largest);
 }
 
 __device__ __forceinline__ float scale_for(Job const& job, Magnitude largest) {
-  float const amax = __uint_as_float(largest);
-  float const counted =
-      isnan(amax) ? amax : fminf(fmaxf(amax, job.smallest_amax), job.largest_amax);
-  return counted * (job.format == Format::kE5m2 ? 1.0f / 57344 : 1.0f / 448);
+  return counted_amax(job.scaling, __uint_as_float(largest)) *
+         (job.format == Format::kE5m2 ? 1.0f / 57344 : 1.0f / 448);
 }
 
-// Rounds to nearest even, and saturates. The pitch leaves room for all eight.
+// Rounds to nearest even, and saturates.
+template <class ValueAt>
+__device__ __forceinline__ uint2 to_fp8(__nv_fp8_interpretation_t format, float inverse,
+                                        ValueAt value_at) {
+  auto pair = [&](int i) -> unsigned {
+    float2 const scaled{value_at(i) * inverse, value_at(i + 1) * inverse};
+    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, format);
+  };
+  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+// The pitch leaves room for all eight.
 template <class ValueAt>
 __device__ __forceinline__ void store(Job const& job, int row, int column, float inverse,
                                       ValueAt value_at) {
   if (row >= job.rows || column >= job.columns) return;
-  auto convert = [&](__nv_fp8_interpretation_t format) {
-    auto pair = [&](int i) -> unsigned {
-      float2 const scaled{value_at(i) * inverse, value_at(i + 1) * inverse};
-      return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, format);
-    };
-    return uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-  };
   *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) =
-      job.format == Format::kE5m2 ? convert(__NV_E5M2) : convert(__NV_E4M3);
+      job.format == Format::kE5m2 ? to_fp8(__NV_E5M2, inverse, value_at)
+                                  : to_fp8(__NV_E4M3, inverse, value_at);
 }
 
 // The largest magnitude among the threads that share threadIdx.y. Those are whole warps, and if
@@ -103,7 +105,7 @@ __device__ __forceinline__ Magnitude largest_along_x(Magnitude own) {
   __shared__ Magnitude by_warp[kWarpThreads];
   own = __reduce_max_sync(~0u, own);
   if (blockDim.x == kWarpThreads) return own;
-  unsigned const lane = threadIdx.x % kWarpThreads;
+  unsigned const lane = lane_index();
   if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
   __syncthreads();
   return __reduce_max_sync(~0u, lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0);

@@ -18,4 +18,17 @@ __device__ __forceinline__ int group_end(Gemm const& gemm, int group) {
   return end >= length ? length : end / kUnit * kUnit;
 }
 
+// A place among a group's tiles, along the axis whose length differs from group to group and along
+// the other.
+struct PlaceInGroup {
+  int ragged, even;
+};
+
+// A band of the ragged axis sweeps along the even one. This one starts at `first` of `count`.
+__device__ __forceinline__ PlaceInGroup place_in_band(int index, int first, int count, int width) {
+  unsigned const own_width = min(width, count - first);
+  int const even = index / own_width;
+  return {int(first + index - even * own_width), even};
+}
+
 }  // namespace fp8gemm

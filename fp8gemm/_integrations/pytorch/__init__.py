@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
 from collections import Counter
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._build import BuildError
 from ..._runtime.call_cache import CallCache
 from .overloads import OVERLOADS, Call
-from .verdict import MALFORMED, NO_KERNEL, judge
+from .verdict import MALFORMED, judge
 
 _DISPATCH_KEY = "CUDA"
+_INSTALLED = object()  # Stands for `install` among the requests.
 
 
 class Stats(NamedTuple):
@@ -26,13 +25,13 @@ class Stats(NamedTuple):
     handed_back: dict[str, int]  # By reason.
 
 
-class _Installation(NamedTuple):
-    library: torch.library.Library
-    trust_priors: bool
+# Whether each open request trusts priors, the latest last; and the same for the one that counts.
+_requests: dict[object, bool] = {}
+_trust_priors: bool | None = None
+_changing = threading.Lock()
+# It is never destroyed: torch would free the kernels under the threads that are running them.
+_library: torch.library.Library | None = None
 
-
-_installation: _Installation | None = None
-_installing = threading.RLock()
 _counts: Counter[str | None] = Counter()  # By reason, and under None those that were served.
 _counting = threading.Lock()
 
@@ -44,41 +43,26 @@ def install(*, trust_priors: bool = False) -> None:
     `stats` says how many did. On a GPU whose table was never measured, that is every call that
     PyTorch has a kernel for, unless `trust_priors` is set. A CPU build of torch is left as it is.
     """
-    global _installation
-    if not torch.backends.cuda.is_built():
-        return
-    with _installing, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        uninstall()
-        library = torch.library.Library("aten", "IMPL")
-        for name, unpack in OVERLOADS.items():
-            original = torch.library.get_kernel(f"aten::{name}", _DISPATCH_KEY)
-            kernel = _override(unpack, original, trust_priors)
-            library.impl(name, kernel, _DISPATCH_KEY, with_keyset=True)
-        _installation = _Installation(library, trust_priors)
+    _request(_INSTALLED, trust_priors)
 
 
 def uninstall() -> None:
-    """Gives the operators back to PyTorch."""
-    global _installation
-    with _installing:
-        if _installation is not None:
-            _installation.library._destroy()
-        _installation = None
+    """Has PyTorch's kernels run every call again, also inside an `installed` block."""
+    global _trust_priors
+    with _changing:
+        _requests.pop(_INSTALLED, None)
+        _trust_priors = None
 
 
 @contextmanager
 def installed(*, trust_priors: bool = False) -> Iterator[None]:
-    """`install`, in all threads, for the length of a block. Afterwards all is as it was."""
-    before = _installation
-    install(trust_priors=trust_priors)
+    """`install`, in all threads, for as long as any thread is inside such a block."""
+    token = object()
+    _request(token, trust_priors)
     try:
         yield
     finally:
-        if before is None:
-            uninstall()
-        else:
-            install(trust_priors=before.trust_priors)
+        _request(token, None)
 
 
 def stats() -> Stats:
@@ -87,31 +71,42 @@ def stats() -> Stats:
         return Stats(_counts[None], {reason: n for reason, n in _counts.items() if reason})
 
 
-def _override(
-    unpack: Callable[..., Call], original: Any, trust_priors: bool
-) -> Callable[..., Tensor]:
-    verdicts = CallCache(functools.partial(judge, trust_priors=trust_priors))
+def _request(token: object, trust_priors: bool | None) -> None:
+    """None withdraws the request."""
+    global _trust_priors
+    with _changing:
+        if _library is None and torch.backends.cuda.is_built():
+            _register()
+        _requests.pop(token, None)
+        if trust_priors is not None:
+            _requests[token] = bool(trust_priors)
+        _trust_priors = next(reversed(_requests.values()), None)
 
-    def serve(call: Call) -> Tensor | str:
-        if call is None:
-            return MALFORMED
-        tensors, options = call
-        verdict = verdicts.find(tensors, options)
-        try:
-            return verdict if isinstance(verdict, str) else verdict(tensors)
-        except ValueError:  # An `out` that overlaps an input. Nothing has been launched.
-            return MALFORMED
-        except BuildError:  # The kernel for an `out` that first had to be resized.
-            return NO_KERNEL
+
+def _register() -> None:
+    global _library
+    _library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, unpack in OVERLOADS.items():
+            packet, _, overload = name.partition(".")
+            if hasattr(getattr(torch.ops.aten, packet, None), overload or "default"):
+                original = torch.library.get_kernel(f"aten::{name}", _DISPATCH_KEY)
+                _library.impl(name, _override(unpack, original), _DISPATCH_KEY, with_keyset=True)
+
+
+def _override(unpack: Callable[..., Call], original: Any) -> Callable[..., Tensor]:
+    verdicts = CallCache(judge)
 
     def kernel(keyset: Any, *positional: Any, **named: Any) -> Tensor:
-        result = serve(unpack(*positional, **named))
-        reason = result if isinstance(result, str) else None
-        with _counting:
-            _counts[reason] += 1
-        if isinstance(result, str):
-            theirs: Tensor = original.call_boxed(keyset, *positional, **named)
-            return theirs
-        return result
+        if (trust_priors := _trust_priors) is not None:
+            call = unpack(*positional, **named)
+            result = MALFORMED if call is None else verdicts.call(call[0], (call[1], trust_priors))
+            with _counting:
+                _counts[result if isinstance(result, str) else None] += 1
+            if isinstance(result, Tensor):
+                return result
+        theirs: Tensor = original.call_boxed(keyset, *positional, **named)
+        return theirs
 
     return kernel

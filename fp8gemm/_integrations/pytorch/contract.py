@@ -9,11 +9,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem import layout as _memory
-from ..._problem.formats import BLOCKS, FP4, depth
+from ..._problem.formats import BLOCKS, FP4, FP8_DTYPES, depth
+from ..._problem.layout import is_aligned
 from ..._problem.problem import BLOCK, ceil_div, round_up
-from ..._problem.product import FP8_DTYPES, Tensors
 from ..._problem.scale_layouts import MICRO_RECIPES
+from .overloads import Tensors
 
 E4M3, E5M2 = FP8_DTYPES
 _HALVES = (torch.bfloat16, torch.float16)
@@ -77,7 +77,7 @@ def accepts_grouped(tensors: Tensors, recipes: Recipes | None, out_dtype: torch.
             and scale.shape[-1] >= operand.shape[rows]
             for operand, scale, rows in pairs
         )
-        and (tensors.groups is None or tensors.groups.is_contiguous())
+        and (tensors.offs is None or tensors.offs.is_contiguous())
         and tensors.bias is None
         and tensors.scale_result is None
         and out_dtype == torch.bfloat16
@@ -133,7 +133,7 @@ def _accepts_operands(tensors: Tensors) -> bool:
 
 def _accepts_layouts(tensors: Tensors) -> bool:
     a, b = tensors.input, tensors.mat2
-    return a.stride(-1) == b.stride(-2) == 1 and _memory.is_aligned(a) and _memory.is_aligned(b.mT)
+    return a.stride(-1) == b.stride(-2) == 1 and is_aligned(a) and is_aligned(b.mT)
 
 
 def _lies(scale: Tensor, shape: tuple[int, int], strides: tuple[int, int]) -> bool:

@@ -28,8 +28,22 @@ class Options(NamedTuple):
     use_fast_accum: bool
 
 
-# The fields of Tensors and of Options, or None for a form that fp8gemm does not have.
-Call = tuple[tuple[Any, ...], tuple[Any, ...]] | None
+class Tensors(NamedTuple):
+    """All that one of PyTorch's products can be given, under fp8gemm's names."""
+
+    input: Tensor
+    mat2: Tensor
+    scale_a: Tensor
+    scale_b: Tensor
+    bias: Tensor | None = None
+    scale_result: Tensor | None = None
+    out: Tensor | None = None
+    offs: Tensor | None = None
+    global_a: Tensor | None = None
+    global_b: Tensor | None = None
+
+
+Call = tuple[Tensors, Options] | None  # None for a form that fp8gemm does not have.
 
 
 def _scaled_mm(
@@ -44,8 +58,8 @@ def _scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Call:
-    tensors = (a, b, scale_a, scale_b, bias, scale_result, out, None, None, None)
-    return tensors, (False, None, out_dtype, fast)
+    tensors = Tensors(a, b, scale_a, scale_b, bias, scale_result, out)
+    return tensors, Options(False, None, out_dtype, fast)
 
 
 def _scaled_grouped_mm(
@@ -59,16 +73,16 @@ def _scaled_grouped_mm(
     out_dtype: torch.dtype | None = None,
     fast: bool = False,
 ) -> Call:
-    tensors = (a, b, scale_a, scale_b, bias, scale_result, None, offs, None, None)
-    return tensors, (True, None, out_dtype, fast)
+    tensors = Tensors(a, b, scale_a, scale_b, bias, scale_result, offs=offs)
+    return tensors, Options(True, None, out_dtype, fast)
 
 
 def _scaled_mm_v2(*arguments: Any, out: Tensor | None = None) -> Call:
     return _spelt_out(False, out, arguments[:8], None, *arguments[8:])
 
 
-def _scaled_grouped_mm_v2(*arguments: Any) -> Call:
-    return _spelt_out(True, None, arguments[:8], *arguments[8:])
+def _scaled_grouped_mm_v2(*arguments: Any, out: Tensor | None = None) -> Call:
+    return _spelt_out(True, out, arguments[:8], *arguments[8:])
 
 
 def _spelt_out(
@@ -94,10 +108,11 @@ def _spelt_out(
     if contraction_dim not in ((), [], [1, 0]):
         return None
     global_scales = (scale_a[1], scale_b[1]) if levels == 2 else (None, None)
-    tensors = (a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
-    return tensors, (grouped, (names_a[0], names_b[0]), out_dtype, fast)
+    tensors = Tensors(a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
+    return tensors, Options(grouped, (str(names_a[0]), str(names_b[0])), out_dtype, fast)
 
 
+# Not every version of torch has them all.
 OVERLOADS: dict[str, Callable[..., Call]] = {
     "_scaled_mm": _scaled_mm,
     "_scaled_mm.out": _scaled_mm,
@@ -105,4 +120,5 @@ OVERLOADS: dict[str, Callable[..., Call]] = {
     "_scaled_mm_v2.out": _scaled_mm_v2,
     "_scaled_grouped_mm": _scaled_grouped_mm,
     "_scaled_grouped_mm_v2": _scaled_grouped_mm_v2,
+    "_scaled_grouped_mm_v2.out": _scaled_grouped_mm_v2,
 }

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ... import _dispatch
+from ..._build import BuildError
 from ..._dispatch.layers import shipped_tables
 from ..._kernels.target import device_target
+from ..._ops import products
+from ..._problem.formats import FP8_DTYPES
 from ..._problem.grouped import check_grouped
-from ..._problem.operand import check_dense
-from ..._problem.product import FP8_DTYPES, Microscale, Product, Tensors
+from ..._problem.product import Product, check_product
 from ..._problem.scale_layouts import MICRO_RECIPES, dense_scale, grouped_scale
-from ..._runtime.plan import plans
-from ..._support import settings as _settings
+from ..._runtime.call_cache import Plan
+from ..._runtime.plan import make_plan
+from ..._support import settings
 from . import contract
-from .overloads import Options
-
-# The reason for handing calls back, or else a function of the fields of Tensors that serves them.
-Verdict = str | Callable[[tuple[Any, ...]], Tensor]
+from .overloads import Options, Tensors
 
 MALFORMED = "malformed or another format"
 NO_KERNEL = "no kernel"
@@ -30,39 +28,58 @@ NO_KERNEL = "no kernel"
 _TORCH_APPLIES_SCALE_RESULT = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 
-def judge(fields: tuple[Any, ...], *settings: Any, trust_priors: bool) -> Verdict:
-    given, options = Tensors(*fields), Options(*settings)
-    check = check_grouped if options.grouped else check_dense
-    layout = grouped_scale if options.grouped else dense_scale
+# Between them, these take all of Tensors.
+_SHARED = (products.BIAS, products.SCALE_RESULT, products.OUT, *products.TYPES)
+DENSE = products.Multiply("torch's dense", check_product, *products.GLOBAL_SCALES, *_SHARED)
+GROUPED = products.Multiply("torch's grouped", check_grouped, products.OFFS, *_SHARED)
 
-    def translate(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        if options.recipes is None or options.recipes[0] in MICRO_RECIPES:
-            return tensors
-        a, b, scale_a, scale_b, *rest = tensors
-        recipe_a, recipe_b = options.recipes
-        return a, b, layout("a", scale_a, recipe_a, a), layout("b", scale_b, recipe_b, b), *rest
+
+def judge(given: Any, choices: tuple[Options, bool]) -> Plan:
+    """The plan returns the result, or else the reason for handing the call back."""
+    options, trust_priors = choices
+    op = GROUPED if options.grouped else DENSE
+    layout = grouped_scale if options.grouped else dense_scale
+    places = [Tensors._fields.index(declared.name) for declared in op.inputs]
+    op_options = (options.out_dtype, options.use_fast_accum, None)
+
+    def translate(tensors: Any) -> tuple[Any, ...]:
+        a, b, scale_a, scale_b, *rest = (tensors[place] for place in places)
+        if options.recipes is not None and options.recipes[0] not in MICRO_RECIPES:
+            scale_a = layout("a", scale_a, options.recipes[0], a)
+            scale_b = layout("b", scale_b, options.recipes[1], b)
+        return a, b, scale_a, scale_b, *rest
 
     try:
-        product = check(Tensors(*translate(given)), options.out_dtype)
-        if reason := _objection(given, options, product) or _doubt(product, options, trust_priors):
-            return reason
-        plan = plans.find(
-            translate(given), (check, options.out_dtype, options.use_fast_accum, None)
-        )
+        op.check_inputs(ours := translate(given))
+        product = op.check(op.arguments(ours, op_options))
+        reason = _objection(given, options, product) or _doubt(product, options, trust_priors)
+        if reason is None:
+            plan = make_plan(op, ours, op_options)
     except (ValueError, TypeError, IndexError):
-        return MALFORMED
+        reason = MALFORMED
     except RuntimeError:  # An unsupported GPU, or a kernel that cannot be built.
-        return NO_KERNEL
-    return lambda tensors: plan(translate(tensors), 1.0, 0.0)
+        reason = NO_KERNEL
+
+    def serve(tensors: Any, addresses: list[int], scalars: tuple[float, ...]) -> Any:
+        try:  # The translated scales are views that start where torch's do.
+            return plan(translate(tensors), [addresses[place] for place in places], scalars)
+        except ValueError:  # An `out` that overlaps an input. Nothing has been launched.
+            return MALFORMED
+        except BuildError:  # The kernel for an `out` that first had to be resized.
+            return NO_KERNEL
+
+    return serve if reason is None else lambda *_: reason
 
 
 def _objection(given: Tensors, options: Options, product: Product) -> str | None:
     """Why serving the call would change what the program means."""
     dtype, fast = product.out_dtype, options.use_fast_accum
-    if 0 in (*product.a.shape, *product.b.shape):
+    if 0 in (*product.a.data.shape, *product.b.data.shape):
         return "empty"
-    if isinstance(product.scale_b, Microscale):
-        accepted = contract.accepts_microscaled(given, options.recipes, dtype, fast)
+    if product.b.format.is_microscaled:
+        accepted = not options.grouped and contract.accepts_microscaled(
+            given, options.recipes, dtype, fast
+        )
     elif options.grouped:
         accepted = contract.accepts_grouped(given, options.recipes, dtype)
     elif options.recipes is None:
@@ -78,10 +95,10 @@ def _objection(given: Tensors, options: Options, product: Product) -> str | None
 
 def _doubt(product: Product, options: Options, trust_priors: bool) -> str | None:
     """Why serving the call might make the program slower."""
-    if _settings.current.batch_invariant:
+    if settings.current.batch_invariant:
         return None
-    target = device_target(product.a.device.index)
-    choice = _dispatch.choose(product.problem(options.use_fast_accum), target)
+    target = device_target(product.a.data.device.index)
+    choice = _dispatch.choose(product.problem(), target)
     if choice.torch_is_faster:
         return "torch is faster"
     priors = [t.name for t in shipped_tables(target.arch.name) if t.measured_on is None]

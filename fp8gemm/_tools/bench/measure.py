@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import _dispatch
-from ..._build import Kernel
 from ..._build.prebuild import build_all
+from ..._kernels.instance import Kernel
 from ..._kernels.target import Target
 from ..._problem.config import Config
 from ..._problem.problem import Problem, Variant
-from ..._support import settings as _settings
+from ..._support import settings
 from ..._support.progress import progress_bar
 from . import peers, timing
 from .timing import Call
@@ -70,7 +70,7 @@ def _contenders(work: Workload) -> tuple[dict[str, Call], dict[str, str]]:
     ours = work.ours()
 
     def plain(index: int) -> object:
-        with _settings.dependent_launch(False):
+        with settings.dependent_launch(False):
             return ours(index)
 
     calls: dict[str, Call] = {OURS: ours, OURS_PLAIN: plain}

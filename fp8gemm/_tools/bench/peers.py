@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._problem.formats import FP4, unswizzle_scales
 from ..._problem.problem import MICRO_BLOCKS, Problem, Variant, round_up
+from ..._support import torch_internals
 from .timing import Call
 from .workload import MicroscaledWorkload, Workload
 
@@ -49,14 +50,14 @@ def _torch(work: Workload) -> Call | None:
         return _torch_blockwise(work) if work.problem.groups == 1 else None
     if work.problem.groups == 1:
         mat2 = work.mat2
-        return lambda i: torch._scaled_mm(
+        return lambda i: torch_internals.scaled_mm(
             a, mat2[i % len(mat2)], scale_a, scale_b, None, None, dtype, fast
         )
 
     def loop(weight: Tensor) -> Tensor:
         out = a.new_empty((*a.shape[:2], weight.shape[1]), dtype=dtype)
         for x, w, sx, sw, result in zip(a, weight.mT, scale_a, scale_b, out, strict=True):
-            torch._scaled_mm(x, w, sx, sw, None, None, dtype, fast, out=result)
+            torch_internals.scaled_mm(x, w, sx, sw, None, None, dtype, fast, out=result)
         return out
 
     return work.rotating(loop)
@@ -66,7 +67,7 @@ def _torch_grouped(work: Workload) -> Call:
     arguments = (work.scale_a.squeeze(-1), work.scale_b.squeeze(-2), work.offsets, None, None)
     fast = work.problem.variant.fast_accum
     return work.rotating(
-        lambda w: torch._scaled_grouped_mm(work.a, w.mT, *arguments, work.out_dtype, fast)
+        lambda w: torch_internals.scaled_grouped_mm(work.a, w.mT, *arguments, work.out_dtype, fast)
     )
 
 
@@ -137,9 +138,8 @@ def _compiled_widen() -> Callable[[Tensor, Tensor], Tensor]:
     compiled = torch.compile(widen, fullgraph=True)
 
     def for_any_count(blocks: Tensor, scales: Tensor) -> Tensor:
-        torch._dynamo.maybe_mark_dynamic(blocks, 0)
-        torch._dynamo.maybe_mark_dynamic(scales, 0)
-        torch._dynamo.mark_static(blocks, 1)
+        torch_internals.mark_rows_dynamic(blocks)
+        torch_internals.mark_rows_dynamic(scales)
         return compiled(blocks, scales)
 
     return for_any_count

@@ -10,9 +10,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from rich.table import Table
+from rich.text import Text
 
 from ..._problem.problem import Variant
 from ..._support.files import write_text
+from ..._support.words import as_cell, printable
 from . import peers
 from .measure import OURS, OURS_PLAIN, Result
 
@@ -59,7 +61,15 @@ def band_table(results: Sequence[Result], card: str) -> Table:
         ]
         worst = f"{min(ours):.3f}" if (ours := _speeds(rows, OURS)) else ""
         rate = geometric_mean(r.problem.flops / r.times[OURS] / 1e6 for r in rows)
-        table.add_row(recipe, band, str(len(rows)), f"{rate:.0f}", means[0], worst, *means[1:])
+        table.add_row(
+            recipe,
+            Text(printable(band)),
+            str(len(rows)),
+            f"{rate:.0f}",
+            means[0],
+            worst,
+            *means[1:],
+        )
     return table
 
 
@@ -67,7 +77,7 @@ def write_csv(results: Sequence[Result], path: Path) -> None:
     """The file is also a valid list of shapes."""
     rows = [
         {
-            "band": r.band,
+            "band": as_cell(r.band),
             **{name: getattr(r.problem, name) for name in ("m", "n", "k", "groups")},
             **asdict(r.problem.variant),
             "floor_us": f"{r.floor:.2f}",
@@ -108,7 +118,7 @@ def plot(results: Sequence[Result], card: str, path: Path) -> None:
             bars = axes.bar(places, heights, width, label=name, color=colours[name])
             axes.bar_label(bars, fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.6)
-        axes.set_xticks(range(len(own)), list(own))
+        axes.set_xticks(range(len(own)), list(map(printable, own)), parse_math=False)
         axes.set_title(recipe)
         axes.spines[["top", "right"]].set_visible(False)
         if names:

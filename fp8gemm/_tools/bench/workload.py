@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._ops import products as _api
+from ..._ops import products
 from ..._ops.linear import linear
 from ..._ops.quantizers import quantize
 from ..._problem.config import Config
-from ..._problem.layout import aligned_copy
-from ..._problem.operand import check_dense
+from ..._problem.formats import DTYPES
 from ..._problem.problem import BLOCK, Problem, ceil_div, round_up
-from ..._problem.product import DTYPES, Product, Tensors
-from ..._verify import reference as _reference
+from ..._problem.product import Product, check_product
+from ..._runtime.copies import aligned_copy
+from ..._verify import reference
 from .timing import Call
 
 # Weights have to come from device memory. With a shorter rotation, loads that ask to be evicted
@@ -87,12 +87,14 @@ class Workload:
 
     def ours(self, config: Config | None = None) -> Call:
         variant, a, mat2 = self.problem.variant, self.a, self.mat2
-        multiply: Callable[..., Tensor] = _api.scaled_mm if a.dim() == 2 else _api.scaled_bmm
+        multiply: Callable[..., Tensor] = (
+            products.scaled_mm if a.dim() == 2 else products.scaled_bmm
+        )
         optional: tuple[Tensor | None, ...] = (None, None)
         if variant.grouping == "m":
-            multiply, optional = _api.scaled_grouped_mm, (self.offsets, None, None)
+            multiply, optional = products.scaled_grouped_mm, (self.offsets, None, None)
         elif variant.grouping == "masked":
-            multiply = functools.partial(_api.masked_grouped_mm, expected_m=self.problem.m)
+            multiply = functools.partial(products.masked_grouped_mm, expected_m=self.problem.m)
             optional = (self.device_counts, None)
         if config is not None:
             multiply = functools.partial(multiply, config=config)
@@ -131,15 +133,15 @@ class Workload:
                 .cuda()
             )
             product = self._product(group)
-            a = _reference.dequantized(product.a, product.scale_a)[0, rows]
-            expected = a @ _reference.dequantized(product.b, product.scale_b)[0].T
+            a = reference.dequantized(product.a)[0, rows]
+            expected = a @ reference.dequantized(product.b)[0].T
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
 
     def _product(self, group: int) -> Product:
         mat2, scale_b = (t[group] if t.dim() == 3 else t for t in (self.mat2[0], self.scale_b))
         a, scale_a = self.rows_of(self.a, group), self.rows_of(self.scale_a, group)
-        return check_dense(Tensors(a, mat2, scale_a, scale_b), self.out_dtype)
+        return check_product(a, mat2, scale_a, scale_b, out_dtype=self.out_dtype)
 
     def _operand(self, rows: tuple[int, ...], dtype: str) -> Tensor:
         shape = (*rows, round_up(self.problem.k, 16))
@@ -178,7 +180,7 @@ class MicroscaledWorkload(Workload):
         a, count, scales = self.a, len(self.weights), self.weight_scales
         if a.dtype == self.out_dtype == torch.bfloat16 and config is None:
             return lambda i: linear(a, self.weights[i % count], scales[i % count])
-        multiply = functools.partial(_api.scaled_mm, out_dtype=self.out_dtype, config=config)
+        multiply = functools.partial(products.scaled_mm, out_dtype=self.out_dtype, config=config)
         return lambda i: multiply(a, self.mat2[i % count], self.scale_a, scales[i % count])
 
     def _quantized(self, rows: int, dtype: str) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import sys
+import warnings
+from typing import Annotated
 
 import typer
 
+import fp8gemm
+
+from ..._support.words import printable
 from . import diagnosis, measuring, tables
 
 app = typer.Typer(
@@ -25,11 +30,33 @@ for command in (
     app.command()(command)
 table_app = typer.Typer(help="Work with dispatch tables.", no_args_is_help=True)
 table_app.command()(tables.check)
+table_app.command()(tables.fit)
 app.add_typer(table_app, name="table")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fp8gemm {fp8gemm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(printable(f"fp8gemm: {message}"), file=sys.stderr)
 
 
 def main() -> None:
     try:
-        app(prog_name="fp8gemm")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="fp8gemm")
     except (ValueError, RuntimeError, OSError) as error:
-        sys.exit(f"fp8gemm: {error}")
+        sys.exit(printable(f"fp8gemm: {error}"))

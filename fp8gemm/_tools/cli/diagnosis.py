@@ -16,9 +16,9 @@ from ..._dispatch.layers import tables_for
 from ..._kernels import ARCHITECTURES
 from ..._kernels.target import current_target, device_target, named_target
 from ..._problem.problem import RECIPES, Problem, Variant
-from ..._runtime import quantizer as quantizers
-from ..._support import paths as _paths
-from ..._verify import self_check as _self_check
+from ..._support import paths
+from ..._support.words import printable
+from ..._verify import self_check
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import Workload
@@ -119,7 +119,7 @@ def _cutlass() -> Iterator[str]:
 
 def _cache() -> Iterator[str]:
     folder = cache_folder()
-    cached, prebuilt = (len(list(place.glob("*.so"))) for place in (folder, _paths.PREBUILT))
+    cached, prebuilt = (len(list(place.glob("*.so"))) for place in (folder, paths.PREBUILT))
     yield f"{cached} kernels in {folder}, and {prebuilt} prebuilt"
     if not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
         raise RuntimeError("no kernel can be added there; set FP8GEMM_CACHE_DIR to another folder")
@@ -127,14 +127,14 @@ def _cache() -> Iterator[str]:
 
 def _tables() -> Iterator[str]:
     for table in tables_for(named_target()):
-        yield f"{table.name} ({table.basis})"
+        yield printable(f"{table.name} ({table.basis})")
 
 
 def _kernels() -> Iterator[str]:
     target = current_target("the self-test")
     variants = [Variant.of(accumulation="fast"), *(Variant.of(recipe=r) for r in RECIPES[1:])]
     variants += [Variant.of(recipe=recipe, a_dtype="bf16") for recipe in ("mxfp4", "nvfp4")]
-    device = torch.device("cuda", torch.cuda.current_device())
-    count = _self_check.check_tables(target, variants, device)
-    quantizers.check(target, device)
+    device = torch.cuda.current_device()
+    count = self_check.check_tables(target, variants, device)
+    self_check.check_quantizers(target, device)
     yield f"the quantisers and all {count} configurations in the tables gave exact results"

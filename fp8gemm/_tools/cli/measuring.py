@@ -9,12 +9,11 @@ import typer
 from rich.console import Console
 
 from ..._kernels.target import current_target
-from ..._problem.config import parse_word
-from ..._problem.shape_list import Shape, parse_size
+from ..._problem.shape_list import Shape
+from ..._support.words import parse_word
 from ..bench import measure, peers, report
 from ..bench import quantizers as quantizer_bench
 from ..bench.suites import SUITES, band_of
-from ..tune.model_shapes import DEFAULT_TOKENS, model_shapes
 from ..tune.run import run
 from . import options
 
@@ -23,14 +22,13 @@ Suite = Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(S
 
 def tune(
     output: Annotated[Path, typer.Option("--output", "-o", help="The table to write.")],
+    sizes: options.Sizes = None,
     shape: options.ShapeTexts = None,
     shapes: options.ShapeFile = None,
+    model: options.Model = None,
+    tensor_parallel: options.TensorParallel = 1,
+    tokens: options.Tokens = options.TOKENS,
     suite: Suite = None,
-    model: Annotated[Path | None, typer.Option(help="A Hugging Face config.json.")] = None,
-    tensor_parallel: Annotated[int, typer.Option(help="Ranks that share the model.")] = 1,
-    tokens: Annotated[str, typer.Option(help="The values of M for the model.")] = ",".join(
-        map(str, DEFAULT_TOKENS)
-    ),
     recipe: options.Recipe = "rowwise",
     blocks: options.Blocks = "none",
     accumulation: options.Accumulation = "accurate",
@@ -38,22 +36,20 @@ def tune(
     b_dtype: options.BDtype = None,
     out_dtype: options.OutDtype = "bf16",
     grouping: options.Grouping = "none",
+    epilogue: options.Epilogue = "plain",
     budget: Annotated[float | None, typer.Option(help="Seconds to spend measuring.")] = None,
     exhaustive: Annotated[bool, typer.Option(help="Time every legal configuration.")] = False,
     fit: Annotated[bool, typer.Option(help="Also fit a cost model, for all other shapes.")] = False,
 ) -> None:
     """Find the fastest configurations on this GPU, and write them to a table."""
-    rows = options.shapes(shape, shapes) + _suite_shapes(suite)
-    if model is not None:
-        batch_sizes = [
-            parse_size("a value in --tokens", text.strip()) for text in tokens.split(",")
-        ]
-        rows += model_shapes(model, tensor_parallel, batch_sizes)
+    rows = options.shapes(
+        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens
+    ) + _suite_shapes(suite)
     if not rows:
-        raise ValueError("name the shapes to tune with --shape, --shapes, --suite or --model")
+        raise ValueError("name the shapes to tune as MxNxK, or with --shapes, --suite or --model")
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
-        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype,
+        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
     problems = [problem for row in rows for problem in row.problems(variants)]
     print(run(problems, output, budget, exhaustive, fit))
@@ -61,8 +57,12 @@ def tune(
 
 def bench(
     suite: Suite = None,
+    sizes: options.Sizes = None,
     shape: options.ShapeTexts = None,
     shapes: options.ShapeFile = None,
+    model: options.Model = None,
+    tensor_parallel: options.TensorParallel = 1,
+    tokens: options.Tokens = options.TOKENS,
     recipe: options.Recipe = "rowwise,blockwise",
     blocks: options.Blocks = "none",
     accumulation: options.Accumulation = "fast,accurate",
@@ -70,6 +70,7 @@ def bench(
     b_dtype: options.BDtype = None,
     out_dtype: options.OutDtype = "bf16",
     grouping: options.Grouping = "none",
+    epilogue: options.Epilogue = "plain",
     elementwise: Annotated[
         bool, typer.Option(help="Put an ordinary kernel after each call.")
     ] = False,
@@ -80,24 +81,28 @@ def bench(
 ) -> None:
     """Time fp8gemm against every installed peer. The default is the standard suite."""
     if quantizers:
-        if suite or shape or shapes or csv or plot:
+        if suite or sizes or shape or shapes or model or csv or plot:
             raise ValueError("--quantizers has shapes of its own, and prints only a table")
         Console().print(quantizer_bench.table(current_target("the benchmark").card))
         return
-    rows = options.shapes(shape, shapes) + _suite_shapes(suite) or SUITES["standard"]
+    rows = (
+        options.shapes([*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens)
+        + _suite_shapes(suite)
+        or SUITES["standard"]
+    )
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
-        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype,
+        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
-    bands = {
-        p: row.band or band_of(row.m) for v in variants for row in rows for p in row.problems([v])
-    }
+    bands = dict.fromkeys(
+        (p, row.band or band_of(row.m)) for v in variants for row in rows for p in row.problems([v])
+    )
     for path in filter(None, (csv, plot)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: its folder does not exist")
     target = current_target("the benchmark")
 
-    results = list(measure.measure(list(bands.items()), target, elementwise, skewed))
+    results = list(measure.measure(list(bands), target, elementwise, skewed))
     if csv is not None:
         report.write_csv(results, csv)
     Console(width=max(Console().width, 130)).print(report.band_table(results, target.card))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..._problem.config import parse_word
 from ..._problem.problem import NO_BLOCKS, VOCABULARY, Variant
-from ..._problem.shape_list import Shape, parse_shape, read_shapes
+from ..._problem.shape_list import Shape, parse_shape, parse_size, read_shapes
+from ..._support.words import parse_word
+from ..model_shapes import DEFAULT_TOKENS, model_shapes
 
 
 def _words(field: str, purpose: str) -> typer.models.OptionInfo:
@@ -28,6 +30,14 @@ ADtype = Annotated[str | None, _words("a_dtype", "The type of A, by default the 
 BDtype = Annotated[str | None, _words("b_dtype", "The type of B, by default the recipe's")]
 OutDtype = Annotated[str, _words("out_dtype", "The type of the output")]
 Grouping = Annotated[str, _words("grouping", "What groups divide")]
+Epilogue = Annotated[str, _words("epilogue", "What follows the sums")]
+Sizes = Annotated[
+    list[str] | None, typer.Argument(metavar="[MxNxK]...", help="Shapes; GxMxNxK for a batch.")
+]
+Model = Annotated[Path | None, typer.Option(help="A Hugging Face config.json, or its folder.")]
+TensorParallel = Annotated[int, typer.Option(help="Ranks that share the model.")]
+Tokens = Annotated[str, typer.Option(help="The values of M for the model.")]
+TOKENS = ",".join(map(str, DEFAULT_TOKENS))
 ShapeTexts = Annotated[
     list[str] | None, typer.Option("--shape", help="MxNxK, or GxMxNxK for a batch. Repeatable.")
 ]
@@ -53,5 +63,13 @@ def variants(**given: str | None) -> list[Variant]:
     return list(dict.fromkeys(Variant.of(**words) for words in combinations))
 
 
-def shapes(texts: Sequence[str] | None, file: Path | None) -> list[Shape]:
-    return [*map(parse_shape, texts or ()), *(read_shapes(file) if file else ())]
+def shapes(
+    texts: Sequence[str], file: Path | None, model: Path | None, ranks: int, tokens: str
+) -> list[Shape]:
+    rows = [*map(parse_shape, texts), *(read_shapes(file) if file else ())]
+    if model is not None:
+        sizes = [parse_size("a value in --tokens", text.strip()) for text in tokens.split(",")]
+        rows += model_shapes(model, ranks, sizes)
+    elif ranks != 1 or tokens != TOKENS:
+        warnings.warn("--tensor-parallel and --tokens take effect only with --model", stacklevel=2)
+    return rows

@@ -1,4 +1,4 @@
-"""The commands that need no GPU: build, explain and table check."""
+"""The commands that need no GPU: build, explain, table check and table fit."""
 
 from __future__ import annotations
 
@@ -8,20 +8,28 @@ from typing import Annotated
 
 import typer
 
-from ... import _build as _store
-from ... import _dispatch
+from ... import _build, _dispatch
 from ..._build.prebuild import build_all
+from ..._dispatch.explanation import explain_problem
 from ..._dispatch.layers import shipped_tables, user_tables
+from ..._dispatch.networks import path_beside
+from ..._dispatch.table import Table
 from ..._dispatch.table_file import read_table
+from ..._kernels.instance import Kernel, Quantizers
 from ..._kernels.target import named_target
-from ..._problem.problem import Problem
+from ..._support.words import printable
+from ..tune.run import refit
 from . import options
 
 
 def build(
     arch: options.Arch = None,
+    sizes: options.Sizes = None,
     shape: options.ShapeTexts = None,
     shapes: options.ShapeFile = None,
+    model: options.Model = None,
+    tensor_parallel: options.TensorParallel = 1,
+    tokens: options.Tokens = options.TOKENS,
     sm_count: options.SmCount = None,
     recipe: options.Recipe = "rowwise,blockwise",
     blocks: options.Blocks = "none",
@@ -30,15 +38,18 @@ def build(
     b_dtype: options.BDtype = None,
     out_dtype: options.OutDtype = "bf16",
     grouping: options.Grouping = "none",
+    epilogue: options.Epilogue = "plain",
     jobs: Annotated[int, typer.Option(min=0, help="Compilers at once; 0 for as many as fit.")] = 0,
 ) -> None:
     """Compile the quantisers, and all kernels that the tables name or that some shapes need."""
     target = named_target(arch, sm_count)
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
-        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype,
+        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
-    if rows := options.shapes(shape, shapes):
+    if rows := options.shapes(
+        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens
+    ):
         problems = (problem for row in rows for problem in row.problems(variants))
         needed = [(p.variant, _dispatch.choose(p, target).config) for p in problems]
     else:
@@ -48,20 +59,26 @@ def build(
             if t.arch.name == target.arch.name
         ]
         needed = [(v, config) for v in variants for t in tables for config in t.configs_for(v)]
-    products = (_store.Kernel.serving(target.arch, *pair) for pair in needed)
-    kernels = dict.fromkeys([*products, _store.Quantizers(target.arch)])
+    products = (Kernel.serving(target.arch, *pair) for pair in needed)
+    kernels = dict.fromkeys([*products, Quantizers(target.arch)])
     start = time.monotonic()
     built = build_all(kernels, jobs=jobs)
     print(
-        f"{len(kernels)} kernels for {target.arch.name} are ready in {_store.cache_folder()}; "
+        f"{len(kernels)} kernels for {target.arch.name} are ready in {_build.cache_folder()}; "
         f"{built} were compiled, in {time.monotonic() - start:.0f} s."
     )
 
 
 def explain(
-    m: int,
-    n: int,
-    k: int,
+    m: Annotated[str | None, typer.Argument(metavar="[MxNxK]...", help="Shapes, or M N K.")] = None,
+    n: Annotated[str | None, typer.Argument(hidden=True, metavar="")] = None,
+    k: Annotated[str | None, typer.Argument(hidden=True, metavar="")] = None,
+    sizes: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    shape: options.ShapeTexts = None,
+    shapes: options.ShapeFile = None,
+    model: options.Model = None,
+    tensor_parallel: options.TensorParallel = 1,
+    tokens: options.Tokens = options.TOKENS,
     arch: options.Arch = None,
     sm_count: options.SmCount = None,
     groups: Annotated[int, typer.Option(help="Batches or groups; a grouped size is the mean.")] = 1,
@@ -72,23 +89,56 @@ def explain(
     b_dtype: options.BDtype = None,
     out_dtype: options.OutDtype = "bf16",
     grouping: options.Grouping = "none",
+    epilogue: options.Epilogue = "plain",
 ) -> None:
-    """Show the configuration that a shape gets, and the table and rule behind it."""
+    """Show the configuration that a shape gets, and why. For a list or a model, a row each."""
     target = named_target(arch, sm_count)
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
-        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype,
+        a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
-    for problem in (Problem(m, n, k, variant, groups) for variant in variants):
-        print(f"{problem} on {target}:\n  {_dispatch.choose(problem, target)}")
+    texts = [text for text in (m, n, k, *(sizes or ())) if text is not None]
+    if len(texts) == 3 and "x" not in "".join(texts).lower():
+        texts = ["x".join(texts)]
+    rows = options.shapes([*texts, *(shape or ())], shapes, model, tensor_parallel, tokens)
+    if not rows:
+        raise ValueError("name the shapes as MxNxK, or with --shapes or --model")
+    rows = [row._replace(groups=groups) if row.groups == 1 else row for row in rows]
+    for problem in dict.fromkeys(problem for row in rows for problem in row.problems(variants)):
+        if shapes is None and model is None:
+            print(f"{problem} on {target}:\n  {explain_problem(problem, target)}")
+        else:
+            print(
+                f"{problem.shape:22} {problem.variant}: {_dispatch.choose(problem, target).config}"
+            )
 
 
 def check(files: list[Path]) -> None:
     """Check table files for unknown keys, illegal configurations and rules that cannot match."""
+    faults = []
     for file in files:
-        table = read_table(file)
-        scope = [table.arch.name, table.card, table.sm_count and f"{table.sm_count} SMs"]
-        print(
-            f"{file}: ok. Rules: {len(table.rules)}. Cost models: {len(table.models)}. "
-            f"For {', '.join(map(str, filter(None, scope)))}; {table.basis}."
-        )
+        try:
+            print(_summary(read_table(file)))
+        except ValueError as error:
+            faults.append(str(error))
+    if faults:
+        raise ValueError("\n".join(faults))
+
+
+def fit(
+    measurements: Annotated[list[Path], typer.Argument(help="The tuner's, also as .xz.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The table to write.")],
+) -> None:
+    """Fit cost models to measurements that the tuner has made. It needs no GPU."""
+    for path in (output, path_beside(output)):
+        if path.exists():
+            raise ValueError(f"{path} exists; choose another name")
+    print(_summary(refit(measurements, output)))
+
+
+def _summary(table: Table) -> str:
+    scope = [table.arch.name, table.card, table.sm_count and f"{table.sm_count} SMs"]
+    return printable(
+        f"{table.name}: ok. Rules: {len(table.rules)}. Cost models: {len(table.models)}. "
+        f"For {', '.join(map(str, filter(None, scope)))}; {table.basis}."
+    )

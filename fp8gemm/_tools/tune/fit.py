@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._build import Kernel
 from ..._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
 from ..._dispatch.layers import shipped_tables
 from ..._dispatch.quantities import NAMES, columns_of, quantities
 from ..._dispatch.table import Condition
+from ..._kernels.instance import Kernel
 from ..._kernels.target import Target
 from ..._problem.config import Config
 from ..._problem.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
@@ -27,6 +27,14 @@ _FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
 _HIDDEN_UNITS = 40
 _BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
+_PLAIN = {"recipe": FP8_RECIPES, "epilogue": ("plain",)}
+_KINDS: dict[str, dict[str, tuple[str, ...]]] = {
+    "microscaled": {"recipe": tuple(MICRO_BLOCKS), "grouping": GROUPINGS[:1]},
+    "dense": {**_PLAIN, "grouping": GROUPINGS[:1]},
+    "grouped": {**_PLAIN, "grouping": GROUPINGS[1:]},
+    "grouped microscaled": {"recipe": tuple(MICRO_BLOCKS), "grouping": ("m",)},
+    "gated": {"epilogue": ("gated",)},
+}
 
 
 class _Descent(NamedTuple):
@@ -38,23 +46,19 @@ class _Descent(NamedTuple):
 _FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(6000, 0.01, 0.1)
 
 
-def fit_models(trials: Sequence[Trial], target: Target) -> tuple[tuple[Condition, CostModel], ...]:
-    """A model each for microscaled, dense or batched, and grouped problems, for all types."""
-    kinds = (
-        Condition(words={"recipe": tuple(MICRO_BLOCKS)}),
-        Condition(words={"recipe": FP8_RECIPES, "grouping": GROUPINGS[:1]}),
-        Condition(words={"grouping": GROUPINGS[1:]}),
-    )
-    models = []
-    for kind in kinds:
-        timings = {t.problem: _best_estimates(t) for t in trials if kind.matches(t.problem)}
+def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condition, CostModel]]:
+    """By name, a model for each kind of problem of which there are enough. It serves all types."""
+    models = {}
+    for name, words in _KINDS.items():
+        kind = Condition(words=words)
+        timings = {t.problem: best_estimates(t) for t in trials if kind.matches(t.problem)}
         if len(timings) >= _FEWEST_FOR_FORMULA:
             start = _shipped_start(target, next(iter(timings)))
-            models.append((kind, _fit(timings, target, start)))
-    return tuple(models)
+            models[name] = kind, replace(_fit(timings, target, start), coarse_m=True)
+    return models
 
 
-def _best_estimates(trial: Trial) -> dict[Config, float]:
+def best_estimates(trial: Trial) -> dict[Config, float]:
     """The finalists were timed again, more carefully but at another temperature."""
     again = {config: time for config, time in trial.finalists.items() if config in trial.screened}
     drift = statistics.median([trial.screened[c] / time for c, time in again.items()] or [1])
@@ -160,7 +164,7 @@ class _Measurements:
     def __init__(self, timings: Timings, sm_count: int) -> None:
         width = max(map(len, timings.values()))
         rows = [
-            quantities(columns_of(([*times] * width)[:width]), problem, sm_count)
+            quantities(columns_of(((*times,) * width)[:width]), problem, sm_count)
             for problem, times in timings.items()
         ]
         self.work = {name: torch.tensor(np.stack([row[name] for row in rows])) for name in NAMES}

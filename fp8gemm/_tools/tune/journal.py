@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import json
+import lzma
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..._kernels import architecture_named
 from ..._kernels.target import Target
 from ..._problem.config import Config
 from ..._problem.problem import Problem, Variant
+
+_MAX_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,8 @@ class Journal:
         self._path = path
         self._scope = f"{target}, {search}"
         self.trials: dict[Problem, Trial] = {}
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            try:
-                entry = json.loads(line)
-                if entry["scope"] == self._scope:
-                    trial = _decode(entry)
-                    self.trials[trial.problem] = trial
-            except (ValueError, KeyError, TypeError):
-                continue  # An interruption cut this line short; its problem is measured again.
+        if path.exists():
+            self.trials = {t.problem: t for scope, t in _read(path) if scope == self._scope}
 
     def add(self, trial: Trial) -> None:
         self.trials[trial.problem] = trial
@@ -55,13 +55,46 @@ class Journal:
             file.write("\n" + json.dumps(entry))  # The newline leads, to end any cut-off line.
 
 
-def _decode(entry: dict[str, Any]) -> Trial:
+def read_measurements(paths: Iterable[Path]) -> tuple[Target, list[Trial]]:
+    """All that some journals hold, which has to be from one kind of GPU."""
+    found = [(_target_of(scope), trial) for path in paths for scope, trial in _read(path)]
+    targets = sorted({target for target, _ in found}, key=str)
+    if len(targets) != 1:
+        cards = " and ".join(map(str, targets)) or "no GPU"
+        raise ValueError(f"the measurements are from {cards}; a table is fitted to one")
+    return targets[0], list({trial.problem: trial for _, trial in found}.values())
+
+
+def _read(path: Path) -> Iterator[tuple[str, Trial]]:
+    """A name that ends in .xz means that it is compressed."""
+    try:
+        with (lzma.open if path.suffix == ".xz" else open)(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except (lzma.LZMAError, EOFError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"{path}: it holds more than {_MAX_BYTES >> 20} MiB")
+    for line in data.splitlines():
+        try:
+            entry = json.loads(line)
+            yield entry["scope"], _decode(entry, _target_of(entry["scope"]).arch.name)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue  # An interruption cut this line short; its problem is measured again.
+
+
+def _target_of(scope: str) -> Target:
+    if not (found := re.fullmatch(r"(.*) \((\w+), (\d+) SMs\), \w+", scope)):
+        raise ValueError(f"the scope is {scope!r}")
+    return Target(architecture_named(found[2]), found[1], int(found[3]))
+
+
+def _decode(entry: dict[str, Any], arch: str) -> Trial:
     variant = Variant.of(**entry["problem"].pop("variant"))
     return Trial(
         Problem(**entry["problem"], variant=variant),
-        {Config.parse(fields): float(time) for fields, time in entry["screened"]},
-        {Config.parse(fields): float(time) for fields, time in entry["finalists"]},
-        Config.parse(entry["baseline"]),
+        {Config.parse(fields, arch): float(time) for fields, time in entry["screened"]},
+        {Config.parse(fields, arch): float(time) for fields, time in entry["finalists"]},
+        Config.parse(entry["baseline"], arch),
         entry["torch_time"],
-        tuple(map(Config.parse, entry["wrong"])),
+        tuple(Config.parse(fields, arch) for fields in entry["wrong"]),
     )

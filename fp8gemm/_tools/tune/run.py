@@ -10,18 +10,18 @@ from pathlib import Path
 import torch
 
 from ... import _dispatch
-from ..._build import Kernel
 from ..._build.prebuild import build_all
 from ..._dispatch.table import Table
-from ..._dispatch.table_file import format_table
+from ..._dispatch.table_writer import write_table
+from ..._kernels.instance import Kernel
 from ..._kernels.target import Target, current_target
 from ..._problem.problem import Problem
-from ..._support.files import StrPath, write_text
+from ..._support.files import StrPath
 from ..._support.progress import progress_bar
 from ..bench.timing import Timer
 from . import search
 from .fit import fit_models
-from .journal import Journal
+from .journal import Journal, read_measurements
 from .report import Report
 from .selection import choose_winners, rules_for
 
@@ -56,10 +56,22 @@ def run(
     winners = choose_winners(trials, target.arch)
     table = replace(new_table(output, target), rules=rules_for(trials, winners))
     if fit:
-        table = replace(table, models=fit_models(trials, target))
-    write_text(output, format_table(table))
+        table = replace(table, models=tuple(fit_models(trials, target).values()))
+    write_table(output, table)
     unmeasured = sum(problem not in journal.trials for problem in pending)
     return Report(output, trials, winners, len(table.rules), unmeasured)
+
+
+def refit(measurements: Sequence[Path], output: Path) -> Table:
+    """Writes a table of cost models, with their networks beside it. It needs no GPU."""
+    target, trials = read_measurements(measurements)
+    if not (models := fit_models(trials, target)):
+        raise ValueError(f"{len(trials)} problems are too few of any one kind to fit a model to")
+    table = Table(
+        str(output), target.arch, target.card, target.sm_count, f"{target.card}, refitted"
+    )
+    write_table(output, table := replace(table, models=tuple(models.values())), list(models))
+    return table
 
 
 def new_table(path: Path, target: Target) -> Table:

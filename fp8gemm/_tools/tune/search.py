@@ -92,7 +92,7 @@ def _variations(config: Config, problem: Problem, target: Target) -> Iterator[Co
     if problem.m * problem.n > config.tile[0] * config.tile[1] * target.sm_count:
         changes += [{"raster": r, "swizzle": s} for r, s in itertools.product("mn", (1, 4, 8))]
     for change in changes:
-        varied = Config.parse({**config, **change})
+        varied = Config.parse({**config, **change}, target.arch.name)
         if target.arch.why_illegal(varied, problem.variant) is None:
             yield varied
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from ..._build import Kernel
 from ..._dispatch.table import Condition, Rule
 from ..._kernels import Architecture
+from ..._kernels.instance import Kernel
 from ..._problem.config import Config
 from ..._problem.problem import Problem
 from .journal import Trial

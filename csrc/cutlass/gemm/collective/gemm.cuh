@@ -8,7 +8,7 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-#include "common/export.cuh"
+#include "common/driver.cuh"
 #include "epilogue/evt.cuh"
 
 namespace fp8gemm {
@@ -31,7 +31,7 @@ template <int kBlockRows>
 auto block_scale_layout(Operand const& operand, Gemm const& gemm) {
   using namespace cute;
   constexpr int kRows = std::max(kBlockRows, 1);
-  View const& scale = operand.scale;
+  View const& scale = operand.block_scale;
   int const row_blocks = ceil_div(operand.rows, kRows), k_blocks = ceil_div(gemm.k, kScaleBlock);
   return make_layout(make_shape(make_shape(Int<kRows>{}, row_blocks),
                                 make_shape(Int<kScaleBlock>{}, k_blocks), int(gemm.batches)),
@@ -48,20 +48,20 @@ using Microscaled = cute::tuple<
 template <class T, class Tags>
 class CollectiveGemm {
  public:
-  using Traits = T;
+  using Arguments = Gemm;
 
   Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
     options_ = options;
     FP8GEMM_TRY(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>,
                                      cudaFuncAttributeMaxDynamicSharedMemorySize,
                                      Kernel::SharedStorageSize));
-    workspace = Kernel::get_workspace_size(arguments(gemm));
+    workspace = Kernel::get_workspace_size(arguments(T::orient(gemm)));
     return nullptr;
   }
 
   // Kernel::can_implement is not asked: it takes K and N for the pitches, which the caller aligns.
   Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
-    typename Kernel::Arguments const described = arguments(gemm);
+    typename Kernel::Arguments const described = arguments(T::orient(gemm));
     FP8GEMM_TRY(Kernel::initialize_workspace(described, workspace, stream));
     typename Kernel::Params params = Kernel::to_underlying_arguments(described, workspace);
     bool const overlap = Tags::kWaitsForPrecedingKernel && options_.dependent_launch;
@@ -100,12 +100,12 @@ class CollectiveGemm {
                          cute::tuple<Layout, decltype(block_scale_layout<kBlockRows>({}, {}))>,
                          Layout>;
 
-  // The source operand is void: the tree reads the old output itself, and only when beta asks.
+  // The source operand is void: the tree reads the addend itself, and only when beta asks.
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       typename Tags::Arch, OperatorClass, TileShape, ClusterShape,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, OutLayout, kOutAlignment,
       ElementOut, OutLayout, kOutAlignment, typename Tags::EpilogueSchedule,
-      typename evt::ScaledEpilogue<T>::Tree>::CollectiveOp;
+      typename evt::Epilogue<T>::Tree>::CollectiveOp;
 
   using BuiltMainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Tags::Arch, OperatorClass, OperandType<ElementA>,
@@ -139,15 +139,15 @@ class CollectiveGemm {
     mainloop.dA = {gemm.a.pitch * kPerByte<ElementA>, {}, gemm.a.batch_stride};
     mainloop.dB = {gemm.b.pitch * kPerByte<ElementB>, {}, gemm.b.batch_stride};
     if constexpr (T::kBlockScaled) {
-      mainloop.ptr_SFA = static_cast<float const*>(gemm.a.scale.data);
-      mainloop.ptr_SFB = static_cast<float const*>(gemm.b.scale.data);
+      mainloop.ptr_SFA = static_cast<float const*>(gemm.a.block_scale.data);
+      mainloop.ptr_SFB = static_cast<float const*>(gemm.b.block_scale.data);
       mainloop.layout_SFA = block_scale_layout<T::kBlockRowsA>(gemm.a, gemm);
       mainloop.layout_SFB = block_scale_layout<T::kBlockRowsB>(gemm.b, gemm);
     } else if constexpr (T::kMicroscaled) {
       using Swizzle = typename Mainloop::Sm1xxBlkScaledConfig;
       auto const shape = cute::make_shape(int(gemm.a.rows), int(gemm.b.rows), int(gemm.k), 1);
-      mainloop.ptr_SFA = reinterpret_cast<decltype(mainloop.ptr_SFA)>(gemm.a.microscales);
-      mainloop.ptr_SFB = reinterpret_cast<decltype(mainloop.ptr_SFB)>(gemm.b.microscales);
+      mainloop.ptr_SFA = static_cast<decltype(mainloop.ptr_SFA)>(gemm.a.block_scale.data);
+      mainloop.ptr_SFB = static_cast<decltype(mainloop.ptr_SFB)>(gemm.b.block_scale.data);
       mainloop.layout_SFA = Swizzle::tile_atom_to_shape_SFA(shape);
       mainloop.layout_SFB = Swizzle::tile_atom_to_shape_SFB(shape);
     } else if constexpr (Tags::kPromotesByInterval) {
@@ -157,7 +157,7 @@ class CollectiveGemm {
 
   static void describe_output(typename Epilogue::Arguments& epilogue, Gemm const& gemm) {
     Output const& out = gemm.out;
-    epilogue.thread = evt::ScaledEpilogue<T>::arguments(gemm);
+    epilogue.thread = evt::Epilogue<T>::arguments(gemm);
     epilogue.ptr_D = static_cast<ElementOut*>(out.data);
     if constexpr (T::kTransposed) {
       epilogue.dD = {{}, out.column_stride, out.batch_stride};

@@ -8,7 +8,7 @@
 namespace fp8gemm::sm120 {
 
 template <class A, class B>
-struct StandInMma : sm89::MmaInstruction<A, B> {};
+struct StandInMma : mma_sync::MmaInstruction<A, B> {};
 
 // Replaces the instruction inside a mainloop's type, at whatever depth it stands.
 template <class Type>

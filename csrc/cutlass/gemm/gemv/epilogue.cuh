@@ -1,4 +1,4 @@
-// The epilogue: adds up the warps' sums in a fixed order, then scales and stores them.
+// The epilogue: adds up the warps' sums in a fixed order, then runs the chain and stores them.
 #pragma once
 
 #include <cutlass/numeric_conversion.h>
@@ -8,7 +8,7 @@
 #include "gemm/gemv/scheduler.cuh"
 #include "gemm/gemv/traits.cuh"
 
-namespace fp8gemm::sm90::streaming {
+namespace fp8gemm::gemv {
 
 template <class T>
 class Epilogue {
@@ -17,8 +17,9 @@ class Epilogue {
   CUTLASS_DEVICE Epilogue(Gemm const& gemm, Tile const& tile) : gemm_(gemm), tile_(tile) {
     int64_t const row = tile_.row(index());
     gather(gemm_.bias, 0.0f, bias_, [&](int) { return row * T::bias_stride(gemm_); });
-    factor_ = gemm.alpha * value_or_one(gemm.b.scale.data) * T::WeightDecoder::kShortfall *
-              value_or_one(gemm.a.scale.data);
+    auto const* const global_scale = static_cast<float const*>(gemm.a.scale.data);
+    scale_ = epilogue::common_factor<T>(gemm) * T::WeightDecoder::kShortfall *
+             (global_scale != nullptr ? *global_scale : 1.0f);
   }
 
   CUTLASS_DEVICE void run(typename T::Accumulators const& sums, typename T::WarpMemory* warps,
@@ -34,7 +35,8 @@ class Epilogue {
       float sum = 0.0f;
 #pragma unroll
       for (int other = 0; other < kWarps; ++other) sum += warps[other].sums[token][index()];
-      store(fmaf(sum, factor_, bias_[0]), token);
+      T::Epilogue::run_all(gemm_, Site{*this, token, sum});
+      element_of(gemm_.out, token) = cutlass::NumericConverter<Element, float>()(sum);
     }
   }
 
@@ -45,9 +47,25 @@ class Epilogue {
   static constexpr int kRowThreads = T::kTileM <= 16 ? 16 : T::kTileM <= 32 ? 32 : 64;
   CUTLASS_DEVICE static int index() { return threadIdx.x % kRowThreads; }
 
-  CUTLASS_DEVICE static float value_or_one(void const* scale) {
-    return scale != nullptr ? *static_cast<float const*>(scale) : 1.0f;
-  }
+  // One value at a time.
+  struct Site {
+    Epilogue const& owner;
+    int token;
+    float& value;
+
+    template <class Function>
+    CUTLASS_DEVICE void with_channel(Function function) {
+      function(value, owner.scale_, owner.bias_[0]);
+    }
+    template <class Function>
+    CUTLASS_DEVICE void with_addend(Function function) {
+      function(value, static_cast<float>(owner.element_of(owner.gemm_.addend, token)));
+    }
+    template <class Function>
+    CUTLASS_DEVICE void for_each(Function function) {
+      function(value);
+    }
+  };
 
   CUTLASS_DEVICE static void share(typename T::Accumulators const& sums,
                                    typename T::WarpMemory& mine) {
@@ -59,17 +77,14 @@ class Epilogue {
     }
   }
 
-  CUTLASS_DEVICE void store(float value, int token) const {
-    Element& out = static_cast<Element*>(
-        gemm_.out.data)[(tile_.first_token + token) * gemm_.out.column_stride + tile_.row(index())];
-    if (gemm_.beta != 0.0f) value = fmaf(gemm_.beta, static_cast<float>(out), value);
-    if constexpr (sizeof(Element) == 1) value *= value_or_one(gemm_.result_scale);
-    out = cutlass::NumericConverter<Element, float>()(value);
+  CUTLASS_DEVICE Element& element_of(Output const& matrix, int token) const {
+    return static_cast<Element*>(
+        matrix.data)[(tile_.first_token + token) * matrix.column_stride + tile_.row(index())];
   }
 
   Gemm const& gemm_;
   Tile const& tile_;
-  float bias_[1], factor_;
+  float bias_[1], scale_;
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

@@ -1,4 +1,4 @@
-// The streaming family: FP4 weights times a few bf16 tokens.
+// The gemv family: FP4 weights times a few bf16 tokens.
 //
 // Decoding sets the pace there, so every SM gets the same number of rows, whatever that is, and
 // all of its warps decode.
@@ -9,7 +9,7 @@
 #include "gemm/gemv/epilogue.cuh"
 #include "gemm/gemv/mainloop.cuh"
 
-namespace fp8gemm::sm90::streaming {
+namespace fp8gemm::gemv {
 
 template <class Spec>
 struct Params {
@@ -47,17 +47,17 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class Spec>
-class StreamingGemm {
+class Gemv {
  public:
-  using Traits = streaming::Traits<Spec>;
+  using Arguments = Gemm;
 
-  Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
+  Error plan(Gemm const& given, Options const& options, int64_t&) {
+    Gemm const gemm = T::orient(given);
     constexpr int64_t kPrefetchBytes = 3 << 20;  // More would hold up the running kernel.
     if (gemm.k > INT_MAX / 4) return "K is too long for microscales";
     if (gemm.a.rows * gemm.a.pitch / kVectorBytes > UINT_MAX) return "the weights span over 64 GiB";
-    int64_t const tiles = (gemm.a.rows / Traits::kTileM + 1) * (gemm.b.rows / Traits::kTileN + 1);
+    int64_t const tiles = (gemm.a.rows / T::kTileM + 1) * (gemm.b.rows / T::kTileN + 1);
     if (tiles > INT_MAX / 2) return "the problem has too many tiles";
-    workspace = 0;
     dependent_launch_ = options.dependent_launch;
     params_.scheduler = {gemm, options.sm_count};
     blocks_ = std::min<int>(params_.scheduler.size(), options.sm_count);
@@ -69,18 +69,19 @@ class StreamingGemm {
 
   Error launch(Gemm const& gemm, void*, cudaStream_t stream) const {
     Params<Spec> params = params_;
-    params.gemm = gemm;
-    return launch_simple(kKernel, params, blocks_, kThreads, stream, dependent_launch_,
-                         kSharedBytes);
+    params.gemm = T::orient(gemm);
+    return Queue{stream, dependent_launch_}.launch(kKernel, params, blocks_, kThreads,
+                                                   kSharedBytes);
   }
 
  private:
+  using T = Traits<Spec>;
   static constexpr auto kKernel = gemm_kernel<Spec>;
-  static constexpr int kSharedBytes = kWarps * sizeof(typename Traits::WarpMemory);
+  static constexpr int kSharedBytes = kWarps * sizeof(typename T::WarpMemory);
 
   Params<Spec> params_{};
   int blocks_ = 0;
   bool dependent_launch_ = false;
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

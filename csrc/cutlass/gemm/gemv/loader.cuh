@@ -8,7 +8,7 @@
 #include "gemm/gemv/scheduler.cuh"
 #include "gemm/gemv/traits.cuh"
 
-namespace fp8gemm::sm90::streaming {
+namespace fp8gemm::gemv {
 
 template <class T>
 class Loader {
@@ -40,7 +40,7 @@ class Loader {
     int const row = tile_.row(threadIdx.x);
     Prefetch::copy(bytes(gemm_.a) + row * gemm_.a.pitch, runs * kVectorBytes);
     if (row % kAtomRows != 0) return;
-    Prefetch::copy(gemm_.a.microscales + microscale_offset(row, 0, atoms()),
+    Prefetch::copy(microscales() + microscale_offset(row, 0, atoms()),
                    atoms_across(runs * kRunValues, T::kMicroBlock) * kAtomBytes);
   }
 
@@ -77,6 +77,10 @@ class Loader {
     return static_cast<uint8_t const*>(operand.data);
   }
 
+  CUTLASS_DEVICE uint8_t const* microscales() const {
+    return static_cast<uint8_t const*>(gemm_.a.block_scale.data);
+  }
+
   CUTLASS_DEVICE int atoms() const { return atoms_across(k_, T::kMicroBlock); }
 
   template <bool kRagged>
@@ -100,7 +104,7 @@ class Loader {
   CUTLASS_DEVICE void copy_scales(int step, uint32_t target) const {
     int const atom = step * T::kStepAtoms + lane_ / kMmaRows;
     if ((T::kStepAtoms == 1 && lane_ >= kMmaRows) || (kRagged && atom >= atoms())) return;
-    void const* const column = ptx::plus_units<kAtomBytes>(gemm_.a.microscales, atom);
+    void const* const column = ptx::plus_units<kAtomBytes>(microscales(), atom);
 #pragma unroll
     for (int group = 0; group < T::kRowGroups; ++group) {
       ptx::copy_word_async(target + group * sizeof(Stage::scales[0]),
@@ -127,4 +131,4 @@ class Loader {
   uint32_t weight_target_, scale_target_, token_target_;                  // In the first stage.
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

@@ -5,7 +5,7 @@
 
 #include "gemm/gemv/loader.cuh"
 
-namespace fp8gemm::sm90::streaming {
+namespace fp8gemm::gemv {
 
 // A thread's share of a stage. Holding it lets the stage be refilled while it is multiplied.
 template <class T>
@@ -84,7 +84,7 @@ class Mainloop {
     int const lane = kept(lane_index());
 #pragma unroll 1
     for (int step = warp_, slot = 0; step * kStepK < k; step += kWarps) {
-      cute::cp_async_wait<T::kStages - 1>();
+      ptx::wait_for_copies<T::kStages - 1>();
       __syncwarp();
       Step<T> const held(stages_[slot], lane, k - step * kStepK);
       __syncwarp();
@@ -100,4 +100,4 @@ class Mainloop {
   int warp_;
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

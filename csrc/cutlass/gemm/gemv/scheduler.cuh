@@ -8,7 +8,7 @@
 #include "common/abi.h"
 #include "formats/microscales.h"
 
-namespace fp8gemm::sm90::streaming {
+namespace fp8gemm::gemv {
 
 struct Tile {
   int first_place, places;
@@ -54,4 +54,4 @@ class Scheduler {
   int rows_, row_tiles_, rows_each_, taller_tiles_;
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

@@ -3,13 +3,11 @@
 
 #include <algorithm>
 
+#include "common/spec.h"
 #include "formats/decoder.cuh"
 #include "formats/microscales.h"
 
-namespace fp8gemm::sm90::streaming {
-
-namespace ptx = native::ptx;
-using native::kRuns, native::kRunValues, native::kRunWords, native::kWordPairs;
+namespace fp8gemm::gemv {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
@@ -22,8 +20,8 @@ template <class Spec>
 struct Traits : Oriented<Spec> {
   using Base = Oriented<Spec>;
   using Base::kMicroBlock, Base::kTileM, Base::kTileN;
-  using WeightDecoder = native::Decoder<typename Base::ElementA, kMicroBlock>;
-  using TokenDecoder = native::Decoder<typename Base::ElementB, kMicroBlock>;
+  using WeightDecoder = Decoder<typename Base::ElementA, kMicroBlock>;
+  using TokenDecoder = Decoder<typename Base::ElementB, kMicroBlock>;
   static_assert(kRunWords * WeightDecoder::kWordBytes == kVectorBytes &&
                     TokenDecoder::kWordBytes == kVectorBytes,
                 "The weights are FP4 and lie along M, and the tokens are bf16.");
@@ -59,4 +57,4 @@ struct Traits : Oriented<Spec> {
   };
 };
 
-}  // namespace fp8gemm::sm90::streaming
+}  // namespace fp8gemm::gemv

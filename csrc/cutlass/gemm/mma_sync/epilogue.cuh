@@ -4,11 +4,11 @@
 #include "epilogue/evt.cuh"
 #include "gemm/mma_sync/traits.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class T>
 struct Epilogue {
-  using Tree = typename evt::ScaledEpilogue<T>::Tree;
+  using Tree = typename evt::Epilogue<T>::Tree;
   using Element = typename T::ElementOut;
 
   typename Tree::Params tree;
@@ -74,4 +74,4 @@ struct Epilogue {
   }
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

@@ -1,16 +1,15 @@
-// The collective family on Ada, assembled here because CUTLASS has no builder for it.
-// Blackwell runs its grouped products on it too.
+// The mma_sync family: a kernel on the warp-level FP8 MMA, for Ada and for groups on Blackwell.
 // It has run only on Hopper, which checks all but the precision of Ada's tensor cores.
 #pragma once
 
 #include <climits>
 
-#include "common/export.cuh"
+#include "common/launch.cuh"
 #include "gemm/mma_sync/epilogue.cuh"
 #include "gemm/mma_sync/mainloop.cuh"
 #include "gemm/mma_sync/reducer.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class T>
 struct Params {
@@ -37,9 +36,9 @@ __global__ void __launch_bounds__(T::kThreads, 1)
 }
 
 template <class Spec>
-class CollectiveGemm {
+class MmaSyncGemm {
  public:
-  using Traits = sm89::Traits<Spec>;
+  using Arguments = Gemm;
 
   Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
     constexpr int kShortestStretch = 4;  // Below this, sharing a tile costs more than it saves.
@@ -66,23 +65,22 @@ class CollectiveGemm {
   Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
     Params<T> params{gemm, work_, {}, {}};
     params.epilogue.tree = Epilogue<T>::Tree::to_underlying_arguments(
-        cute::Shape<int, int, int, int>{}, evt::ScaledEpilogue<T>::arguments(gemm), nullptr);
+        cute::Shape<int, int, int, int>{}, evt::Epilogue<T>::arguments(gemm), nullptr);
     if (work_.stretch != 0) {
       auto* const arrivals = static_cast<char*>(workspace) + Reducer<T>::partial_bytes(blocks_);
       params.reducer = {static_cast<float*>(workspace), reinterpret_cast<unsigned*>(arrivals)};
       FP8GEMM_TRY(cudaMemsetAsync(arrivals, 0, blocks_ * sizeof(unsigned), stream));
     }
-    cudaLaunchConfig_t const config{dim3(blocks_), dim3(T::kThreads), sizeof(typename T::Shared),
-                                    stream,        nullptr,           0};
-    return describe(cudaLaunchKernelEx(&config, gemm_kernel<Spec>, params));
+    return Queue{stream, false}.launch(gemm_kernel<Spec>, params, blocks_, T::kThreads,
+                                       sizeof(typename T::Shared));
   }
 
  private:
-  using T = Traits;
+  using T = Traits<Spec>;
   static_assert(sizeof(typename T::Shared) <= kSharedBytes);
 
   Work work_;
   int blocks_;
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

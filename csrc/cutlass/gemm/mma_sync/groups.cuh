@@ -5,7 +5,7 @@
 #include "gemm/mma_sync/traits.cuh"
 #include "scheduler/groups.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class T>
 class GroupWalk {
@@ -24,12 +24,10 @@ class GroupWalk {
       enter(++group_);
       ragged_tiles_ = cutlass::ceil_div(end_ - begin_, T::kRaggedM ? T::kTileM : T::kTileN);
     }
-    // A band of the ragged axis sweeps along the even one.
     int const in_group = index - first_index_;
     int const first = in_group / even_tiles_ / band_width_ * band_width_;
-    int const in_band = in_group - first * even_tiles_;
-    int const width = min(band_width_, ragged_tiles_ - first);
-    int const ragged = first + in_band % width, even = in_band / width;
+    auto const [ragged, even] =
+        place_in_band(in_group - first * even_tiles_, first, ragged_tiles_, band_width_);
     if constexpr (T::kRaggedM) {
       tile = Tile::at<T>(gemm_, {group_, ragged, even});
       tile.m += begin_, tile.m_end = end_;
@@ -59,4 +57,4 @@ class GroupWalk {
   int first_index_ = 0, ragged_tiles_ = 0;
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

@@ -1,9 +1,10 @@
 // The loader: every thread copies its share of a stage with cp.async.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "gemm/mma_sync/traits.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 // Rows of 128 bytes whose 16-byte units are swizzled, so that ldmatrix meets no bank twice.
 template <int kRows>
@@ -12,21 +13,6 @@ using StageLayout = decltype(cute::tile_to_shape(
                       cute::Layout<cute::Shape<cute::_8, cute::Int<kBlockK>>,
                                    cute::Stride<cute::Int<kBlockK>, cute::_1>>{}),
     cute::Shape<cute::Int<kRows>, cute::Int<kBlockK>>{}));
-
-// Reads `valid` bytes, and fills the rest of the `kBytes` with zeros.
-template <int kBytes>
-CUTLASS_DEVICE void copy_async(void* shared, void const* global, int valid) {
-  uint32_t const target = cute::cast_smem_ptr_to_uint(shared);
-  if constexpr (kBytes == kVectorBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
-                 "r"(valid)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(global),
-                 "r"(valid)
-                 : "memory");
-  }
-}
 
 // One operand's rows of a tile, and their block scales.
 template <class T, int kRows, int kBlockRows>
@@ -51,17 +37,19 @@ class OperandLoader {
       int const valid = row < rows_ ? min(max(k_end_ - k, 0), kVectorBytes) : 0;
       int64_t const offset =
           batch_ * operand_.batch_stride + (first_row_ + row) * operand_.pitch + k;
-      copy_async<kVectorBytes>(tile + StageLayout<kRows>{}(row, column),
-                               data + (valid ? offset : 0), valid);
+      ptx::copy_vector_async(ptx::shared_address(tile + StageLayout<kRows>{}(row, column)),
+                             data + (valid ? offset : 0), valid);
     }
     if constexpr (kBlockRows != 0) {
-      View const& view = operand_.scale;
+      View const& view = operand_.block_scale;
       int const row = threadIdx.x;
       int64_t const offset = batch_ * view.batch_stride +
                              (first_row_ + row) / kBlockRows * view.row_stride +
                              first_k / kBlockK * view.column_stride;
-      if (row < min(kScales, rows_))
-        copy_async<4>(scales + row, static_cast<float const*>(view.data) + offset, 4);
+      if (row < min(kScales, rows_)) {
+        ptx::copy_word_async(ptx::shared_address(scales + row),
+                             static_cast<float const*>(view.data) + offset);
+      }
     }
   }
 
@@ -70,4 +58,4 @@ class OperandLoader {
   int batch_, first_row_, rows_, k_end_;
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

@@ -6,7 +6,7 @@
 
 #include "gemm/mma_sync/loader.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class T>
 CUTLASS_DEVICE void multiply_stage(typename T::Stage& stage, typename T::Sums& sums) {
@@ -66,7 +66,7 @@ CUTLASS_DEVICE void run_mainloop(Gemm const& gemm, Tile const& tile, typename T:
   cute::clear(sums);
 #pragma unroll 1
   for (int k = 0; k < blocks; ++k) {
-    cute::cp_async_wait<T::kStages - 2>();
+    ptx::wait_for_copies<T::kStages - 2>();
     __syncthreads();  // This stage has arrived for all, and all are done with the previous one.
     load(k + T::kStages - 1);
     if constexpr (T::kPromoting) {
@@ -81,4 +81,4 @@ CUTLASS_DEVICE void run_mainloop(Gemm const& gemm, Tile const& tile, typename T:
   __syncthreads();
 }
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

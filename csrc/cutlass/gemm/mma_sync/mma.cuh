@@ -3,7 +3,7 @@
 
 #include <cute/atom/mma_atom.hpp>
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class Element, class IfE4m3, class IfE5m2>
 using ByFormat = std::conditional_t<std::is_same_v<Element, cutlass::float_e4m3_t>, IfE4m3, IfE5m2>;
@@ -13,4 +13,4 @@ using MmaInstruction = ByFormat<
     A, ByFormat<B, cute::SM89_16x8x32_F32E4M3E4M3F32_TN, cute::SM89_16x8x32_F32E4M3E5M2F32_TN>,
     ByFormat<B, cute::SM89_16x8x32_F32E5M2E4M3F32_TN, cute::SM89_16x8x32_F32E5M2E5M2F32_TN>>;
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

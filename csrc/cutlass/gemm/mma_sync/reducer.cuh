@@ -5,7 +5,7 @@
 #include "gemm/mma_sync/scheduler.cuh"
 #include "gemm/mma_sync/traits.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 template <class T>
 struct Reducer {
@@ -44,4 +44,4 @@ struct Reducer {
   }
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

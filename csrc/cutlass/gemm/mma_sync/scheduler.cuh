@@ -4,7 +4,7 @@
 
 #include "gemm/mma_sync/groups.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 struct Work {
   TileOrder order;
@@ -62,4 +62,4 @@ class Scheduler {
   int64_t position_, end_;
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

@@ -8,7 +8,7 @@
 #include "gemm/mma_sync/mma.cuh"
 #include "scheduler/tile_order.cuh"
 
-namespace fp8gemm::sm89 {
+namespace fp8gemm::mma_sync {
 
 constexpr int kBlockK = kScaleBlock;
 constexpr int kVectorBytes = 16;
@@ -66,4 +66,4 @@ struct Traits : Oriented<Spec> {
   };
 };
 
-}  // namespace fp8gemm::sm89
+}  // namespace fp8gemm::mma_sync

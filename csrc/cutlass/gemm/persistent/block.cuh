@@ -5,14 +5,12 @@
 
 #include <cute/arch/copy_sm90_desc.hpp>
 
-#include "gemm/persistent/dequantizing/mainloop.cuh"
 #include "gemm/persistent/epilogue.cuh"
-#include "gemm/persistent/fp8/mainloop.cuh"
 #include "gemm/persistent/operand_loader.cuh"
 #include "gemm/persistent/reducer.cuh"
-#include "gemm/persistent/scale_loader.cuh"
+#include "gemm/persistent/vector_loader.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // The branches test bits, since ptxas would turn a chain of comparisons into a slow jump table.
 template <class T>
@@ -21,14 +19,12 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<
   if (warp < 2) {
     is_first ? OperandLoader<T, true>(params, shared, walk).run()
              : OperandLoader<T, false>(params, shared, walk).run();
-  } else if (T::kReordersStages && warp >= kWarpgroupWarps) {
-    if constexpr (T::kReordersStages) reorder_stages(params, shared, warp - kWarpgroupWarps);
+  } else if (T::kLoaderWarpgroups > 1 && warp >= kWarpgroupWarps) {
+    T::template Tokens<T>::help(params, shared, warp - kWarpgroupWarps);
   } else if (is_first) {
     load_channel_vectors(params, shared, walk);
-  } else if constexpr (T::kBlockScaled) {
-    load_block_scales(params, shared, walk);
-  } else if constexpr (T::kTokenScaled) {
-    load_token_scales(params, shared, walk);
+  } else {
+    T::template ScaleLoader<T>::run(params, shared, walk);
   }
 }
 
@@ -41,6 +37,9 @@ CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_
   cute::prefetch_tma_descriptor(&params.b.map);
   if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
   if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
+  if constexpr (T::kGated) {
+    cute::prefetch_tma_descriptor(&static_cast<GatedParams const&>(params).up.map);
+  }
   if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
 }
 
@@ -50,8 +49,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
   int const warp = math_warp - team * T::kTeamWarps;
   Barrier* const turn = shared.control().turn;
   Scheduler<T> tiles(params, shared.groups());
-  std::conditional_t<T::kMicroscaled, DecodingMainloop<T>, Mainloop<T>> mainloop(params, shared,
-                                                                                 warp);
+  typename T::template Mainloop<T> mainloop(params, shared, warp);
   Reducer<T> reducer(params.grid, shared, warp);
   Epilogue<T> epilogue(params, shared, team, warp);
   wait_for_preceding_kernel();
@@ -92,10 +90,7 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
   TileWalk<T> walk{{params, shared.groups()}};
   if (warp < kLoaderWarps) walk.advance();
   __syncthreads();
-  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-  }
+  if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) sync_cluster();
 
   if (warp < kLoaderWarps) {
     if constexpr (T::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kLoaderRegisters>();
@@ -106,4 +101,4 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
   }
 }
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -1,33 +1,104 @@
-// The epilogue: scales a warp's sums, adds bias and the old output, and stores them.
+// The epilogue: runs the chain of epilogue/operations.cuh on a warp's sums, and has them stored.
 //
 // Warps work alone, 16 rows at a time, so nothing here waits for another math warp.
 #pragma once
 
-#include <cutlass/numeric_conversion.h>
+#include "gemm/persistent/store.cuh"
 
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
+namespace fp8gemm::persistent {
 
-#include "gemm/persistent/pipeline.cuh"
-
-namespace fp8gemm::sm90::native {
-
-// The piece of a warp's rows that one TMA store takes, as it lies in the output.
+// All of a thread's sums, with the vectors in shared memory.
 template <class T>
-struct Chunk {
-  static constexpr int kElementBytes = sizeof(typename T::ElementOut);
-  static constexpr int kTileColumns = std::gcd(T::kTileN, 128 / kElementBytes);
-  static constexpr int kRows = T::kTransposed ? kTileColumns : kWarpRows;
-  static constexpr int kColumns = T::kTransposed ? kWarpRows : kTileColumns;
-  static constexpr int kRowBytes = kColumns * kElementBytes;  // Also the width of its swizzle.
-  static constexpr int kBytes = kRows * kRowBytes;
-  static constexpr int kPerSlab = T::kTileN / kTileColumns;
-  static constexpr bool kStorable = kRowBytes >= 16;
+struct VectorSite {
+  typename T::Accumulators& sums;
+  Vectors<T> const& vectors;
+  int warp;
 
-  // Where the element at (m, n) of the tile's axes is staged.
-  CUTLASS_DEVICE static int offset(int m, int n) {
-    return swizzled<kRowBytes>(T::kTransposed ? n * kRowBytes + m * kElementBytes
-                                              : m * kRowBytes + n * kElementBytes);
+  template <class Function>
+  CUTLASS_DEVICE void with_token_scale(Function function) {
+    by_place([&](float& sum, int, unsigned m, int i) {
+      function(sum, vectors.token_scales[T::kTransposed ? column_of(i) : m]);
+    });
+  }
+
+  template <class Function>
+  CUTLASS_DEVICE void with_channel(Function function) {
+    by_place([&](float& sum, int set, unsigned m, int i) {
+      if constexpr (T::kTransposed) {
+        auto const& pair = vectors.channels[set][m / 2];
+        function(sum, pair.scales[m % 2], pair.biases[m % 2]);
+      } else {
+        auto const pair = vectors.channels[set][column_of(i - i % 2) / 2];
+        function(sum, pair.scales[i % 2], pair.biases[i % 2]);
+      }
+    });
+  }
+
+  template <class Function>
+  CUTLASS_DEVICE void by_place(Function function) {
+#pragma unroll
+    for (int i = 0; i < T::kFragmentSize; ++i) {
+#pragma unroll
+      for (int f = 0; f < T::kFragments; ++f) {
+        function(sums[f][i], T::set_of(f), T::warp_row(warp, T::slab_of(f)) + row_of(i), i);
+      }
+    }
+  }
+};
+
+// A thread's values in one slab. The warp's rows start at `m`.
+template <class T>
+struct SlabSite {
+  Gemm const& gemm;
+  typename T::Fragment &values, &up;
+  Tile const& tile;
+  int m;
+
+  template <class Function>
+  CUTLASS_DEVICE void for_each(Function function) {
+#pragma unroll
+    for (int i = 0; i < T::kFragmentSize; ++i) function(values[i]);
+  }
+
+  template <class Function>
+  CUTLASS_DEVICE void with_up(Function function) {
+#pragma unroll
+    for (int i = 0; i < T::kFragmentSize; ++i) function(values[i], up[i]);
+  }
+
+  template <class Function>
+  CUTLASS_DEVICE void with_addend(Function function) {
+    for_each_element<T>(gemm.addend, tile, m, [&](int i, auto const& addend) {
+      function(values[i], static_cast<float>(addend));
+    });
+  }
+
+  // A row's segment lies in four neighbouring lanes.
+  template <class Function>
+  CUTLASS_DEVICE void by_segment(Function function) {
+    static_assert(T::kTileN == kScaleBlock && !T::kTransposed);
+    int const columns = tile.n_end - tile.n;
+    if (columns < T::kTileN) {  // The others hold whatever was in shared memory.
+#pragma unroll
+      for (int i = 0; i < T::kFragmentSize; ++i) values[i] = column_of(i) < columns ? values[i] : 0;
+    }
+    float* const scales = gemm.scaling.scale + tile.n / kScaleBlock * gemm.scaling.scale_pitch;
+#pragma unroll
+    for (int first = 0; first < 4; first += 2) {
+      float largest = 0.0f;
+#pragma unroll
+      for (int i = first; i < T::kFragmentSize; i += 4) {
+        largest = larger_magnitude(larger_magnitude(largest, values[i]), values[i + 1]);
+      }
+      largest = larger_magnitude(largest, __shfl_xor_sync(~0u, largest, 1));
+      largest = larger_magnitude(largest, __shfl_xor_sync(~0u, largest, 2));
+      int const row = m + row_of(first);
+      bool const reports = column_of(0) == 0 && row < tile.m_end;
+      float const factor = function(largest, reports ? scales + row : nullptr);
+#pragma unroll
+      for (int i = first; i < T::kFragmentSize; i += 4)
+        values[i] *= factor, values[i + 1] *= factor;
+    }
   }
 };
 
@@ -35,181 +106,51 @@ template <class T>
 class Epilogue {
  public:
   CUTLASS_DEVICE Epilogue(Params const& params, Shared<T> shared, int team, int warp)
-      : params_(params), shared_(shared), team_(team), warp_(warp) {}
+      : gemm_(params.gemm),
+        control_(shared.control()),
+        store_(params, shared, team * T::kRowWarps + warp),
+        team_(team),
+        warp_(warp) {}
 
   // A warp whose sums went to another block passes `owns_sums = false`.
   CUTLASS_DEVICE void run(typename T::Accumulators& sums, bool owns_sums) {
-    Control<T>& control = shared_.control();
-    control.vectors_full[team_].wait(phase_);
+    using epilogue::Phase;
+    control_.vectors_full[team_].wait(phase_);
     phase_ ^= 1;
-    Tile const tile = control.vectors[team_].tile;
-    bool const unchanged = T::kBlockScaled && params_.gemm.alpha == 1.0f && !params_.gemm.bias.data;
-    if (!unchanged) scale(sums, control.vectors[team_]);
-    control.vectors_empty[team_].arrive();
+    Tile const tile = control_.vectors[team_].tile;
+    if (has_vectors()) {
+      Chain::template run<Phase::kVectors>(gemm_,
+                                           VectorSite<T>{sums, control_.vectors[team_], warp_});
+    }
+    control_.vectors_empty[team_].arrive();
     if (!owns_sums || tile.n >= tile.n_end) return;
-    slot_ = 0;
+    store_.begin_tile();
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab) {
       int const m = tile.m + T::warp_row(warp_, slab);
-      if (m < tile.m_end) finish(sums[slab], tile, m);
+      if (m >= tile.m_end) continue;
+      Chain::template run<Phase::kValues>(
+          gemm_, SlabSite<T>{gemm_, sums[slab], sums[T::kFragments - 1], tile, m});
+      store_.run(sums[slab], tile, m);
     }
   }
 
-  // Shared memory has to outlive the stores that read it.
-  CUTLASS_DEVICE void drain() const {
-    cute::tma_store_wait<0>();
-    __syncwarp();
-  }
+  CUTLASS_DEVICE void drain() const { store_.drain(); }
 
  private:
-  using Element = typename T::ElementOut;
-  using Fragment = typename T::Fragment;
-  using Accumulators = typename T::Accumulators;
-  using Staged = Chunk<T>;
+  using Chain = typename T::Epilogue;
 
-  // The place of a fragment's element `i` in the warp's 16 rows.
-  CUTLASS_DEVICE static int row_of(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
-  CUTLASS_DEVICE static int column_of(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
-
-  // The token's scale always comes first, so transposition does not change a single bit.
-  CUTLASS_DEVICE void scale(Accumulators& sums, Vectors<T> const& vectors) const {
-#pragma unroll
-    for (int i = 0; i < T::kFragmentSize; ++i) {
-#pragma unroll
-      for (int slab = 0; slab < T::kSlabs; ++slab) {
-        float& sum = sums[slab][i];
-        unsigned const m = T::warp_row(warp_, slab) + row_of(i), n = column_of(i);
-        if constexpr (T::kTokenScaled) sum *= vectors.token_scales[T::kTransposed ? n : m];
-        if constexpr (T::kTransposed) {
-          auto const& pair = vectors.channels[m / 2];
-          sum = fmaf(sum, pair.scales[m % 2], pair.biases[m % 2]);
-        } else {
-          auto const pair = vectors.channels[column_of(i - i % 2) / 2];
-          sum = fmaf(sum, pair.scales[i % 2], pair.biases[i % 2]);
-        }
-      }
-    }
+  // With block scales, the mainloop's sums are often final.
+  CUTLASS_DEVICE bool has_vectors() const {
+    return !T::kBlockScaled || gemm_.alpha != 1.0f || gemm_.bias.data != nullptr ||
+           T::channels(gemm_).scale.data != nullptr;
   }
 
-  CUTLASS_DEVICE void finish(Fragment& values, Tile const& tile, int m) {
-    Gemm const& gemm = params_.gemm;
-    if (__builtin_expect(gemm.beta != 0.0f, false)) {
-      for_each_output(tile, m, [&](int i, Element const& old) {
-        values[i] = fmaf(gemm.beta, static_cast<float>(old), values[i]);
-      });
-    }
-    if constexpr (sizeof(Element) == 1) {
-      float const result_scale = gemm.result_scale ? *gemm.result_scale : 1.0f;
-#pragma unroll
-      for (int i = 0; i < T::kFragmentSize; ++i) values[i] *= result_scale;
-    }
-    if constexpr (Staged::kStorable) {
-      bool const staged = params_.shared.staging_slots != 0 && suits_tma(tile, m);
-      if (__builtin_expect(staged, true)) return store_through_shared(values, tile, m);
-    }
-    for_each_output(tile, m, [&](int i, Element& out) { out = convert(values[i]); });
-  }
-
-  // TMA clips at the end of the tensor but not of a group, and starts on 16-byte boundaries.
-  CUTLASS_DEVICE static bool suits_tma(Tile const& tile, int m) {
-    if (T::kRaggedChannels && (T::kTransposed ? m : tile.n) * sizeof(Element) % 16 != 0)
-      return false;
-    return T::kRaggedM ? m + kWarpRows <= tile.m_end
-                       : !T::kRaggedN || tile.n + T::kTileN <= tile.n_end;
-  }
-
-  // Calls visit(i, element of the output) for the fragment's elements that lie inside it.
-  template <class Visit>
-  CUTLASS_DEVICE void for_each_output(Tile const& tile, int m, Visit visit) const {
-    Output const& out = params_.gemm.out;
-    int64_t const row_stride = T::kTransposed ? 1 : out.row_stride;
-    int64_t const column_stride = T::kTransposed ? out.column_stride : 1;
-    int const rows = tile.m_end - m - row_of(0), columns = tile.n_end - tile.n - column_of(0);
-    Element* group = static_cast<Element*>(out.data) + tile.batch * out.batch_stride +
-                     (m + row_of(0)) * row_stride + (tile.n + column_of(0)) * column_stride;
-#pragma unroll
-    for (int i = 0; i < T::kFragmentSize; ++i) {
-      int const row = 8 * (i / 2 % 2), column = i % 2;
-      if (row < rows && 8 * (i / 4) + column < columns) {
-        visit(i, group[row * row_stride + column * column_stride]);
-      }
-      if (i % 4 == 3) group += 8 * column_stride;
-    }
-  }
-
-  CUTLASS_DEVICE void store_through_shared(Fragment const& values, Tile const& tile, int m) {
-    int const slots = params_.shared.staging_slots;
-    int const batch = batch_coordinate(params_.gemm.out, tile);
-    uint8_t* const staging =
-        shared_.staging() + (team_ * T::kRowWarps + warp_) * slots * Staged::kBytes;
-    int unsent = 0;
-#pragma unroll
-    for (int chunk = 0; chunk < Staged::kPerSlab; ++chunk) {
-      if (slot_ == 0) drain();
-#pragma unroll
-      for (int n = 0; n < Staged::kTileColumns; n += 8) {
-        stage_group(&values[(chunk * Staged::kTileColumns + n) / 2],
-                    staging + slot_ * Staged::kBytes, n);
-      }
-      ++slot_, ++unsent;
-      // The fence is slow, so chunks go out together unless the slots run out.
-      if (slot_ == slots || chunk == Staged::kPerSlab - 1) {
-        send(staging + (slot_ - unsent) * Staged::kBytes, unsent, m,
-             tile.n + (chunk + 1 - unsent) * Staged::kTileColumns, batch);
-        unsent = 0;
-        if (slot_ == slots) slot_ = 0;
-      }
-    }
-  }
-
-  CUTLASS_DEVICE void send(uint8_t const* buffer, int chunks, int m, int n, int batch) const {
-    cute::tma_store_fence();
-    __syncwarp();
-    if (cute::elect_one_sync()) {
-#pragma unroll 1
-      for (; chunks != 0; --chunks, buffer += Staged::kBytes, n += Staged::kTileColumns) {
-        cute::SM90_TMA_STORE_3D::copy(&params_.map_out, buffer, T::kTransposed ? m : n,
-                                      T::kTransposed ? n : m, batch);
-      }
-      cute::tma_store_arrive();
-    }
-  }
-
-  // Writes the warp's 16 x 8 values that start at column `n` of a chunk.
-  CUTLASS_DEVICE static void stage_group(float const* values, uint8_t* buffer, int n) {
-    if constexpr (sizeof(Element) == 2) {
-      // Each of 16 lanes names one 16-byte row of the two 8 x 8 matrices.
-      int const line = lane_index() % 16;
-      int const offset =
-          T::kTransposed ? Staged::offset(line & 8, n + line % 8) : Staged::offset(line, n);
-      using Store =
-          std::conditional_t<T::kTransposed, cute::SM90_U16x4_STSM_T, cute::SM90_U32x2_STSM_N>;
-      Store::copy(pack(values), pack(values + 2),
-                  *reinterpret_cast<cute::uint128_t*>(buffer + offset));
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        int const offset = Staged::offset(row_of(i), n + column_of(i));
-        *reinterpret_cast<Element*>(buffer + offset) = convert(values[i]);
-      }
-    }
-  }
-
-  // Rounds to nearest even. FP8 saturates.
-  CUTLASS_DEVICE static Element convert(float value) {
-    return cutlass::NumericConverter<Element, float>()(value);
-  }
-
-  CUTLASS_DEVICE static uint32_t pack(float const* pair) {
-    auto const packed = cutlass::NumericArrayConverter<Element, float, 2>()({pair[0], pair[1]});
-    return reinterpret_cast<uint32_t const&>(packed);
-  }
-
-  Params const& params_;
-  Shared<T> shared_;
+  Gemm const& gemm_;
+  Control<T>& control_;
+  Store<T> store_;
   int team_, warp_;
-  int slot_;
   uint32_t phase_ = 0;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

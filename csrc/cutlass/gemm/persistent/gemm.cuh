@@ -1,11 +1,10 @@
-// The host side of the native family: sizes the grid and shared memory, and launches.
+// The host side of the persistent kernel: sizes the grid and shared memory, and launches.
 #pragma once
 
 #include <climits>
 #include <cute/layout.hpp>  // It declares device variables, which both passes have to see.
 
 #include "common/launch.cuh"
-#include "gemm/persistent/dequantizing/token_order.cuh"
 #include "gemm/persistent/shared_layout.cuh"
 #include "gemm/persistent/tensor_map.cuh"
 
@@ -14,26 +13,27 @@
 #include "gemm/persistent/block.cuh"
 #endif
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
-template <class Spec>
-__global__ void __launch_bounds__(Traits<Spec>::kThreads, Traits<Spec>::kBlocksPerSm)
-    gemm_kernel(__grid_constant__ Params const params) {
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
+    gemm_kernel(__grid_constant__ ParamsOf<T> const params) {
 #ifdef __CUDA_ARCH__
   extern __shared__ __align__(1024) uint8_t memory[];
-  run_block<Traits<Spec>>(params, memory);
+  run_block<T>(params, memory);
 #endif
 }
 
-template <class Spec>
-class NativeGemm {
+template <class Spec, template <class> class Policy>
+class PersistentGemm {
  public:
-  using Traits = native::Traits<Spec>;
+  using Arguments = Gemm;
 
-  Error plan(Gemm gemm, Options const& options, int64_t& workspace) {
+  Error plan(Gemm const& given, Options const& options, int64_t& workspace) {
+    Gemm gemm = T::orient(given);
     if (T::kMicroscaled && gemm.k > INT_MAX / 4) return "K is too long for microscales";
-    if constexpr (T::kPreparesTokens) use_prepared_tokens(gemm, nullptr);
-    workspace = T::kPreparesTokens ? gemm.b.rows * gemm.b.pitch : 0;
+    workspace = Tokens::use_workspace(gemm, nullptr);
+    params_.settled_groups = options.settled_groups;
     dependent_launch_ = options.dependent_launch;
     Grid& grid = params_.grid;
     int64_t const k_blocks = divide_up(gemm.k, T::kTileK);
@@ -59,22 +59,22 @@ class NativeGemm {
     FP8GEMM_TRY(size_grid(work, slots, whole_sm));
     FP8GEMM_TRY(describe_tensors(gemm));
 
-    if ((T::kWeightsAreA ? clusters_n : clusters_m) == 1) {
+    if ((T::kWeightsAreA ? clusters_n : clusters_m) == 1 || options.short_groups) {
       weights().policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);  // They are read once.
     }
     plan_overlap(blocks_each);
     return nullptr;
   }
 
-  Error launch(Gemm gemm, void* workspace, cudaStream_t stream) const {
-    if constexpr (T::kPreparesTokens) {
-      FP8GEMM_TRY(launch_preparation(gemm, workspace, stream));
-      use_prepared_tokens(gemm, workspace);
-    }
-    Params params = params_;
+  Error launch(Gemm const& given, void* workspace, cudaStream_t stream) const {
+    Gemm gemm = T::orient(given);
+    FP8GEMM_TRY(Tokens::prepare(gemm, workspace, {stream, dependent_launch_}));
+    Tokens::use_workspace(gemm, workspace);
+    ParamsOf<T> params = params_;
     params.gemm = gemm;
     FP8GEMM_TRY(aim(params.a, gemm.a.data));
     FP8GEMM_TRY(aim(params.b, gemm.b.data));
+    if constexpr (T::kGated) FP8GEMM_TRY(aim(params.up, gemm.gate.up.data));
     if (params.shared.staging_slots != 0) FP8GEMM_TRY(set_address(params.map_out, gemm.out.data));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = launch_config(params.grid.clusters, attributes);
@@ -83,27 +83,15 @@ class NativeGemm {
   }
 
  private:
-  using T = Traits;
-  static constexpr auto kKernel = gemm_kernel<Spec>;
+  using T = Traits<Spec, Policy>;
+  using Tokens = typename T::template Tokens<T>;
+  static constexpr auto kKernel = gemm_kernel<T>;
 
   int cluster_size() const {
     return params_.grid.cluster_m * params_.grid.cluster_n * params_.grid.splits;
   }
 
   Feed& weights() { return T::kWeightsAreA ? params_.a : params_.b; }
-
-  static void use_prepared_tokens(Gemm& gemm, void const* workspace) {
-    gemm.b.data = workspace;
-    gemm.b.pitch = divide_up(gemm.k, kBlockK) * kBlockK * sizeof(cutlass::bfloat16_t);
-  }
-
-  Error launch_preparation(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
-    Preparation const job{gemm.b, int(gemm.k), divide_up<int>(gemm.k, kBlockK),
-                          static_cast<uint4*>(workspace)};
-    int64_t const blocks = divide_up(gemm.b.rows, job.kRows) * divide_up(job.k_blocks, job.kBlocks);
-    return launch_simple(prepare_tokens<Spec>, job, blocks, dim3(kWarpThreads, job.kRows), stream,
-                         dependent_launch_);
-  }
 
   void shape_groups(int even_clusters, int band_width) {
     Grid const& grid = params_.grid;
@@ -118,11 +106,11 @@ class NativeGemm {
   // rings of stages are still to come, so that its prefetch starts as that gap opens and fills it.
   void plan_overlap(int64_t blocks_each) {
     constexpr int kGapBytes = 5 << 20;
-    constexpr int kRowBytes = T::kRowBytesA;       // FP8 has the same in both operands.
+    constexpr int kRowBytes = T::kWeightSets * T::kRowBytesA;  // FP8 has the same in both operands.
     constexpr int kMostBlocks = 1536 / kRowBytes;  // Prefetches queue ahead of the first loads.
     int const step_bytes =
         params_.grid.clusters * cluster_size() * weights().slice_rows * kRowBytes;
-    bool const known = dependent_launch_ && !T::kGrouped;
+    bool const known = dependent_launch_ && (!T::kGrouped || params_.settled_groups);
     params_.prefetch = known ? std::min(kGapBytes / step_bytes, kMostBlocks) : 0;
     params_.release = std::clamp<int64_t>(blocks_each - params_.shared.stages, 1, INT_MAX);
   }
@@ -138,7 +126,7 @@ class NativeGemm {
       cudaLaunchConfig_t const config = launch_config(slots, attributes);
       int resident = 0;
       FP8GEMM_TRY(cudaOccupancyMaxActiveClusters(&resident, kKernel, &config));
-      if (resident == 0) return "this GPU cannot hold a cluster of that size";
+      if (resident == 0) return kClusterTooLarge;
       slots = std::min<int64_t>(slots, resident);
     }
     params_.grid.clusters =
@@ -148,8 +136,11 @@ class NativeGemm {
 
   Error describe_tensors(Gemm const& gemm) {
     Grid const& grid = params_.grid;
-    FP8GEMM_TRY(describe_feed<true>(params_.a, gemm, grid.cluster_n, grid.cluster_m));
-    FP8GEMM_TRY(describe_feed<false>(params_.b, gemm, grid.cluster_m, 1));
+    FP8GEMM_TRY(describe_feed<true>(params_.a, gemm, gemm.a, grid.cluster_n, grid.cluster_m));
+    FP8GEMM_TRY(describe_feed<false>(params_.b, gemm, gemm.b, grid.cluster_m, 1));
+    if constexpr (T::kGated) {
+      FP8GEMM_TRY(describe_feed<false>(params_.up, gemm, gemm.gate.up, grid.cluster_m, 1));
+    }
     if (params_.shared.staging_slots == 0) return nullptr;
     BoxedTensor const out{Chunk<T>::kElementBytes,
                           T::kTransposed ? gemm.a.rows : gemm.b.rows,
@@ -163,17 +154,16 @@ class NativeGemm {
   }
 
   template <bool kIsA>
-  Error describe_feed(Feed& feed, Gemm const& gemm, int sharers, int rank_stride) {
+  Error describe_feed(Feed& feed, Gemm const& gemm, Operand const& operand, int sharers,
+                      int rank_stride) {
     constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
     constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
-    Operand const& operand = kIsA ? gemm.a : gemm.b;
     feed.slice_rows =
         sharers > 1 ? kTileRows / sharers : std::min<int64_t>(kTileRows, operand.rows);
     feed.tile_rows = sharers * feed.slice_rows;
     feed.policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     for (int i = 0; i < sharers; ++i) feed.sharers |= 1 << (i * rank_stride);
-    int64_t const bytes =
-        !kIsA && T::kPreparesTokens ? operand.pitch : gemm.k * kRowBytes / T::kTileK;
+    int64_t const bytes = kIsA ? gemm.k * kRowBytes / T::kTileK : Tokens::row_bytes(gemm);
     BoxedTensor tensor{1,
                        bytes,
                        operand.rows,
@@ -218,8 +208,8 @@ class NativeGemm {
     return config;
   }
 
-  Params params_{};
+  ParamsOf<T> params_{};
   bool dependent_launch_ = false;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

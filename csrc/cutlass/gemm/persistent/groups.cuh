@@ -4,7 +4,7 @@
 #include "common/dependent_launch.cuh"
 #include "gemm/persistent/tile.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // The list has one more entry than there are groups. A group ends where the next one begins.
 struct Group {
@@ -29,7 +29,7 @@ CUTLASS_DEVICE void list_groups(Params const& params, Group* groups) {
   constexpr bool kOffsets = T::kGrouping != Grouping::kMasked;
   int const count = params.gemm.batches;
 
-  wait_for_preceding_kernel();
+  if (!params.settled_groups) wait_for_preceding_kernel();
   for (int i = threadIdx.x; i < count; i += T::kThreads) {
     groups[i + 1].begin = group_end<T>(params.gemm, i);
   }
@@ -56,4 +56,4 @@ CUTLASS_DEVICE void list_groups(Params const& params, Group* groups) {
   }
 }
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

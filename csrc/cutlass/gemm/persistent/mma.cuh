@@ -1,13 +1,12 @@
-// The warpgroup MMA: one slab of A times one tile of B, both read from swizzled shared memory.
+// What every mainloop needs to issue warpgroup MMAs.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/layout.hpp>
 
-#include "common/ptx.cuh"
 #include "gemm/persistent/pipeline.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // Stops the compiler from moving accesses to sums across the start or end of an MMA.
 CUTLASS_DEVICE void pin(float& sum) { cute::warpgroup_fence_operand(sum); }
@@ -49,41 +48,4 @@ class Descriptors {
   uint32_t start_;
 };
 
-template <class T>
-class Mma {
- public:
-  using Fragment = typename T::Fragment;
-
-  CUTLASS_DEVICE Mma(Stage<T> const& first_stage, int warp)
-      : a_(first_stage.a + T::slab_row(warp, 0) * kBlockK), b_(first_stage.b) {}
-
-  // Starts fragment = a b^T over one stage, on top of the old value if `accumulate`.
-  CUTLASS_DEVICE void start(Fragment& fragment, int slot, int slab, bool accumulate) const {
-#pragma unroll
-    for (int k = 0; k < kBlockK; k += kDepth) {
-      issue(a_.at(slot, slab * kSlabRows * kBlockK + k), b_.at(slot, k), fragment,
-            accumulate || k != 0, std::make_index_sequence<T::kFragmentSize>());
-    }
-  }
-
- private:
-  static constexpr int kDepth = 32;
-  using Shape = cute::Shape<cute::Int<kSlabRows>, cute::Int<T::kTileN>, cute::Int<kDepth>>;
-  using Instruction =
-      decltype(cute::SM90::GMMA::ss_op_selector<typename T::ElementA, typename T::ElementB, float,
-                                                Shape>());
-  static_assert(std::extent_v<typename Instruction::CRegisters> == T::kFragmentSize,
-                "One instruction must span the tile's width.");
-
-  template <size_t... kIndices>
-  CUTLASS_DEVICE static void issue(uint64_t a, uint64_t b, Fragment& fragment, bool accumulate,
-                                   std::index_sequence<kIndices...>) {
-    Instruction::fma(
-        a, b, fragment[kIndices]...,
-        accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
-  }
-
-  Descriptors<T> a_, b_;
-};
-
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -4,9 +4,9 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/dependent_launch.cuh"
-#include "gemm/persistent/dequantizing/microscale_loader.cuh"
+#include "gemm/persistent/policy.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // Streams one operand into the stages; one thread of a warp does the loading. A single thread that
 // issued the loads of both operands would take longer per stage than small tiles do.
@@ -36,11 +36,21 @@ class OperandLoader {
  private:
   static constexpr bool kHasMulticast = __CUDA_ARCH__ < 1200;
   static constexpr bool kIsWeights = kIsA == T::kWeightsAreA;
-  static constexpr bool kHasMicroscales = kIsA && T::kMicroscaled;
+  static constexpr int kSets = kIsA ? 1 : T::kWeightSets;
+  static constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
   static constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
   static constexpr int kBoxWidth = std::min(kRowBytes, kBoxBytes);
   static constexpr bool kIsRagged =
       (kIsA ? T::kRaggedM : T::kRaggedN) && T::kGrouping != Grouping::kMasked;
+
+  using Scales =
+      std::conditional_t<kIsWeights, typename T::template WeightScales<T>, NoWeightScales<T>>;
+
+  // The twin of one of the feed's two maps, for a gate's second weights.
+  CUTLASS_DEVICE CUtensorMap const* in_set(CUtensorMap const* map, int set) const {
+    Feed const& up = static_cast<GatedParams const&>(params_).up;
+    return set == 0 ? map : map == &feed_.map ? &up.map : &up.edge_map;
+  }
 
   // This block's slice of a tile.
   struct Slice {
@@ -60,12 +70,13 @@ class OperandLoader {
             : mine > 0               ? &feed_.edge_map
                                      : nullptr,
             first_row + slice_row_, T::kRaggedK ? tile.k_origin : batch_coordinate(operand, tile),
-            min(max(rows_left, 0), feed_.tile_rows) * kRowBytes};
+            min(max(rows_left, 0), feed_.tile_rows) * kRowBytes * kSets};
   }
 
   template <bool kMulticast>
   CUTLASS_DEVICE void stream(uint16_t receivers) {
     Control<T>& control = shared_.control();
+    constexpr Scope kScope = kMulticast ? Scope::kCluster : Scope::kBlock;
     int const stages = params_.shared.stages;
     int until_release = params_.release;
     if (kIsWeights && walk_.on_tile) prefetch(walk_.tile);
@@ -80,27 +91,25 @@ class OperandLoader {
       for (int block = tile.k_begin; block != tile.k_end; ++block) {
         Stage<T>& stage = shared_.stage(cursor.slot);
         uint8_t* const target = (kIsA ? stage.a : stage.b) + slice_row_ * kBoxWidth;
-        ByteBarrier& full = !kIsA && T::kReordersStages ? control.tokens_landed[cursor.slot]
-                                                        : control.stage_full[cursor.slot];
-        auto* const barrier = reinterpret_cast<uint64_t*>(&full);
-        control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
+        Barrier& full = !kIsA && Control<T>::kHelpers != 0 ? control.tokens_landed[cursor.slot]
+                                                           : control.stage_full[cursor.slot];
+        auto* const barrier = full.word();
+        control.stage_empty[cursor.slot].template wait<kScope>(cursor.phase ^ 1);
 #pragma unroll
-        for (int byte = 0; map != nullptr && byte < kRowBytes; byte += kBoxWidth) {
-          uint8_t* const box = target + byte * (kIsA ? T::kTileM : T::kTileN);
-          int const column = block * kRowBytes + shift + byte;
+        for (int box = 0; map != nullptr && box < kSets * kRowBytes / kBoxWidth; ++box) {
+          int const set = box * kBoxWidth / kRowBytes;
+          uint8_t* const start = target + box * kBoxWidth * kTileRows;
+          int const column = block * kRowBytes + shift + box * kBoxWidth % kRowBytes;
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, receivers, feed_.policy, box,
-                                                   column, row, batch);
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(in_set(map, set), barrier, receivers,
+                                                   feed_.policy, start, column, row, batch);
           } else {
-            cute::SM90_TMA_LOAD_3D::copy(map, barrier, feed_.policy, box, column, row, batch);
+            cute::SM90_TMA_LOAD_3D::copy(in_set(map, set), barrier, feed_.policy, start, column,
+                                         row, batch);
           }
         }
-        int bytes = tile_bytes;
-        if constexpr (kHasMicroscales) {
-          bytes += MicroscaleSource<T>(params_.gemm, tile)
-                       .copy(block, shared_.scales(cursor.slot), barrier);
-        }
-        full.arrive_and_expect_tx(bytes);
+        full.arrive_and_expect(
+            tile_bytes + Scales(params_.gemm, tile).copy(block, shared_, cursor.slot, barrier));
         cursor.advance(stages);
         if (!kIsWeights && --until_release == 0) release_following_kernel();
       }
@@ -110,7 +119,7 @@ class OperandLoader {
     // Other blocks free this block's stages, so it has to outlive their last reads.
 #pragma unroll 1
     for (int i = 0; kMulticast && i < stages; ++i, cursor.advance(stages)) {
-      control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
+      control.stage_empty[cursor.slot].template wait<kScope>(cursor.phase ^ 1);
     }
   }
 
@@ -120,10 +129,14 @@ class OperandLoader {
     Slice const slice = slice_of(tile);
     if (slice.map == nullptr) return;
     int const begin = tile.k_begin, end = min(tile.k_end, begin + params_.prefetch);
-    if constexpr (kHasMicroscales) MicroscaleSource<T>(params_.gemm, tile).prefetch(begin, end);
+    Scales(params_.gemm, tile).prefetch(begin, end);
 #pragma unroll 1
     for (int byte = begin * kRowBytes; byte < end * kRowBytes; byte += kBoxWidth) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(slice.map, byte, slice.row, slice.batch);
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(in_set(slice.map, set), byte, slice.row,
+                                               slice.batch);
+      }
     }
   }
 
@@ -135,4 +148,4 @@ class OperandLoader {
   int slice_row_;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -3,10 +3,12 @@
 
 #include <cuda.h>
 
+#include <type_traits>
+
 #include "common/abi.h"
 #include "scheduler/tile_order.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // A block's cluster is cluster_m x cluster_n tiles, each computed in `splits` pieces along K.
 struct Grid {
@@ -48,13 +50,21 @@ struct Feed {
 struct Params {
   Feed a, b;
   CUtensorMap map_out;
-  Gemm gemm;
   Grid grid;
   TileOrder order;
   GroupShape groups;
   SharedLayout shared;
   int prefetch;  // How many K blocks of weights go to L2 ahead of the dependency wait.
   int release;   // After how many K blocks the next kernel may start.
+  bool settled_groups;
+  Gemm gemm;
 };
 
-}  // namespace fp8gemm::sm90::native
+struct GatedParams : Params {
+  Feed up;
+};
+
+template <class T>
+using ParamsOf = std::conditional_t<T::kGated, GatedParams, Params>;
+
+}  // namespace fp8gemm::persistent

@@ -1,15 +1,10 @@
 // Shared memory, and the barriers through which the loaders and the math warps hand it over.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include "formats/microscales.h"
+#include "common/barrier.cuh"
 #include "gemm/persistent/scheduler.cuh"
 
-namespace fp8gemm::sm90::native {
-
-using Barrier = cutlass::arch::ClusterBarrier;
-using ByteBarrier = cutlass::arch::ClusterTransactionBarrier;
+namespace fp8gemm::persistent {
 
 // A position in a ring of buffers. The phase tells this lap from the one before.
 struct Cursor {
@@ -30,33 +25,7 @@ struct Cursor {
 template <class T>
 struct Stage {
   uint8_t a[T::kTileM * T::kRowBytesA];
-  uint8_t b[T::kTileN * T::kRowBytesB];
-};
-
-// The MMAs use most of shared memory's bandwidth, so scales are placed for few, wide loads.
-template <class T, bool kMicroscaled = T::kMicroscaled>
-struct StageScales {
-  alignas(16) float a[T::RunsA::kCount];
-  alignas(16) float b[T::RunsB::kCount];
-
-  // A thread's two rows, 8 apart, become neighbours.
-  CUTLASS_DEVICE static int place_in_a(unsigned run) {
-    return T::kBlockRowsA == 1 ? run / 16 * 16 + run % 8 * 2 + run / 8 % 2 : run;
-  }
-
-  // A thread's columns, two in every 8, come together in fours.
-  CUTLASS_DEVICE static int place_in_b(unsigned run) {
-    bool const in_fours = T::kBlockRowsB == 1 && T::kTileN % 16 == 0;
-    return in_fours ? run / 16 * 16 + run % 8 / 2 * 4 + run / 8 % 2 * 2 + run % 2 : run;
-  }
-};
-
-// The weights' microscales, swizzled as they are in memory.
-template <class T>
-struct StageScales<T, true> {
-  static constexpr int kDown = divide_up(T::kTileM, kAtomRows);
-  static constexpr int kAcross = atoms_across(T::kTileK, T::kMicroBlock);
-  alignas(16) uint8_t atoms[kDown * kAcross * kAtomBytes];
+  uint8_t b[T::kWeightSets * T::kTileN * T::kRowBytesB];
 };
 
 // The epilogue's inputs for one tile.
@@ -69,47 +38,48 @@ struct alignas(16) Vectors {
   struct alignas(16) ChannelPair {
     float scales[2], biases[2];
   };
-  ChannelPair channels[kChannels / 2];
+  ChannelPair channels[T::kWeightSets][kChannels / 2];
   float token_scales[T::kTokenScaled ? kTokens : 2];
   Tile tile;
 };
 
 template <class T>
 struct Control {
+  static constexpr int kHelpers = T::template Tokens<T>::kHelpers;
+
   Vectors<T> vectors[T::kTeams];
-  ByteBarrier stage_full[kMaxStages];
+  Barrier stage_full[kMaxStages];
   Barrier stage_empty[kMaxStages];
-  ByteBarrier tokens_landed[T::kReordersStages ? kMaxStages : 1];
+  Barrier tokens_landed[kHelpers != 0 ? kMaxStages : 1];
   Barrier vectors_full[T::kTeams], vectors_empty[T::kTeams];
   Barrier turn[T::kTeams];
-  ByteBarrier partials_full[T::kRowWarps];
+  Barrier partials_full[T::kRowWarps];
   Barrier partials_empty[T::kRowWarps];
 
   // Barriers are initialised one at a time, so three threads take a part each.
   CUTLASS_DEVICE void initialise(int part, Grid const& grid) {
     if (part == 0) {
-      int const for_b = T::kReordersStages ? T::kReorderingWarps * kWarpThreads : 1;
-      initialise(stage_full, 1 + for_b + (T::kBlockScaled ? kWarpThreads : 0));
+      initialise(stage_full, 1 + (kHelpers != 0 ? kHelpers : 1) + T::kScaleArrivals);
     } else if (part == 1) {
       // A stage is written by every block in its cluster row and column, and so freed by all.
-      int const own = T::kLanesReadStages ? kWarpThreads : 1;
+      int const own = T::kLanesReadScales ? kWarpThreads : 1;
       initialise(stage_empty, (own + grid.cluster_m + grid.cluster_n - 2) * T::kTeamWarps);
     } else {
-      if constexpr (T::kReordersStages) initialise(tokens_landed, 1);
+      if constexpr (kHelpers != 0) initialise(tokens_landed, 1);
       initialise(vectors_full, (T::kTokenScaled ? 2 : 1) * kWarpThreads);
       initialise(vectors_empty, T::kTeamWarps * kWarpThreads);
       initialise(turn, T::kTeamWarps);
       initialise(partials_full, 1);
       initialise(partials_empty, 1);
     }
-    cutlass::arch::fence_barrier_init();
+    release_new_barriers();
   }
 
  private:
-  template <class AnyBarrier, int kCount>
-  CUTLASS_DEVICE static void initialise(AnyBarrier (&barriers)[kCount], int arrivals) {
+  template <int kCount>
+  CUTLASS_DEVICE static void initialise(Barrier (&barriers)[kCount], int arrivals) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
+    for (int i = 0; i < kCount; ++i) barriers[i].initialise(arrivals);
   }
 };
 
@@ -120,8 +90,8 @@ class Shared {
   CUTLASS_DEVICE Shared(uint8_t* base, SharedLayout const& layout) : base_(base), layout_(layout) {}
 
   CUTLASS_DEVICE Stage<T>& stage(int slot) const { return at<Stage<T>>(0)[slot]; }
-  CUTLASS_DEVICE StageScales<T>& scales(int slot) const {
-    return at<StageScales<T>>(layout_.block_scales)[slot];
+  CUTLASS_DEVICE typename T::StageScales& scales(int slot) const {
+    return at<typename T::StageScales>(layout_.block_scales)[slot];
   }
   CUTLASS_DEVICE uint8_t* staging() const { return base_ + layout_.staging; }
   CUTLASS_DEVICE float4* partials() const { return at<float4>(layout_.partials); }
@@ -155,7 +125,7 @@ class StageReader {
       sharer.n = other + (other >= sharer.n);
     }
     reports_to_ = lane < grid.cluster_m + grid.cluster_n - 1 ? sharer.rank(grid) : -1;
-    if (T::kLanesReadStages && reports_to_ == Seat::mine(grid).rank(grid)) reports_to_ = -1;
+    if (T::kLanesReadScales && reports_to_ == Seat::mine(grid).rank(grid)) reports_to_ = -1;
   }
 
   // Waits for the next stage and returns its slot.
@@ -166,9 +136,14 @@ class StageReader {
     return slot;
   }
 
+  // The MMAs that read the stage have completed. Lanes that loaded from it each say so.
   CUTLASS_DEVICE void release(int slot) const {
-    if constexpr (T::kLanesReadStages) control_.stage_empty[slot].arrive();
-    control_.stage_empty[slot].arrive(reports_to_, reports_to_ >= 0);
+    if constexpr (T::kLanesReadScales) control_.stage_empty[slot].arrive();
+    if constexpr (T::kLanesReadOperands) {  // Which another block's multicast will overwrite.
+      __syncwarp();
+      if (reports_to_ >= 0) release_to_cluster();
+    }
+    if (reports_to_ >= 0) control_.stage_empty[slot].arrive_at(reports_to_);
   }
 
   // Passes over the stages of a tile that the other team computes.
@@ -181,4 +156,4 @@ class StageReader {
   int reports_to_;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -4,15 +4,15 @@
 // sums, and it adds them in the order of their rank, so the result is the same on every run.
 #pragma once
 
-#include "common/ptx.cuh"
 #include "gemm/persistent/pipeline.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 template <class T>
 class Reducer {
  public:
-  static constexpr int kQuads = T::kSlabs * T::kColumnGroups;  // Groups of four sums in a thread.
+  static constexpr int kQuads =
+      T::kFragments * T::kColumnGroups;  // Groups of four sums in a thread.
   static constexpr int kMessageBytes = kQuads * kWarpThreads * sizeof(float4);
 
   static constexpr int kFolded = T::kTeamWarps - T::kRowWarps;  // Warps that pass their sums on.
@@ -44,7 +44,7 @@ class Reducer {
   // A wide store fixes which sums sit in even registers and which in odd ones. Swapping neighbours
   // puts each sum in the other register bank from its scratch value, so promotion runs at full
   // rate.
-  static constexpr int kSwap = T::kPromoting;
+  static constexpr int kSwap = T::kScratchFragments != 0;
 
   CUTLASS_DEVICE static float4 pack(float const* sum) {
     return {sum[0 ^ kSwap], sum[1 ^ kSwap], sum[2 ^ kSwap], sum[3 ^ kSwap]};
@@ -72,7 +72,7 @@ class Reducer {
   CUTLASS_DEVICE bool fold(typename T::Accumulators& sums, bool more_tiles) const {
     int const pair = unsigned(warp_) % T::kRowWarps;
     bool const takes = warp_ == pair;
-    auto meet = [&] { cutlass::arch::NamedBarrier::sync(2 * kWarpThreads, pair); };
+    auto meet = [&] { sync_named<2 * kWarpThreads>(pair); };
 #pragma unroll
     for (int quad = 0; quad < kQuads && !takes; ++quad) {
       buffer(pair)[quad * kWarpThreads] = pack(quad_of(sums, quad));
@@ -85,10 +85,9 @@ class Reducer {
 
   CUTLASS_DEVICE void send(typename T::Accumulators const& sums, int owner_rank, int sender) const {
     Control<T>& control = shared_.control();
-    uint32_t const target = cute::set_block_rank(ptx::shared_address(message(sender)), owner_rank);
-    uint32_t const full =
-        cute::set_block_rank(ptx::shared_address(&control.partials_full[warp_]), owner_rank);
-    control.partials_empty[warp_].wait(phase_ ^ 1);
+    uint32_t const target = ptx::in_block(owner_rank, ptx::shared_address(message(sender)));
+    uint32_t const full = ptx::in_block(owner_rank, control.partials_full[warp_].address());
+    control.partials_empty[warp_].template wait<Scope::kCluster>(phase_ ^ 1);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       ptx::store_remote(target + quad * kWarpThreads * sizeof(float4), pack(quad_of(sums, quad)),
@@ -100,16 +99,19 @@ class Reducer {
     Control<T>& control = shared_.control();
     int const senders = grid_.splits - 1;
     if (lane_index() == 0) {
-      control.partials_full[warp_].arrive_and_expect_tx(senders * kMessageBytes);
+      control.partials_full[warp_].arrive_and_expect(senders * kMessageBytes);
     }
-    control.partials_full[warp_].wait(phase_);
+    control.partials_full[warp_].template wait<Scope::kCluster>(phase_);
 #pragma unroll 1
     for (int sender = 0; sender < senders; ++sender) add(sums, message(sender));
     // After the last tile the senders may be gone, and their barriers with them.
     __syncwarp();
     Seat const other{seat.m, seat.n, lane_index()};
     bool const is_sender = other.split <= senders && other.split != seat.split;
-    control.partials_empty[warp_].arrive(other.rank(grid_), more_tiles && is_sender);
+    if (more_tiles && is_sender) {
+      release_to_cluster();
+      control.partials_empty[warp_].arrive_at(other.rank(grid_));
+    }
   }
 
   template <class Sums>
@@ -123,4 +125,4 @@ class Reducer {
   uint32_t phase_ = 0;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -3,7 +3,7 @@
 
 #include "gemm/persistent/groups.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 template <class T>
 class Scheduler {
@@ -54,7 +54,6 @@ class Scheduler {
  private:
   static constexpr bool kRaggedTiles = T::kRaggedM || T::kRaggedN;
 
-  // Within a group, a band of the ragged axis sweeps along the other one.
   CUTLASS_DEVICE TileOrder::Place place_in_group() {
     if (index_ >= groups_[group_ + 1].first_index) {
       for (int last = params_.gemm.batches - 1; group_ < last;) {
@@ -67,8 +66,7 @@ class Scheduler {
     int const first_index = groups_[group_].first_index;
     int const first = shape.band.divmod(in_band, index_ - first_index) * shape.band_width;
     int const clusters = shape.even_clusters.div(groups_[group_ + 1].first_index - first_index);
-    unsigned const width = min(shape.band_width, clusters - first);
-    int const even = in_band / width, ragged = first + in_band - even * width;
+    auto const [ragged, even] = place_in_band(in_band, first, clusters, shape.band_width);
     return T::kRaggedM ? TileOrder::Place{group_, ragged, even}
                        : TileOrder::Place{group_, even, ragged};
   }
@@ -115,4 +113,4 @@ struct TileWalk {
   CUTLASS_DEVICE void advance() { on_tile = scheduler.next(tile); }
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

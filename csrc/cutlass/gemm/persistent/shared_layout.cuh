@@ -4,7 +4,7 @@
 #include "gemm/persistent/epilogue.cuh"
 #include "gemm/persistent/reducer.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // `whole_sm` is the most that a block can have, and `useful_stages` the number of K blocks that it
 // will ever load.
@@ -13,7 +13,8 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
                      int whole_sm, int64_t useful_stages) {
   constexpr int kReservedPerBlock = 1024;
   int const half_sm = (whole_sm - kReservedPerBlock) / 2;
-  constexpr int kScaleBytes = T::kTokenScaled ? 0 : sizeof(StageScales<T>);
+  using Scales = typename T::StageScales;
+  constexpr int kScaleBytes = std::is_empty_v<Scales> ? 0 : sizeof(Scales);
   constexpr int kStageBytes = sizeof(Stage<T>) + kScaleBytes;
   constexpr int kSlotBytes = T::kTeams * T::kRowWarps * Chunk<T>::kBytes;
   int const all_slots =
@@ -35,7 +36,7 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
   // A cooperative team that can stage its whole tile goes on to the next without waiting for
   // stores. With a long K, more stages gain more, and soonest where a stage is held until the next
   // is begun.
-  bool const is_short = gemm.k <= (T::kPromoting ? 32 : 4) * kBlockK;
+  bool const is_short = gemm.k <= (T::kScratchFragments != 0 ? 32 : 4) * kBlockK;
   bool const stage_all = !T::kPingpong && is_short && stages_in(budget, all_slots) >= 3;
   int64_t const wanted = options.stages != 0 ? options.stages
                          : stage_all         ? stages_in(budget, all_slots)
@@ -53,4 +54,4 @@ Error lay_out_shared(SharedLayout& layout, Gemm const& gemm, Options const& opti
   return nullptr;
 }
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

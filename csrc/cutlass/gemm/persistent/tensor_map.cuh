@@ -3,17 +3,9 @@
 
 #include <cuda.h>
 
-#include "common/export.cuh"
+#include "common/driver.cuh"
 
-namespace fp8gemm::sm90::native {
-
-// Found through the runtime, so that libraries link on machines without a driver.
-template <class Function>
-Function* driver_function(char const* name) {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-  return reinterpret_cast<Function*>(function);
-}
+namespace fp8gemm::persistent {
 
 // A batch of row-major matrices, moved in boxes whose rows are as wide as their swizzle.
 struct BoxedTensor {
@@ -24,10 +16,6 @@ struct BoxedTensor {
 };
 
 inline Error encode(CUtensorMap& map, BoxedTensor const& tensor) {
-  static auto* const encode_tiled =
-      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  if (encode_tiled == nullptr) return "the driver is too old for TMA";
-
   int const bytes = tensor.element_bytes, row_bytes = tensor.box_columns * bytes;
   auto const type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
@@ -44,18 +32,18 @@ inline Error encode(CUtensorMap& map, BoxedTensor const& tensor) {
   cuuint32_t const box[] = {cuuint32_t(tensor.box_columns), cuuint32_t(tensor.box_rows), 1};
   cuuint32_t const steps[] = {1, 1, 1};
   void* const placeholder = reinterpret_cast<void*>(uintptr_t{1024});
-  CUresult const status = encode_tiled(
-      &map, type, 3, placeholder, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  CUresult const status =
+      FP8GEMM_DRIVER(cuTensorMapEncodeTiled, &map, type, 3, placeholder, sizes, strides, box, steps,
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? nullptr : "TMA cannot describe a tensor of this size or pitch";
 }
 
 // The address has to be valid even if no coordinate leads to it: TMA goes there to fill in zeros.
 inline Error set_address(CUtensorMap& map, void const* address) {
-  static auto* const replace =
-      driver_function<decltype(cuTensorMapReplaceAddress)>("cuTensorMapReplaceAddress");
-  CUresult const status = replace(&map, const_cast<void*>(address));
+  CUresult const status =
+      FP8GEMM_DRIVER(cuTensorMapReplaceAddress, &map, const_cast<void*>(address));
   return status == CUDA_SUCCESS ? nullptr : "TMA cannot use a tensor at this address";
 }
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

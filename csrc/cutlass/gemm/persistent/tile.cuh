@@ -8,7 +8,7 @@
 #include "gemm/persistent/traits.cuh"
 #include "scheduler/groups.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 struct Seat {
   int m, n, split;
@@ -38,4 +38,4 @@ CUTLASS_DEVICE int batch_coordinate(Tensor const& tensor, Tile const& tile) {
   return tensor.batch_stride != 0 ? tile.batch : 0;
 }
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

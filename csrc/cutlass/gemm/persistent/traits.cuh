@@ -1,4 +1,24 @@
-// Everything that follows at compile time from a kernel's Spec.
+// Everything that follows at compile time from a kernel's Spec and its policy.
+//
+// The Spec also says how the block divides its warpgroups and registers, which
+// fp8gemm/_kernels/persistent.py works out:
+//
+//   kRowWarpgroups, kDepthWarpgroups   how many share a tile along M, and along K
+//   kLoaderWarpgroups, kLoaderRegisters, kMathRegisters, kBlocksPerSm
+//   kScratchFragments                  that the FP8 mainloops promote from
+//
+// A policy has all that depends on the format of the operands:
+//
+//   kRowBytesA, kRowBytesB   of one row in a stage
+//   kWeightsAreA             which operand streams from device memory
+//   kScaleArrivals           threads that fill a stage besides those of the operands
+//   kLanesReadScales, kLanesReadOperands   what math threads load from a stage for themselves
+//   kShortfall               by which the mainloop's sums are too small
+//   StageScales              a stage's scales in shared memory
+//   Mainloop<T>              sums a tile's stages
+//   ScaleLoader<T>           the job of the fourth loader warp
+//   WeightScales<T>          what the weights' loader copies with them
+//   Tokens<T>                how the other operand gets into the form that the mainloop reads
 #pragma once
 
 #include <cutlass/numeric_types.h>
@@ -8,7 +28,7 @@
 
 #include "common/spec.h"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
@@ -30,63 +50,39 @@ CUTLASS_DEVICE constexpr int swizzled(int offset) {
   return offset ^ (offset >> 3 & (kRowBytes - 16));
 }
 
-// How one operand's block scales map onto a tile. Rows are taken in runs that never cross a scale
-// block, with one scale per run, so tiles of any width need no test for where a block ends.
-template <int kTileRows, int kBlockRows_>
-struct ScaleRuns {
-  static constexpr int kBlockRows = kBlockRows_;
-  static constexpr int kRunRows = std::gcd(kTileRows, kBlockRows);
-  static constexpr int kCount = kTileRows / kRunRows;
-};
-
+// What policies build on.
 template <class Spec>
-struct Traits : Oriented<Spec> {
-  using Base = Oriented<Spec>;
-  using Base::kBlockScaled, Base::kMicroscaled, Base::kTileM, Base::kTileN, Base::kTileK,
-      Base::kTransposed;
+struct Geometry : Oriented<Spec> {
+  using Spec::kDepthWarpgroups, Spec::kRowWarpgroups, Spec::kTileM, Spec::kTileN;
+  static_assert(kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256,
+                "A tile is a multiple of 64 by a multiple of 8 up to 256.");
 
-  static_assert(
-      kTileM % kSlabRows == 0 && kTileN % 8 == 0 && kTileN <= 256 &&
-          (kTileK == kBlockK || (kMicroscaled && kTileK == 2 * kBlockK)),
-      "A tile is a multiple of 64 by a multiple of 8 up to 256, and a K block or two deep.");
-
+  // A team is the warpgroups that compute one tile. Each holds kSlabs slabs of it.
   static constexpr bool kPingpong = Spec::kSchedule == Schedule::kPingpong;
-  static constexpr bool kPromoting = !kMicroscaled && (kBlockScaled || !Spec::kFastAccum);
-  static constexpr bool kTokenScaled = !kMicroscaled && !kBlockScaled;
-  // Where lanes load from a stage for themselves, each says when it has done so.
-  static constexpr bool kLanesReadStages = !kTokenScaled;
-
-  // With microscales, A stays packed and B becomes bf16. The decoding parts call them weights and
-  // tokens, which they are unless both are large.
-  static_assert(!kMicroscaled || (!kPingpong && kTileM <= 128));
-  static constexpr bool kWeightsAreA = kTransposed || kMicroscaled;
-  static constexpr int kBitsA = cutlass::sizeof_bits<typename Base::ElementA>::value;
-  static constexpr int kRowBytesA = kTileK * kBitsA / 8;
-  static constexpr int kRowBytesB = kTileK * (kMicroscaled ? 2 : 1);
-  static constexpr bool kWideTokens = std::is_same_v<typename Base::ElementB, cutlass::bfloat16_t>;
-  static constexpr bool kReordersStages = kWideTokens && kTileN <= 64;
-  static constexpr int kReorderingWarps =
-      std::min(kTileN / 8 * (kTileK / kBlockK), kWarpgroupWarps);
-  static constexpr bool kPreparesTokens = kMicroscaled && !kReordersStages;
-
-  // A team is the warpgroups that compute one tile. Each holds kSlabs slabs of it. Decoding is too
-  // slow for one warpgroup, so two that share a single slab take a K block of every stage each.
   static constexpr int kTeams = kPingpong ? 2 : 1;
-  static constexpr int kRowWarpgroups = kPingpong ? 1 : kTileM > 192 ? 2 : kTileM / kSlabRows;
-  static constexpr int kDepthWarpgroups = kTileM == kSlabRows ? kTileK / kBlockK : 1;
   static constexpr int kRowWarps = kRowWarpgroups * kWarpgroupWarps;
   static constexpr int kTeamWarps = kRowWarps * kDepthWarpgroups;
   static constexpr int kSlabs = kTileM / (kSlabRows * kRowWarpgroups);
-  static constexpr int kMathWarps = kTeams * kTeamWarps;
-  static constexpr int kMathWarpgroups = kMathWarps / kWarpgroupWarps;
-  static constexpr int kLoaderWarpgroups = 1 + kReordersStages;
-  static constexpr int kThreads = (kLoaderWarpgroups + kMathWarpgroups) * kWarpgroupThreads;
+  static constexpr int kMathWarpgroups = kTeams * kTeamWarps / kWarpgroupWarps;
+  static constexpr int kThreads = (Spec::kLoaderWarpgroups + kMathWarpgroups) * kWarpgroupThreads;
+  static constexpr bool kTradesRegisters = kMathWarpgroups * Spec::kBlocksPerSm > 1;
+
+  // A gate multiplies the tokens by two sets of weights, so that both of a value's factors end up
+  // in one thread.
+  static constexpr bool kGated = Spec::Epilogue::template kHas<epilogue::ApplyGate>;
+  static constexpr int kWeightSets = kGated ? 2 : 1;
+  static_assert(!kGated || (kSlabs == 1 && !Spec::kTransposed));
 
   // A thread's share of a slab: rows {r, r + 8} of columns {c, c + 1} in every group of 8 columns.
+  // It has a fragment for each slab, or for each set of weights.
   static constexpr int kColumnGroups = kTileN / 8;
   static constexpr int kFragmentSize = 4 * kColumnGroups;
+  static constexpr int kFragments = kSlabs * kWeightSets;
   using Fragment = float[kFragmentSize];
-  using Accumulators = Fragment[kSlabs];
+  using Accumulators = Fragment[kFragments];
+
+  CUTLASS_DEVICE static constexpr int slab_of(int fragment) { return kGated ? 0 : fragment; }
+  CUTLASS_DEVICE static constexpr int set_of(int fragment) { return kGated ? fragment : 0; }
 
   // Where in the tile a slab starts, and a warp's rows in it. `warp` counts within the team.
   CUTLASS_DEVICE static int slab_row(unsigned warp, int slab) {
@@ -96,38 +92,16 @@ struct Traits : Oriented<Spec> {
     return slab_row(warp, slab) + warp % kWarpgroupWarps * kWarpRows;
   }
 
-  using RunsA = ScaleRuns<kTileM, Base::kBlockRowsA>;
-  using RunsB = ScaleRuns<kTileN, Base::kBlockRowsB>;
-
-  // Registers. The loaders give the math warpgroups all that they can spare.
-  static constexpr int kLoaderRegisters = kMathWarpgroups == 3
-                                              ? (Base::kGrouped && !kPromoting ? 56 : 32)
-                                          : Base::kGrouped && kTileN > 128 ? 56
-                                                                           : 40;
-  static constexpr int launch_registers(int blocks_per_sm) {
-    return std::min(65536 / (blocks_per_sm * kThreads), 255) / 8 * 8;
+  // A set of weights, and its bias.
+  static constexpr Operand const& weights(Gemm const& gemm, int set) {
+    return set == 0 ? Geometry::channels(gemm) : gemm.gate.up;
   }
-  static constexpr int math_registers(int blocks_per_sm) {
-    int const spare = launch_registers(blocks_per_sm) * (kThreads / kWarpgroupThreads) -
-                      kLoaderWarpgroups * kLoaderRegisters;
-    return std::min(spare / kMathWarpgroups / 8 * 8, 248);
+  static constexpr View const& bias(Gemm const& gemm, int set) {
+    return set == 0 ? gemm.bias : gemm.gate.up_bias;
   }
-  static constexpr int registers_needed(int scratch_fragments) {
-    int const scales = Base::kBlockRowsB == 1 ? kTileN / 4 : RunsB::kCount;
-    int const weights = kMicroscaled ? 32 + 2 * kBitsA : 0;  // Decoded, and still packed.
-    return (kSlabs + scratch_fragments) * kFragmentSize + scales + weights + 31;
-  }
-  // Small tiles leave half the register file free, so that the next kernel can start beside them.
-  // ptxas also wants a single MMA to fit in the registers that a thread starts with.
-  static constexpr bool kFitsTwice = kMathWarpgroups < 3 &&
-                                     registers_needed(kPromoting) <= math_registers(2) &&
-                                     kFragmentSize + 32 <= launch_registers(2);
-  static constexpr int kBlocksPerSm = kFitsTwice ? 2 : 1;
-  static constexpr int kMathRegisters = math_registers(kBlocksPerSm);
-  static constexpr bool kTradesRegisters = kMathWarpgroups * kBlocksPerSm > 1;
-  // A warpgroup that has the tensor cores to itself keeps them busy with a second scratch fragment.
-  static constexpr bool kTwoScratches =
-      kPromoting && kSlabs == 1 && kRowWarpgroups == 1 && registers_needed(2) <= kMathRegisters;
 };
 
-}  // namespace fp8gemm::sm90::native
+template <class Spec, template <class> class Policy>
+struct Traits : Geometry<Spec>, Policy<Geometry<Spec>> {};
+
+}  // namespace fp8gemm::persistent

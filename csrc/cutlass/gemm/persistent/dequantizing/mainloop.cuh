@@ -4,7 +4,7 @@
 
 #include "gemm/persistent/dequantizing/mma.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 // Where a thread's first run and its first scale lie in every stage of a tile.
 template <class T>
@@ -21,7 +21,7 @@ struct RunPlace {
     weights = kept(byte / kBoxWidth * T::kTileM * kBoxWidth +
                    swizzled<kBoxWidth>(row * kBoxWidth + byte % kBoxWidth));
     scales = kept(microscale_offset<int>(unsigned(tile.m) % kAtomRows + row, column,
-                                         StageScales<T>::kAcross));
+                                         T::StageScales::kAcross));
     scale_bits = 8 * (divide_up<int>(gemm.k - tile.k_begin * T::kTileK, T::kMicroBlock) - column);
   }
 };
@@ -66,10 +66,10 @@ class PackedWeights {
 };
 
 template <class T>
-class DecodingMainloop {
+class DequantizingMainloop {
  public:
   // `warp` counts within the team.
-  CUTLASS_DEVICE DecodingMainloop(Params const& params, Shared<T> shared, int warp)
+  CUTLASS_DEVICE DequantizingMainloop(Params const& params, Shared<T> shared, int warp)
       : gemm_(params.gemm),
         shared_(shared),
         tiles_(params, shared.groups()),
@@ -140,8 +140,8 @@ class DecodingMainloop {
   Shared<T> shared_;
   Scheduler<T> tiles_;
   StageReader<T> stages_;
-  DecodingMma<T> mma_;
+  Bf16Mma<T> mma_;
   int warp_;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

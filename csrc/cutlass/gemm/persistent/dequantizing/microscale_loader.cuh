@@ -3,10 +3,18 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "common/ptx.cuh"
+#include "formats/microscales.h"
 #include "gemm/persistent/pipeline.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
+
+// A stage's microscales, swizzled as they are in memory.
+template <class G>
+struct StageMicroscales {
+  static constexpr int kDown = divide_up(G::kTileM, kAtomRows);
+  static constexpr int kAcross = atoms_across(G::kTileK, G::kMicroBlock);
+  alignas(16) uint8_t atoms[kDown * kAcross * kAtomBytes];
+};
 
 // A row of atoms is contiguous along K, so plain bulk copies bring a tile's scales as they are.
 template <class T>
@@ -15,14 +23,15 @@ class MicroscaleSource {
   CUTLASS_DEVICE MicroscaleSource(Gemm const& gemm, Tile const& tile)
       : across_(atoms_across(gemm.k, T::kMicroBlock)),
         rows_left_(tile.m_end - tile.m),
-        first_(gemm.a.microscales + microscale_offset(tile.m / kAtomRows * kAtomRows, 0, across_)) {
-  }
+        first_(static_cast<uint8_t const*>(gemm.a.block_scale.data) +
+               (T::kGrouped ? tile.batch * gemm.a.block_scale.batch_stride : 0) +
+               microscale_offset(tile.m / kAtomRows * kAtomRows, 0, across_)) {}
 
-  // Returns the number of bytes that the barrier has to expect.
-  CUTLASS_DEVICE int copy(int block, StageScales<T>& target, uint64_t* barrier) const {
+  CUTLASS_DEVICE int copy(int block, Shared<T> shared, int slot, uint64_t* barrier) const {
     int all_bytes = 0;
     for_each_row(block, block + 1, [&](int row, uint8_t const* source, int bytes) {
-      ptx::copy_bulk(target.atoms + row * kAcross * kAtomBytes, source, bytes, barrier);
+      ptx::copy_bulk(shared.scales(slot).atoms + row * kAcross * kAtomBytes, source, bytes,
+                     barrier);
       all_bytes += bytes;
     });
     return all_bytes;
@@ -35,14 +44,14 @@ class MicroscaleSource {
   }
 
  private:
-  static constexpr int kAcross = StageScales<T>::kAcross;
+  static constexpr int kAcross = T::StageScales::kAcross;
 
   // Visits what exists of the atoms for a range of stages.
   template <class Visit>
   CUTLASS_DEVICE void for_each_row(int begin, int end, Visit visit) const {
     int const bytes = (min(end * kAcross, across_) - begin * kAcross) * kAtomBytes;
 #pragma unroll
-    for (int row = 0; row < StageScales<T>::kDown; ++row) {
+    for (int row = 0; row < T::StageScales::kDown; ++row) {
       int64_t const atom = row * across_ + begin * kAcross;
       if (row * kAtomRows < rows_left_) visit(row, first_ + atom * kAtomBytes, bytes);
     }
@@ -52,4 +61,4 @@ class MicroscaleSource {
   uint8_t const* first_;
 };
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -1,4 +1,4 @@
-// The bf16 MMA of the decoding mainloop: weights from registers, times tokens in shared memory.
+// The bf16 MMA of the dequantizing mainloop: weights from registers, times tokens in shared memory.
 // Both classes multiply a few steps of 16 along K at a time, and leave the same layout of sums.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "gemm/persistent/dequantizing/token_order.cuh"
 #include "gemm/persistent/mma.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 constexpr int kBlockSteps = kBlockK / 16;
 
@@ -21,12 +21,12 @@ CUTLASS_DEVICE constexpr int first_chunk_of(int step) {
 }
 
 template <class T>
-class WarpgroupDecodingMma {
+class WarpgroupBf16Mma {
  public:
   using Fragment = typename T::Fragment;
 
   // `tokens` is where this warpgroup's first K block lies in the first stage.
-  CUTLASS_DEVICE explicit WarpgroupDecodingMma(uint8_t const* tokens) : tokens_(tokens) {}
+  CUTLASS_DEVICE explicit WarpgroupBf16Mma(uint8_t const* tokens) : tokens_(tokens) {}
 
   template <int kSteps>
   CUTLASS_DEVICE void start(Fragment& sum, DecodedStep (&weights)[kSteps], int slot,
@@ -66,11 +66,11 @@ class WarpgroupDecodingMma {
 
 // Blackwell has no warpgroup MMA. This one has finished by the time that it returns.
 template <class T>
-class WarpDecodingMma {
+class WarpBf16Mma {
  public:
   using Fragment = typename T::Fragment;
 
-  CUTLASS_DEVICE explicit WarpDecodingMma(uint8_t const* tokens) : tokens_(tokens) {}
+  CUTLASS_DEVICE explicit WarpBf16Mma(uint8_t const* tokens) : tokens_(tokens) {}
 
   template <int kSteps>
   CUTLASS_DEVICE void start(Fragment& sum, DecodedStep (&weights)[kSteps], int slot,
@@ -108,10 +108,10 @@ class WarpDecodingMma {
 
 #if __CUDA_ARCH__ == 900 && !defined(FP8GEMM_ON_HOPPER)
 template <class T>
-using DecodingMma = WarpgroupDecodingMma<T>;
+using Bf16Mma = WarpgroupBf16Mma<T>;
 #else
 template <class T>
-using DecodingMma = WarpDecodingMma<T>;
+using Bf16Mma = WarpBf16Mma<T>;
 #endif
 
-}  // namespace fp8gemm::sm90::native
+}  // namespace fp8gemm::persistent

@@ -1,4 +1,4 @@
-// Puts tokens into the order in which the decoding mainloop has its weights.
+// Puts tokens into the order in which the dequantizing mainloop has its weights.
 //
 // The MMA takes two values from each of a row's four runs for every 16 bytes of a token. So within
 // a K block, chunk 4 j + i of a token has to hold pair j of word i of all four runs.
@@ -7,9 +7,9 @@
 #include "common/dependent_launch.cuh"
 #include "formats/decoder.cuh"
 #include "formats/microscales.h"
-#include "gemm/persistent/pipeline.cuh"
+#include "gemm/persistent/policy.cuh"
 
-namespace fp8gemm::sm90::native {
+namespace fp8gemm::persistent {
 
 constexpr int kBlockChunks = kRuns * kRunWords;
 
@@ -32,41 +32,47 @@ CUTLASS_DEVICE int token_chunk_offset(unsigned token, unsigned chunk) {
 // A few bf16 tokens are reordered where they land, which saves a launch. Warps take eight tokens of
 // one K block at a time.
 template <class T>
-CUTLASS_DEVICE void reorder_stages(Params const& params, Shared<T> shared, unsigned warp) {
-  using Reader = Decoder<cutlass::bfloat16_t, T::kMicroBlock>;
-  constexpr int kBlocks = T::kTileK / kBlockK, kStep = 8 * T::kReorderingWarps / kBlocks;
-  if (warp >= T::kReorderingWarps) return;
-  Control<T>& control = shared.control();
-  int const first_token = warp / kBlocks * 8;
-  int offsets[kRuns];
+struct ReorderedTokens : PlainTokens<T> {
+  static constexpr int kBlocks = T::kTileK / kBlockK;
+  static constexpr int kWarps = std::min(T::kTileN / 8 * kBlocks, kWarpgroupWarps);
+  static constexpr int kHelpers = kWarps * kWarpThreads;
+
+  CUTLASS_DEVICE static void help(Params const& params, Shared<T> shared, unsigned warp) {
+    using Reader = Decoder<cutlass::bfloat16_t, T::kMicroBlock>;
+    constexpr int kStep = 8 * kWarps / kBlocks;
+    if (warp >= kWarps) return;
+    Control<T>& control = shared.control();
+    int const first_token = warp / kBlocks * 8;
+    int offsets[kRuns];
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) {
-    int const chunk = warp % kBlocks * kBlockChunks + i * kRunWords + lane_index() / 8;
-    offsets[i] = kept(token_chunk_offset<T>(first_token + lane_index() % 8, chunk));
-  }
-  Scheduler<T> tiles(params, shared.groups());
-  for (Cursor cursor; tiles.has_next();) {
+    for (int i = 0; i < kRuns; ++i) {
+      int const chunk = warp % kBlocks * kBlockChunks + i * kRunWords + lane_index() / 8;
+      offsets[i] = kept(token_chunk_offset<T>(first_token + lane_index() % 8, chunk));
+    }
+    Scheduler<T> tiles(params, shared.groups());
+    for (Cursor cursor; tiles.has_next();) {
 #pragma unroll 1
-    for (int stages = tiles.next_depth(); stages != 0; --stages) {
-      control.tokens_landed[cursor.slot].wait(cursor.phase);
+      for (int stages = tiles.next_depth(); stages != 0; --stages) {
+        control.tokens_landed[cursor.slot].wait(cursor.phase);
 #pragma unroll
-      for (int token = 0; token < T::kTileN; token += kStep) {
-        if (T::kTileN % kStep != 0 && first_token + token >= T::kTileN) break;
-        auto chunk = [&](int i) {
-          return shared.stage(cursor.slot).b + token * kBoxBytes + offsets[i];
-        };
-        interleave_runs(
-            [&](int run) {
-              return Reader().pairs(*reinterpret_cast<typename Reader::Word*>(chunk(run)));
-            },
-            [&](int j, uint4 pairs) { *reinterpret_cast<uint4*>(chunk(j)) = pairs; });
+        for (int token = 0; token < T::kTileN; token += kStep) {
+          if (T::kTileN % kStep != 0 && first_token + token >= T::kTileN) break;
+          auto chunk = [&](int i) {
+            return shared.stage(cursor.slot).b + token * kBoxBytes + offsets[i];
+          };
+          interleave_runs(
+              [&](int run) {
+                return Reader().pairs(*reinterpret_cast<typename Reader::Word*>(chunk(run)));
+              },
+              [&](int j, uint4 pairs) { *reinterpret_cast<uint4*>(chunk(j)) = pairs; });
+        }
+        release_to_async_proxy();
+        control.stage_full[cursor.slot].arrive();
+        cursor.advance(params.shared.stages);
       }
-      cutlass::arch::fence_view_async_shared();
-      control.stage_full[cursor.slot].arrive();
-      cursor.advance(params.shared.stages);
     }
   }
-}
+};
 
 // The word that starts `k` values into a row, with zeros past its end.
 template <class Reader>
@@ -92,7 +98,7 @@ struct Preparation {
   uint4* prepared;
 };
 
-template <class Spec, class T = Traits<Spec>>
+template <class T>
 __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
     prepare_tokens(__grid_constant__ Preparation const job) {
   using Reader = Decoder<typename T::ElementB, T::kMicroBlock>;
@@ -105,16 +111,37 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
   if (row >= job.tokens.rows || block >= job.k_blocks) return;
 
   auto const* const values = static_cast<uint8_t const*>(job.tokens.data) + row * job.tokens.pitch;
+  auto const* const scales = static_cast<uint8_t const*>(job.tokens.block_scale.data);
   uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kBlockChunks;
   interleave_runs(
       [&](int run) {
         int const k = block * kBlockK + run * kRunValues + word * kWordValues;
         int64_t const offset =
             microscale_offset(row, k / T::kMicroBlock, atoms_across(job.k, T::kMicroBlock));
-        Reader const reader(!T::kWideTokens && k < job.k ? job.tokens.microscales[offset] : 0);
+        Reader const reader(Reader::kHasScales && k < job.k ? scales[offset] : 0);
         return reader.pairs(load_word<Reader>(values, k, job.k));
       },
       [&](int j, uint4 pairs) { chunks[j * kRunWords + word] = pairs; });
 }
 
-}  // namespace fp8gemm::sm90::native
+template <class T>
+struct PreparedTokens : PlainTokens<T> {
+  static int64_t row_bytes(Gemm const& gemm) {
+    return divide_up(gemm.k, kBlockK) * kBlockK * sizeof(cutlass::bfloat16_t);
+  }
+
+  static int64_t use_workspace(Gemm& gemm, void const* workspace) {
+    gemm.b.data = workspace;
+    gemm.b.pitch = row_bytes(gemm);
+    return gemm.b.rows * gemm.b.pitch;
+  }
+
+  static Error prepare(Gemm const& gemm, void* workspace, Queue queue) {
+    Preparation const job{gemm.b, int(gemm.k), divide_up<int>(gemm.k, kBlockK),
+                          static_cast<uint4*>(workspace)};
+    int64_t const blocks = divide_up(gemm.b.rows, job.kRows) * divide_up(job.k_blocks, job.kBlocks);
+    return queue.launch(prepare_tokens<T>, job, blocks, dim3(kWarpThreads, job.kRows));
+  }
+};
+
+}  // namespace fp8gemm::persistent

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._problem.config import parse_integer
-from ..._problem.problem import MAX_DIMENSION
-from ..._problem.shape_list import Shape
-from ..._support.files import StrPath, read_text
+from .._problem.problem import MAX_DIMENSION, ceil_div
+from .._problem.shape_list import Shape
+from .._support.files import StrPath, read_text
+from .._support.words import parse_integer
+from .model_layers import Weight, build_empty, weights_of
 
 DEFAULT_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 _OTHER_NAMES = {
     "hidden_size": "n_embd",
     "num_attention_heads": "n_head",
@@ -21,25 +24,51 @@ _OTHER_NAMES = {
 
 
 def model_shapes(path: StrPath, tensor_parallel: int, tokens: Sequence[int]) -> list[Shape]:
-    """Every dense layer on one rank, with projections both apart and fused as servers fuse them."""
+    """Every layer on one rank, with projections both apart and fused as servers fuse them."""
     file = Path(path, "config.json") if Path(path).is_dir() else path
     text = read_text(file)
     try:
         config = json.loads(text)
         if not isinstance(config, dict) or not isinstance(config.get("text_config", {}), dict):
             raise ValueError("this is not a model's config.json")
-        model = _Model(config.get("text_config", config), tensor_parallel)
-        weights = dict.fromkeys((*model.attention(), *model.feed_forward()))
+        ranks = parse_integer("the tensor-parallel degree", tensor_parallel, 1, 1024)
+        try:
+            weights = list(weights_of(build_empty(config), ranks))
+        except LookupError as reason:
+            weights = _Guess(config.get("text_config", config), ranks).weights()
+            warnings.warn(f"{file}: the shapes are a guess, since {reason}", stacklevel=2)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file}: {error}") from None
-    return [Shape(m, n, k) for n, k in weights for m in tokens]
+    return list(dict.fromkeys(_shape(weight, m) for weight in weights for m in tokens))
 
 
-class _Model:
+def _shape(weight: Weight, tokens: int) -> Shape:
+    """Experts count by their mean number of rows."""
+    n, k, experts, top_k = weight
+    if not experts:
+        return Shape(tokens, n, k)
+    return Shape(ceil_div(tokens * top_k, experts), n, k, experts, (("grouping", "m"),))
+
+
+class _Guess:
+    """What the settings would mean in a model like Llama or DeepSeek."""
+
     def __init__(self, config: dict[str, Any], ranks: int) -> None:
         self._config = config
-        self._ranks = parse_integer("the tensor-parallel degree", ranks, 1, 1024)
+        self._ranks = ranks
         self._hidden = self._size("hidden_size")
+
+    def weights(self) -> list[Weight]:
+        found = [Weight(*sizes) for sizes in (*self.attention(), *self.feed_forward())]
+        if name := next(filter(self._config.get, _EXPERT_COUNTS), None):
+            width = self._size("moe_intermediate_size", self._config.get("intermediate_size"))
+            width = self._share("the experts' width", width)
+            routing = self._size(name), self._size("num_experts_per_tok", 1)
+            found += (
+                Weight(2 * width, self._hidden, *routing),
+                Weight(self._hidden, width, *routing),
+            )
+        return found
 
     def attention(self) -> Iterator[tuple[int, int]]:
         all_heads = self._size("num_attention_heads")

@@ -1,0 +1,73 @@
+"""From a checked product or quantisation to its kernels: choice, copies and first check."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import _dispatch
+from .._kernels import abi
+from .._problem.config import Config
+from .._problem.layout import Layout, is_row_major
+from .._problem.problem import Problem
+from .._problem.product import Product
+from .._problem.quantization import Quantization
+from .._verify import self_check
+from . import copies, shape_log, steps
+from .program import ClusterTooLarge, Program, Replace
+
+
+def lower_product(program: Program, product: Product, forced: Config | None = None) -> None:
+    """For a product whose result is the program's."""
+    if 0 in product.out_shape:
+        return
+    if product.a.data.shape[2] == 0:
+        raise Replace(copies.for_empty_sums(), out_dtype=product.out_dtype)
+    if product.is_block_scaled and (needed := copies.for_block_scales(product)):
+        raise Replace(needed)
+    problem = product.problem()
+    config = _dispatch.choose(problem, program.target, forced).config
+    family = program.target.arch.family(config)
+    needs_atoms = problem.variant.microscaled and not family.reads_ragged_atoms
+    if needs_atoms and (needed := copies.for_whole_atoms(product)):
+        raise Replace(needed)
+    if not family.shares_small_operands and (needed := copies.for_separate_batches(product)):
+        raise Replace(needed)
+    if not (is_row_major if family.stores_anywhere else steps.tma_can_store)(
+        _out(program, product)
+    ):
+        program.stage_result()
+    gemm = steps.describe_product(program, product, _out(program, product))
+    if forced is None:
+        lower_gemm(program, gemm, problem, config)
+    else:
+        _append(program, gemm, problem, config)
+
+
+def lower_gemm(
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+) -> None:
+    """Appends the tables' choice. Where the context cannot hold its cluster, they choose again."""
+    try:
+        _append(program, gemm, problem, config, **hints)
+    except ClusterTooLarge:
+        smaller = replace(program.target, max_cluster=config.cluster_size - 1)
+        lower_gemm(program, gemm, problem, _dispatch.choose(problem, smaller).config, **hints)
+
+
+def lower_quantization(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
+    steps.append_quantizer(program, job, data, scale)
+    self_check.guard_quantizers(program)
+
+
+def _append(
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+) -> None:
+    shape_log.record(problem)
+    steps.append_product(program, gemm, problem, config, **hints)
+    self_check.guard_product(program, problem.variant, config)
+
+
+def _out(program: Program, product: Product) -> Layout:
+    """A layer's result may have more axes than its product."""
+    out = program.results[0]
+    return out if out.shape == product.out_shape else out.as_rows() or out

@@ -1,0 +1,176 @@
+"""Appends single kernels to a program: from layouts to the structs of the C interface."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from .._build import BuildError
+from .._kernels import abi
+from .._kernels.instance import Kernel, Quantizers, Unit
+from .._kernels.target import Target
+from .._problem.config import Config
+from .._problem.formats import depth
+from .._problem.layout import ALIGNMENT, Layout, Result, batch_stride, is_aligned, pitch
+from .._problem.operand import Operand
+from .._problem.problem import MAX_DIMENSION, Problem, Variant
+from .._problem.product import Product
+from .._problem.quantization import Quantization
+from .._support import settings
+from . import library, shape_log
+from .library import Library
+from .program import Program
+
+_LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its registers.
+
+
+class _Launch(NamedTuple):
+    config: Config
+    problem: Problem
+
+    def __str__(self) -> str:
+        return f"{self.config} on {self.problem}"
+
+
+def describe_product(program: Program, product: Product, out: Layout) -> abi.Struct:
+    """`beta` multiplies the output's old values."""
+    in_mainloop = product.is_block_scaled
+    output = describe_output(out)
+    return abi.Gemm(
+        describe_operand(product.a, in_mainloop),
+        describe_operand(product.b, in_mainloop),
+        depth(product.a.data),
+        product.batches,
+        word_of(product.groups),
+        output,
+        program.scalar("alpha", 1.0),
+        describe_view(product.bias),
+        program.scalar("beta", 0.0),
+        output,
+        word_of(product.scale_result),
+    )
+
+
+def append_product(
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+) -> None:
+    """`hints` are further fields of Options."""
+    try:
+        found, options = _product_step(program.target, program.device, problem.variant, config)
+    except BuildError as error:
+        kernel = Kernel.serving(program.target.arch, problem.variant, config)
+        command = shape_log.build_command(problem, program.target)
+        raise BuildError(
+            f"{problem} needs the kernel {kernel.name}, but {error}\nWhere there is a compiler, "
+            f"`{command}` puts the tables' choice into the kernel cache."
+        ) from None
+    if hints:
+        options = abi.Options.from_buffer_copy(options)
+        for name, value in hints.items():
+            setattr(options, name, value)
+    program.append(found, "gemm", gemm, options, _Launch(config, problem))
+
+
+def append_quantizer(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
+    x, given, request = job
+    rows, k = x.shape
+    if max(rows, k) > MAX_DIMENSION:
+        raise ValueError(f"x has shape {(rows, k)}; sizes go up to {MAX_DIMENSION}")
+    row_stride = 0 if rows == 1 else x.strides[0]
+    whole_rows = request.granularity == "rowwise" or rows == 1
+    one_pass = request.granularity not in ("tensorwise", "rowwise") or (
+        whole_rows and k <= _LONGEST_ROW and row_stride != 1
+    )
+    magnitudes = None
+    if not one_pass and given is None:
+        magnitudes = program.scratch(Result.contiguous(scale.shape, torch.int32))
+    arguments = abi.QuantizerJob(
+        *(x.word, abi.DATA_TYPES[x.dtype], row_stride, x.strides[1], rows, k),
+        *(data.word, data.strides[0], abi.FORMATS[request.dtype]),
+        abi.GRANULARITIES[request.granularity],
+        describe_scaling(scale, given, request.largest_amax),
+        *(abi.ROUNDINGS[request.rounding], abi.real(request.largest_value), word_of(magnitudes)),
+    )
+    append_simple(program, Quantizers(program.target.arch), "quantize", arguments)
+
+
+def append_simple(program: Program, unit: Unit, step: str, arguments: abi.Struct) -> None:
+    """For a kernel that has no configuration."""
+    try:
+        found = library.load(unit)
+    except BuildError as error:
+        raise BuildError(
+            f"the call needs the library {unit.name}, but {error}\nWhere there is a compiler, "
+            f"`fp8gemm build --arch {unit.arch.name}` puts it into the kernel cache."
+        ) from None
+    overlap = settings.current.dependent_launch and unit.arch.has_dependent_launch
+    options = abi.Options(program.target.sm_count, program.device, overlap)
+    program.append(found, step, arguments, options, f"the kernel {step}")
+
+
+def word_of(layout: Layout | None) -> int:
+    return 0 if layout is None else layout.word
+
+
+def tma_can_store(out: Layout) -> bool:
+    """It writes whole 16-byte units, so rows must end on one."""
+    return out.shape[-1] * out.dtype.itemsize % ALIGNMENT == 0 and is_aligned(out)
+
+
+def describe_output(out: Layout) -> abi.Struct:
+    return abi.Output(out.word, pitch(out), 1, batch_stride(out), tma_can_store(out))
+
+
+def describe_operand(operand: Operand, scaled_in_mainloop: bool) -> abi.Struct:
+    data, scale, form, global_scale = operand
+    if scale is None:
+        scales = _ABSENT, describe_view(global_scale)
+    elif form.is_microscaled:
+        microscales = abi.View(scale.word, batch_stride=scale.strides[0] * (scale.shape[0] != 1))
+        scales = microscales, describe_view(global_scale)
+    else:
+        view = describe_view(scale)
+        scales = (view, _ABSENT) if scaled_in_mainloop else (_ABSENT, view)
+    size = data.dtype.itemsize
+    return abi.Operand(
+        data.word, data.shape[1], pitch(data) * size, batch_stride(data) * size, *scales
+    )
+
+
+def describe_view(values: Layout | None) -> abi.Struct:
+    """For (batches, rows, columns), or for one element. A size of 1 broadcasts."""
+    if values is None:
+        return _ABSENT
+    if len(values.shape) != 3:
+        return abi.View(values.word, abi.DATA_TYPES[values.dtype])
+    (batches, rows, columns), (outer, down, across) = values.shape, values.strides
+    steps = down * (rows != 1), across * (columns != 1), outer * (batches != 1)
+    return abi.View(values.word, abi.DATA_TYPES[values.dtype], *steps)
+
+
+def describe_scaling(scale: Layout, given: Layout | None, largest_amax: float) -> abi.Struct:
+    return abi.Scaling(scale.word, word_of(given), scale.strides[-1], abi.real(largest_amax))
+
+
+_ABSENT = abi.View()
+
+
+@functools.lru_cache(maxsize=4096)
+def _product_step(
+    target: Target, device: int, variant: Variant, config: Config
+) -> tuple[Library, abi.Struct]:
+    return library.load(Kernel.serving(target.arch, variant, config)), abi.Options(
+        sm_count=target.sm_count,
+        device=device,
+        dependent_launch=config.dependent_launch,
+        cluster_m=config.cluster[0],
+        cluster_n=config.cluster[1],
+        split_k=config.split_k,
+        stream_k=config.stream_k,
+        swizzle=config.swizzle,
+        raster=abi.RASTERS[config.raster],
+        stages=config.stages,
+        share_sm=config.share_sm,
+    )

@@ -1,0 +1,101 @@
+"""Every private name of torch's that fp8gemm uses, each with a public way to the same end.
+
+The private ones save host time. Where a version of torch lacks one, calls are only slower.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PLAIN_KEY = re.compile(r"CPU|CUDA|ADInplaceOrView|Auto(grad|cast)\w+")
+
+
+def _private(path: str, fallback: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+def _missing(*_: object) -> Tensor:
+    raise RuntimeError("this version of torch does not have the operator")
+
+
+current_device: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = _private(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+# Takes a shape, strides and a type, and allocates on the current GPU.
+empty_on_gpu: Callable[..., Tensor] = _private(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+sm_carve_out: Callable[[], int | None] = _private("_C._get_sm_carveout_experimental", lambda: None)
+
+# Without these, every call goes through the dispatcher.
+_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: True)
+_function_modes = _private("_C._is_torch_function_mode_enabled", lambda: True)
+_transforms = _private("_C._are_functorch_transforms_active", lambda: True)
+_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+_dispatch_keys = _private("_C._dispatch_keys", None)
+
+# The benchmark's peers.
+scaled_mm: Callable[..., Tensor] = _private("_scaled_mm", _missing)
+scaled_grouped_mm: Callable[..., Tensor] = _private("_scaled_grouped_mm", _missing)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a transform or the tracer has to see every operator."""
+    return bool(_dispatch_modes() or _function_modes() or _transforms() or _jit_tracing())
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """False for a tensor whose memory is not its value, such as a negated view or a lazy zero."""
+    if _dispatch_keys is None:
+        return not tensor.is_neg() and tensor.untyped_storage().data_ptr() != 0
+    return _are_plain(str(_dispatch_keys(tensor)))
+
+
+@functools.cache
+def _are_plain(keys: str) -> bool:
+    return all(map(_PLAIN_KEY.fullmatch, re.findall(r"\w+", keys)[1:]))
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether other tensors have the same kinds, types, devices, shapes and strides."""
+    if _TensorGuards is None:
+        forms = list(map(_form, tensors))
+        return lambda *others: list(map(_form, others)) == forms
+    if len(set(map(id, tensors))) < len(tensors):  # torch's rejects a tensor that comes twice.
+        each = [guard([tensor]) for tensor in tensors]
+        return lambda *others: all(map(operator.call, each, others))
+    made = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = made.check
+    return check
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, holds_its_values(tensor)
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """Has Dynamo call a function rather than trace it. The public decorator would import Dynamo;
+    if the mark is renamed, the function costs a graph break."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def mark_rows_dynamic(matrix: Tensor) -> None:
+    """Spares torch.compile a compilation, which it would otherwise spend to find that out."""
+    _private("_dynamo.maybe_mark_dynamic", lambda *_: None)(matrix, 0)
+    _private("_dynamo.mark_static", lambda *_: None)(matrix, 1)

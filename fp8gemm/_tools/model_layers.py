@@ -1,0 +1,115 @@
+"""The weights of a Hugging Face model, read from the model itself, built on the meta device."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+_MAX_LAYERS = 1024
+_TASKS = ("CausalLM", "ImageTextToText", "Seq2SeqLM", "")
+_TOP_K = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
+# How servers divide layers among tensor-parallel ranks, and which they run as one.
+_BY_OUTPUTS = {
+    *("q_proj", "k_proj", "v_proj", "qkv_proj", "qkv", "query_key_value", "c_attn", "q", "k", "v"),
+    *("q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "c_fc"),
+    *("dense_h_to_4h", "wi", "wi_0", "wi_1", "lm_head"),
+}
+_BY_INPUTS = {"o_proj", "out_proj", "dense", "c_proj", "o", "down_proj", "w2", "fc2", "wo"}
+_BY_INPUTS.add("dense_4h_to_h")
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+
+
+class Weight(NamedTuple):
+    n: int
+    k: int
+    experts: int = 0  # For routed experts, each of which has such a matrix.
+    top_k: int = 0
+
+
+def build_empty(config: dict[str, Any]) -> Any:
+    """Raises LookupError if transformers cannot do that. No code or file is fetched."""
+    try:
+        import transformers
+    except ImportError:
+        raise LookupError("transformers is not installed") from None
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise LookupError(f"transformers does not know the model_type {kind!r}")
+    settings = _plain(config)
+    try:
+        parsed = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        autos = (getattr(transformers, f"AutoModel{task and 'For'}{task}") for task in _TASKS)
+        auto = next(auto for auto in autos if type(parsed) in auto._model_mapping)
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return auto.from_config(parsed, trust_remote_code=False, attn_implementation="eager")
+    except Exception as error:  # Its models check their settings in every possible way.
+        raise LookupError(f"transformers cannot build the model: {error!r}") from None
+
+
+def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
+    """One rank's share of every layer, with projections both apart and fused."""
+    for path, module in model.named_modules():
+        own = {
+            name: _share(f"{path}.{name}", Weight(*sizes), module, ranks)
+            for name, child in module.named_children()
+            if (sizes := _sizes(child))
+        }
+        yield from own.values()
+        for parts in _FUSED:
+            if own.keys() >= set(parts) and len({own[name].k for name in parts}) == 1:
+                yield Weight(sum(own[name].n for name in parts), own[parts[0]].k)
+        for name, weight in _experts(module, model.config.get_text_config()):
+            yield _share(f"{path}.{name}", weight, module, ranks)
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the settings that name code to load, or that say how weights are stored."""
+    plain = {}
+    for key, value in config.items():
+        if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise ValueError(f"{key} is {value}; the limit is {_MAX_LAYERS}")
+        if not key.endswith(("_implementation", "auto_map", "quantization_config", "backbone")):
+            plain[key] = _plain(value) if isinstance(value, dict) else value
+    return plain
+
+
+def _sizes(layer: Any) -> tuple[int, int] | None:
+    if isinstance(layer, torch.nn.Linear):
+        return layer.out_features, layer.in_features
+    return (layer.nf, layer.nx) if type(layer).__name__ == "Conv1D" else None
+
+
+def _experts(module: Any, config: Any) -> Iterator[tuple[str, Weight]]:
+    stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
+    if "down_proj" not in stacks and "Experts" not in type(module).__name__:
+        return
+    transposed = getattr(module, "is_transposed", False)
+    if "gate_up_proj" in stacks and "down_proj" in stacks:
+        transposed = stacks["gate_up_proj"].shape[2] != stacks["down_proj"].shape[1]
+    top_k = next((v for name in _TOP_K if isinstance(v := getattr(config, name, None), int)), 1)
+    for name, stack in stacks.items():
+        experts, n, k = stack.mT.shape if transposed else stack.shape
+        yield name, Weight(n, k, experts, top_k)
+
+
+def _share(path: str, weight: Weight, owner: Any, ranks: int) -> Weight:
+    """Layers that servers do not divide stay whole."""
+    name = path.rpartition(".")[2]
+    axis = "n" if name in _BY_OUTPUTS else "k" if name in _BY_INPUTS else None
+    if axis is None:
+        return weight
+    size = getattr(weight, axis)
+    if name in ("k_proj", "v_proj"):  # With fewer key-value heads than ranks, each keeps a copy.
+        size = max(size, ranks * getattr(owner, "head_dim", 0))
+    if size % ranks and name != "lm_head":  # Its vocabulary is padded.
+        raise ValueError(f"{path} has {size} channels, which {ranks} ranks cannot share evenly")
+    return weight._replace(**{axis: -(-size // ranks)})
