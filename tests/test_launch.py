@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import ACCURATE, FAST, exact_case
+from cases import ACCURATE, BLOCKWISE, FAST, exact_case
 
 import fp8gemm
 from fp8gemm._build import BuildError, obtain
@@ -20,6 +20,9 @@ from fp8gemm._build.toolchain import find_compiler
 from fp8gemm._kernels import ARCHITECTURES, abi
 from fp8gemm._kernels.instance import Quantizers
 from fp8gemm._kernels.target import Target
+from fp8gemm._ops.linear import LINEAR
+from fp8gemm._ops.products import SCALED_MM
+from fp8gemm._problem.problem import Variant
 from fp8gemm._runtime import gpu
 
 SM90 = ARCHITECTURES["sm90"]
@@ -180,3 +183,34 @@ def test_loading_a_table_outdates_plans(fake, table_file):
     assert fake.run(case.run)[1][0].cluster == 1
     fp8gemm.load_table(table_file(f"[[rule]]\nconfig = {{ {TILE}, split_k = 2 }}", "split.toml"))
     assert fake.run(case.run)[1][0].cluster == 2
+
+
+def arguments_of(launch):
+    """Without addresses, which differ from call to call, and without what follows the struct."""
+    words = launch.words[: 15 if b"quantize" in launch.name else 180]
+    return launch.name, launch.blocks, [word % 2**32 for word in words if 0 <= word < 2**20]
+
+
+@inside
+@pytest.mark.parametrize("variant", [ACCURATE, BLOCKWISE, Variant.of(recipe="tensorwise")])
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, lambda s: s.t().contiguous().t()])
+def test_a_template_launches_what_a_new_plan_would(fake, monkeypatch, variant, layout):
+    whole, checked = exact_case(64, 136, 384, variant), []
+    for op in (SCALED_MM, LINEAR):
+        monkeypatch.setattr(op, "check", lambda *a, f=op.check: checked.append(0) or f(*a))
+
+    def calls(m):
+        case = whole.but(a=whole.a[:m], scale_a=layout(whole.scale_a[:m]))
+        x = torch.zeros(1, m, 384).bfloat16()
+        outs, launches = fake.run(
+            lambda: (case.run(), fp8gemm.linear(x, case.b.t(), case.scale_b.t()))
+        )
+        return [out.shape for out in outs], list(map(arguments_of, launches))
+
+    for first, later in ((48, 41), (49, 56), (60, 57)):
+        calls(first)
+        checked.clear()
+        copied = calls(later)
+        assert not checked
+        fake.variable("context_id").value += 1
+        assert copied == calls(later) and len(checked) == 2

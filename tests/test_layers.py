@@ -8,11 +8,10 @@ from cases import relative_error
 from safetensors.torch import load_file, save_file
 
 import fp8gemm
-from fp8gemm._build import BuildError
 from fp8gemm import _build
+from fp8gemm._build import BuildError
 from fp8gemm._ops.linear import LINEAR
 from fp8gemm._runtime import library, steps
-from fp8gemm._runtime import program as _launch
 from fp8gemm.nn._warm_up import variants_of
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
@@ -186,3 +185,22 @@ def test_after_warm_up_no_batch_size_needs_a_new_kernel(monkeypatch):
     LINEAR.plans.entries.clear()
     for tokens in (1, 2, 40, 130, 700, 5000):
         assert model(torch.ones(tokens, 256, device="cuda").bfloat16()).isfinite().all()
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_batch_sizes_that_share_a_plan(recipe):
+    layer = fp8gemm.nn.Linear(384, 136, device="cuda", dtype=torch.bfloat16, recipe=recipe)
+    x = torch.randn(1100, 384, device="cuda").bfloat16()
+    data, scale = fp8gemm.quantize(x, "1x128" if recipe == "blockwise" else "rowwise")
+    weights = layer.weight.t(), layer.weight_scale.t()
+    with torch.no_grad(), fp8gemm.batch_invariant():
+        whole = layer(x)
+        for m in (*range(2, 40), *range(80, 40, -1), 1025, 1088, 1087):
+            assert torch.equal(layer(x[None, :m])[0], whole[:m])
+            assert torch.equal(layer(x[:m].t().contiguous().t()), whole[:m])
+            rows = scale[:m].t().contiguous().t()
+            product = fp8gemm.scaled_mm(
+                data[:m], weights[0], rows, weights[1], layer.bias, None, x.dtype
+            )
+            assert torch.equal(product, whole[:m])

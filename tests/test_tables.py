@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import fp8gemm
 from fp8gemm._dispatch import choose, reachability
-from fp8gemm._dispatch.choice import coarse_m
+from fp8gemm._dispatch.choice import coarse_m, rows_alike
 from fp8gemm._dispatch.cost_model import CostModel
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._dispatch.table import all_variants
@@ -302,6 +302,21 @@ def test_nearby_m_share_one_evaluation_of_the_model(monkeypatch):
     for m in range(1, 4097):
         choose(Problem(m, 4104, 4096), H100)
     assert len(asked) == len(set(asked)) < 100
+
+
+def test_rows_alike_are_those_with_the_same_choice(table_file):
+    fp8gemm.load_table(
+        table_file(rule("m = [43, 45]") + rule("m = [1030, 1100]", "config = { tile = [64, 8] }"))
+    )
+
+    def chosen(m):
+        return replace(choose(Problem(m, 4096, 4096), H100).config, swizzle=0, raster="auto")
+
+    for m in (*range(1, 70), 1025, 1030, 1100, 1101, 5000):
+        alike = rows_alike(Problem(m, 4096, 4096), H100)
+        assert m in alike and {coarse_m(each) for each in alike} == {coarse_m(m)}
+        assert {*map(chosen, alike)} == {chosen(m)}
+    assert len(alike) == 64
 
 
 @given(sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -73,6 +74,23 @@ def choose(problem: Problem, target: Target, forced: Config | None = None) -> Ch
     if reason := objection(forced, weights):
         raise ValueError(f"config {forced} cannot run {problem}: {reason}")
     return Choice(_completed(forced, weights, problem.m))
+
+
+def rows_alike(problem: Problem, target: Target) -> range:
+    """Values of M around the problem's for which the tables choose the same, tile order aside."""
+    weights, m = Weights.of(problem, target), problem.m
+    own = entry_for(weights, m)
+    if own.model is not None and not own.model.coarse_m:
+        return range(m, m + 1)
+    high = coarse_m(m)
+    low = next((each for each in range(m, max(m - 64, 1), -1) if coarse_m(each - 1) != high), 1)
+    low, high = max(low, own.rows[0]), min(high, own.rows[1])
+    for earlier in itertools.takewhile(lambda entry: entry is not own, _entries(weights)):
+        if earlier.rows[1] < m:
+            low = max(low, earlier.rows[1] + 1)
+        else:
+            high = min(high, earlier.rows[0] - 1)
+    return range(low, high + 1)
 
 
 def entry_for(weights: Weights, m: int) -> Entry:

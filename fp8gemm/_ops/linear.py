@@ -15,7 +15,7 @@ from .._problem.product import check_product
 from .._problem.quantization import check_quantization
 from .._runtime import copies
 from .._runtime.declaration import Input, Option
-from .._runtime.lowering import lower_product, lower_quantization
+from .._runtime.lowering import lower_product, lower_quantization, scratch_for
 from .._runtime.op import Op
 from .._runtime.program import Evaluate, Program, Replace
 from .products import microscaled_mm, scaled_mm
@@ -118,7 +118,7 @@ class _LinearOp(Op[_Layer]):
             raise Evaluate
         if checked.granularity is not None:
             job = check_quantization(rows, _E4M3, checked.granularity, input_scale, amax_cap)
-            rows, row_scale = map(program.scratch, job.results)
+            rows, row_scale = scratch_for(program, job)
             lower_quantization(program, job, rows, row_scale)
             scale = scale.t()
         elif copies.K_LAST.is_met(rows):
@@ -149,7 +149,7 @@ class _LinearOp(Op[_Layer]):
 _E4M3 = torch.float8_e4m3fn
 LINEAR = _LinearOp(
     "linear",
-    Input("x", WIDE_DTYPES),
+    Input("x", WIDE_DTYPES, by_token=True),
     Input("weight", PACKED_DTYPES, copies.K_LAST),
     Input("weight_scale", ANY_SCALE_DTYPES, copies.SCALES),
     Input("bias", WIDE_DTYPES, optional=True),

@@ -52,9 +52,9 @@ class RegisteredMultiply(Multiply, RegisteredOp[Product]):
 
 
 _OPERANDS = (
-    Input("input", (*PACKED_DTYPES, torch.bfloat16), copies.K_LAST),
+    Input("input", (*PACKED_DTYPES, torch.bfloat16), copies.K_LAST, by_token=True),
     Input("mat2", PACKED_DTYPES, copies.K_BEFORE_LAST),
-    Input("scale_a", ANY_SCALE_DTYPES, copies.SCALES),
+    Input("scale_a", ANY_SCALE_DTYPES, copies.SCALES, by_token=True),
     Input("scale_b", ANY_SCALE_DTYPES, copies.SCALES),
 )
 BIAS = Input("bias", WIDE_DTYPES, optional=True)

@@ -19,13 +19,15 @@ class Need(NamedTuple):
 
 
 class Input(NamedTuple):
-    """A tensor. One that is `written` is optional, and receives the op's first result."""
+    """A tensor. One that is `written` is optional, and receives the op's first result. One that is
+    `by_token` may have a row for each token."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]
     need: Need | None = None
     optional: bool = False
     written: bool = False
+    by_token: bool = False
 
 
 class Option(NamedTuple):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import _dispatch
+from .._dispatch.choice import coarse_m
 from .._kernels import abi
 from .._problem.config import Config
 from .._problem.layout import Layout, is_row_major
-from .._problem.problem import Problem
+from .._problem.problem import BLOCK, Problem
 from .._problem.product import Product
 from .._problem.quantization import Quantization
 from .._verify import self_check
@@ -39,6 +40,11 @@ def lower_product(program: Program, product: Product, forced: Config | None = No
     gemm = steps.describe_product(program, product, _out(program, product))
     if forced is None:
         lower_gemm(program, gemm, problem, config)
+        dense = len(product.out_shape) == 2 and product.grouping == "none"
+        form = product.a.format  # The size of these scales does not follow M row by row.
+        padded = form.block_rows == BLOCK or form.is_microscaled
+        if dense and not padded and not shape_log.is_on():
+            program.rows_served = _dispatch.rows_alike(problem, program.target)
     else:
         _append(program, gemm, problem, config)
 
@@ -52,6 +58,13 @@ def lower_gemm(
     except ClusterTooLarge:
         smaller = replace(program.target, max_cluster=config.cluster_size - 1)
         lower_gemm(program, gemm, problem, _dispatch.choose(problem, smaller).config, **hints)
+
+
+def scratch_for(program: Program, job: Quantization) -> tuple[Layout, Layout]:
+    """Temporary data and scales in FP8, with room for the most rows that share a plan."""
+    rows, k = job.x.shape
+    data, scale = map(program.scratch, job.request.results(coarse_m(rows), k))
+    return data.narrow(0, 0, rows), scale.narrow(0, 0, min(rows, scale.shape[0]))
 
 
 def lower_quantization(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:

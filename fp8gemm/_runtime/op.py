@@ -16,6 +16,7 @@ from .call_cache import CallCache, Tensors
 from .declaration import Input, Option, Parameter, Scalar
 from .plan import make_plan
 from .program import Program
+from .templates import Templates
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
@@ -43,6 +44,7 @@ class Op(ABC, Generic[_Checked]):
         self.name_groups = tuple(tuple(p.name for p in group) for group in groups)
         self.planned_names = self.name_groups[0] + self.name_groups[1]
         self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
+        self.templates = Templates(self.inputs)
         self.plans = CallCache(lambda tensors, options: make_plan(self, tensors, options))
 
     @abstractmethod

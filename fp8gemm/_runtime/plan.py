@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 
 def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
+    key = op.templates.key_of(tensors, options)
+    if (plan := op.templates.find(key, tensors)) is not None:
+        return plan
     op.check_inputs(tensors)
     layouts = layouts_of(tensors)
     arguments = op.arguments(layouts, options)
@@ -38,6 +41,8 @@ def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
                     program.write_to(op.out_place, layouts, reachable=holds_its_values(out))
                 op.lower(checked, arguments, program)
             plan = program.finish()
+            if out is None:
+                op.templates.add(key, program)
         except Replace as replace:
             plan = _replacing(op, options, replace)
         except Evaluate:
@@ -62,15 +67,13 @@ def check_out_shape(out: Tensor, result: Result) -> bool:
 
 def _declared_copies(op: Op[Any], tensors: Tensors, layouts: list[Any]) -> copies.Copies:
     needed: copies.Copies = {}
-    for (name, _, need, _, written), tensor, layout in zip(
-        op.inputs, tensors, layouts, strict=True
-    ):
-        if tensor is None or written or 0 in layout.shape:
+    for declared, tensor, layout in zip(op.inputs, tensors, layouts, strict=True):
+        if tensor is None or declared.written or 0 in layout.shape:
             continue
         if not holds_its_values(tensor):
-            needed[name] = copies.materialised
-        elif need is not None and not need.is_met(layout):
-            needed[name] = need.copy
+            needed[declared.name] = copies.materialised
+        elif declared.need is not None and not declared.need.is_met(layout):
+            needed[declared.name] = declared.need.copy
     return needed
 
 

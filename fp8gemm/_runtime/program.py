@@ -7,10 +7,11 @@ results, and the scalars.
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Callable
 from ctypes import byref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +44,21 @@ class ClusterTooLarge(RuntimeError):
     pass
 
 
+class Step(NamedTuple):
+    library: Library
+    name: str
+    arguments: abi.Struct
+    options: abi.Struct
+    what: object  # For errors.
+    set_rows: Callable[[Any, int], None] | None = None  # Changes the arguments in place.
+
+
 def input_word(index: int) -> int:
     return (2 + index) << abi.SOURCE_SHIFT
+
+
+def is_input(word: int) -> bool:
+    return word >= input_word(0)
 
 
 class Program:
@@ -53,6 +67,8 @@ class Program:
     _library: Library | None = None
     _out_place: int | None = None
     _staging: Result | None = None
+    # A lowering may promise that it would do the same for these, but for what `set_rows` changes.
+    rows_served = range(0)
 
     def __init__(
         self, device: int, results: tuple[Result, ...], scalars: tuple[Scalar, ...], inputs: int
@@ -65,7 +81,8 @@ class Program:
         self._first_scalar = inputs + len(results)
         self._state = abi.Program(0, device, context, _SCRATCH_WORD, 0)
         self._handle = byref(self._state)
-        self._descriptions: list[object] = []
+        self._steps: list[Step] = []
+        self._own_scratch = 0  # Where the last that `scratch` gave out ends.
 
     def __del__(self) -> None:
         if self._library is not None:
@@ -91,30 +108,43 @@ class Program:
                 return input_word(self._first_scalar + index)
         return abi.real(default)
 
-    @property
-    def scratch_bytes(self) -> int:
-        size: int = self._state.scratch_bytes
-        return size
-
     def scratch(self, result: Result) -> Layout:
         """Temporary memory that lasts for one call."""
         offset = round_up(self._state.scratch_bytes, _SCRATCH_ALIGNMENT)
         whole = Layout(result.whole_shape, result.strides, result.dtype, _SCRATCH_WORD + offset)
-        self._state.scratch_bytes = offset + extent(whole)
+        self._own_scratch = self._state.scratch_bytes = offset + extent(whole)
         return whole.as_strided(result.shape, result.strides)
 
-    def append(
-        self, library: Library, step: str, arguments: abi.Struct, options: abi.Struct, what: object
-    ) -> None:
+    def append(self, step: Step) -> None:
+        library, name, arguments, options, what, _ = step
         self._library = library
-        if error := library.append[step](self._handle, byref(arguments), byref(options)):
+        if error := library.append[name](self._handle, byref(arguments), byref(options)):
             kind = ClusterTooLarge if error == abi.CLUSTER_TOO_LARGE else RuntimeError
             raise kind(f"cannot set up {what}: {error.decode()}")
-        self._descriptions.append(what)
+        self._steps.append(step)
+
+    def for_rows(self, leading: tuple[int, ...]) -> Plan | None:
+        """The plan for tokens with other leading axes, if it serves so many rows."""
+        if (rows := math.prod(leading)) not in self.rows_served or self._staging is not None:
+            return None
+        (shape, _, dtype, _), old = self._results[0], self._state
+        twin = object.__new__(Program)
+        vars(twin).update(vars(self), _library=None, _steps=[])
+        twin._results = (Result.contiguous((*leading, shape[-1]), dtype),)
+        twin._state = abi.Program(0, old.device, old.context, _SCRATCH_WORD, self._own_scratch)
+        twin._handle = byref(twin._state)
+        for step in self._steps:
+            arguments = type(step.arguments).from_buffer_copy(step.arguments)
+            assert step.set_rows is not None
+            step.set_rows(arguments, rows)
+            twin.append(Step(step.library, step.name, arguments, *step[3:]))
+        return twin.finish()
 
     def finish(self) -> Plan:
         self._pack = _packer(2 + self._first_scalar, len(self._scalars))
-        self._scratch = ((size,), (1,), torch.uint8) if (size := self.scratch_bytes) else None
+        self._scratch = (
+            ((size,), (1,), torch.uint8) if (size := self._state.scratch_bytes) else None
+        )
         self._allocators = list(map(_allocator, self._results))
         plan: Plan = self._run if self._staging is None else self._run_staged
         for guard in self.guards:
@@ -148,7 +178,7 @@ class Program:
         if error := self._library.run(self._handle, call):
             if error == abi.OTHER_CONTEXT:
                 return None
-            what = " and ".join(map(str, self._descriptions))
+            what = " and ".join(str(step.what) for step in self._steps)
             raise RuntimeError(f"cannot launch {what}: {error.decode()}")
         return results
 

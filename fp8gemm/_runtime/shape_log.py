@@ -17,6 +17,10 @@ _logged: set[Problem] = set()
 _log_lock = threading.Lock()
 
 
+def is_on() -> bool:
+    return bool(os.environ.get("FP8GEMM_SHAPE_LOG"))
+
+
 def record(problem: Problem) -> None:
     """Adds a problem to the file that FP8GEMM_SHAPE_LOG names. Processes may share the file."""
     path = os.environ.get("FP8GEMM_SHAPE_LOG")

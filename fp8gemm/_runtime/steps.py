@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from .._build import BuildError
+from .._dispatch.choice import coarse_m
 from .._kernels import abi
 from .._kernels.instance import Kernel, Quantizers, Unit
 from .._kernels.target import Target
@@ -21,7 +23,7 @@ from .._problem.quantization import Quantization
 from .._support import settings
 from . import library, shape_log
 from .library import Library
-from .program import Program
+from .program import Program, Step, is_input
 
 _LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its registers.
 
@@ -70,7 +72,8 @@ def append_product(
         options = abi.Options.from_buffer_copy(options)
         for name, value in hints.items():
             setattr(options, name, value)
-    program.append(found, "gemm", gemm, options, _Launch(config, problem))
+    set_rows = _set_rows_and_pitch if _has_dense_columns(gemm.a) else _set_product_rows
+    program.append(Step(found, "gemm", gemm, options, _Launch(config, problem), set_rows))
 
 
 def append_quantizer(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
@@ -85,7 +88,7 @@ def append_quantizer(program: Program, job: Quantization, data: Layout, scale: L
     )
     magnitudes = None
     if not one_pass and given is None:
-        magnitudes = program.scratch(Result.contiguous(scale.shape, torch.int32))
+        magnitudes = program.scratch(Result.contiguous((coarse_m(scale.numel()),), torch.int32))
     arguments = abi.QuantizerJob(
         *(x.word, abi.DATA_TYPES[x.dtype], row_stride, x.strides[1], rows, k),
         *(data.word, data.strides[0], abi.FORMATS[request.dtype]),
@@ -93,10 +96,16 @@ def append_quantizer(program: Program, job: Quantization, data: Layout, scale: L
         describe_scaling(scale, given, request.largest_amax),
         *(abi.ROUNDINGS[request.rounding], abi.real(request.largest_value), word_of(magnitudes)),
     )
-    append_simple(program, Quantizers(program.target.arch), "quantize", arguments)
+    append_simple(program, Quantizers(program.target.arch), "quantize", arguments, _set_job_rows)
 
 
-def append_simple(program: Program, unit: Unit, step: str, arguments: abi.Struct) -> None:
+def append_simple(
+    program: Program,
+    unit: Unit,
+    step: str,
+    arguments: abi.Struct,
+    set_rows: Callable[[Any, int], None] | None = None,
+) -> None:
     """For a kernel that has no configuration."""
     try:
         found = library.load(unit)
@@ -107,7 +116,7 @@ def append_simple(program: Program, unit: Unit, step: str, arguments: abi.Struct
         ) from None
     overlap = settings.current.dependent_launch and unit.arch.has_dependent_launch
     options = abi.Options(program.target.sm_count, program.device, overlap)
-    program.append(found, step, arguments, options, f"the kernel {step}")
+    program.append(Step(found, step, arguments, options, f"the kernel {step}", set_rows))
 
 
 def word_of(layout: Layout | None) -> int:
@@ -155,6 +164,24 @@ def describe_scaling(scale: Layout, given: Layout | None, largest_amax: float) -
 
 
 _ABSENT = abi.View()
+
+
+def _set_job_rows(job: Any, rows: int) -> None:
+    job.rows = rows
+
+
+def _set_product_rows(gemm: Any, rows: int) -> None:
+    gemm.a.rows = rows
+
+
+def _has_dense_columns(a: Any) -> bool:
+    """Whether the caller's scales lie as many apart along K as there are rows."""
+    scale = a.block_scale
+    return bool(scale.column_stride == a.rows and scale.row_stride == 1 and is_input(scale.data))
+
+
+def _set_rows_and_pitch(gemm: Any, rows: int) -> None:
+    gemm.a.rows = gemm.a.block_scale.column_stride = rows
 
 
 @functools.lru_cache(maxsize=4096)

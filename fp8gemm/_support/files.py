@@ -12,7 +12,9 @@ StrPath = str | os.PathLike[str]
 MAX_FILE_BYTES = 16 * 2**20
 
 # What word processors and spreadsheets put in place of spaces and quotes.
-_LOOKALIKES: dict[int, int | str | None] = dict(str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b\x1a"))
+_LOOKALIKES: dict[int, int | str | None] = dict(
+    str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b\x1a")
+)
 # Bytes that are not UTF-8 come as escapes, and mean what they do on Windows.
 _LOOKALIKES |= {
     0xDC00 + byte: bytes([byte]).decode("cp1252", "replace").translate(_LOOKALIKES)
@@ -29,7 +31,9 @@ def read_text(path: StrPath) -> str:
         raise ValueError(f"{path}: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
-    text = data.decode(json.detect_encoding(data), errors="replace" if b"\0" in data else "surrogateescape")
+    text = data.decode(
+        json.detect_encoding(data), errors="replace" if b"\0" in data else "surrogateescape"
+    )
     if "\0" in text:
         raise ValueError(f"{path}: this is not a text file")
     return re.sub(r"\r+\n?", _as_newlines, text.translate(_LOOKALIKES))

@@ -5,7 +5,6 @@ The private ones save host time. Where a version of torch lacks one, calls are o
 
 from __future__ import annotations
 
-import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -48,6 +47,8 @@ _jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[
 
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 _dispatch_keys = _private("_C._dispatch_keys", None)
+_key_bits = _private("_C.DispatchKeySet.raw_repr", str)
+_plain: dict[object, bool] = {}  # By those bits.
 
 # The benchmark's peers.
 scaled_mm: Callable[..., Tensor] = _private("_scaled_mm", _missing)
@@ -63,12 +64,10 @@ def holds_its_values(tensor: Tensor) -> bool:
     """False for a tensor whose memory is not its value, such as a negated view or a lazy zero."""
     if _dispatch_keys is None:
         return not tensor.is_neg() and tensor.untyped_storage().data_ptr() != 0
-    return _are_plain(str(_dispatch_keys(tensor)))
-
-
-@functools.cache
-def _are_plain(keys: str) -> bool:
-    return all(map(_PLAIN_KEY.fullmatch, re.findall(r"\w+", keys)[1:]))
+    keys = _dispatch_keys(tensor)
+    if (bits := _key_bits(keys)) not in _plain:
+        _plain[bits] = all(map(_PLAIN_KEY.fullmatch, re.findall(r"\w+", str(keys))[1:]))
+    return _plain[bits]
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -27,9 +28,10 @@ class Subject(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{stem(self.unit)}-{digest(self.target.card, self.detail)}.checked"
+        return f"{_stem(self.unit)}-{digest(self.target.card, self.detail)}.checked"
 
 
+_stem = functools.cache(stem)
 _passed: set[str] = set()
 
 
