@@ -4,6 +4,7 @@ from . import functional, nn
 from ._dispatch import explain, load_table
 from ._integrations.pytorch import install, installed, stats, uninstall
 from ._ops.linear import linear
+from ._ops.moe import moe
 from ._ops.products import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
 from ._ops.quantizers import dequantize, quantize
 from ._ops.registry import meet_dtensor as _meet_dtensor
@@ -25,6 +26,7 @@ __all__ = [
     "linear",
     "load_table",
     "masked_grouped_mm",
+    "moe",
     "nn",
     "quantize",
     "scaled_bmm",

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, RARE_TYPES, exact_case, integers
+from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
 from microscaled_cases import MICRO_VARIANTS, micro_case
 
 import fp8gemm
@@ -139,9 +140,26 @@ def microscaled(rng, device):
     return out, case.rounded(case.exact(0.5)), buffer
 
 
+def experts_are_right(rng, device):
+    """Rounding between its products leaves nothing exact, so each token has a tolerance."""
+    recipe = rng.choice(FP8_RECIPES + MICRO_RECIPES * (ARCH.name != "sm89"))
+    count, unit = rng.choice((1, 2, 5, 8, 13)), rng.choice((2, 16, 16, 128))
+    hidden, width = (-(-size(rng, 129) // unit) * unit for _ in range(2))
+    tokens, top_k = rng.choice((1, 2, size(rng), size(rng))), rng.randint(1, count)
+    layer = expert_layer(tokens, count, top_k, hidden, width, recipe, device, rng.random() < 0.5)
+    ids = layer.ids.to(rng.choice((torch.int32, torch.int64)))
+    if rng.random() < 0.4:
+        ids = torch.randint_like(ids, -1, count + 1).square() // count - 1
+    x = placed(rng, layer.x.to(rng.choice((torch.bfloat16, torch.float16))))[0]
+    layer = layer.but(x=x, ids=ids, activation=rng.choice(list(ACTIVATIONS)))
+    return layer.error(layer.run()) < 1.2 * layer.tolerance
+
+
 def is_right(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
+    if seed % 8 == 7:
+        return experts_are_right(rng, device)
     call = rng.choices((dense, grouped, microscaled), (6, 2, 0 if ARCH.name == "sm89" else 2))[0]
     result, expected, buffer = (tensor.float() for tensor in call(rng, device))
     same = ((result == expected) | (result.isnan() & expected.isnan())).all()

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
+from expert_cases import expert_layer
 from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import SIZES, Experts
 
@@ -74,7 +75,19 @@ def main():
                 found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))
                 assert torch.equal(found.cpu(), expected)
                 launches += 1
-    print(f"{launches} calls on {ARCH.name} were exact")
+    for recipe in ("rowwise", "blockwise", *["mxfp4"] * bool(microscaled)):
+        for tokens in (1, 11, 100, 400):
+            layer = expert_layer(
+                tokens,
+                width=128 if recipe == "blockwise" else 144,
+                recipe=recipe,
+                device="cuda",
+                bias=True,
+            )
+            layer.ids[0, 0] = -1
+            layer.check()
+            launches += 1
+    print(f"{launches} calls on {ARCH.name} were right")
 
 
 if __name__ == "__main__":

@@ -149,7 +149,7 @@ def test_experts(device, tmp_path, kind, granularity):
     write(tiny(kind), tmp_path, {"quant_method": "fp8"}, granularity, "_scale_inv")
     model = tiny(kind).to(device)
     assert_loads(tmp_path, model)
-    assert isinstance(model.model.layers[0].mlp.experts, Experts)
+    assert model.model.layers[0].mlp.experts.activation == "silu"
     # What the model saves has all experts in one tensor.
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert torch.equal(
@@ -164,7 +164,8 @@ def test_each_token_gets_its_own_experts(device):
         return (data.view(5, n, k), scale.view(5, n // 128, -1)), exact
 
     (first, up), (second, down) = stacked(384, 256), stacked(256, 384)
-    experts = Experts({"gate_up_proj": first, "down_proj": second}, torch.relu, None)
+    experts = Experts(*first, *second)
+    experts.take_gate(torch.relu)
     x, shares = torch.randn(9, 256, device=device).bfloat16(), torch.rand(9, 2, device=device)
     index = torch.randint(0, 4, (9, 2), device=device)
     each = (down[index] @ (up[index] @ x.double()[:, None, :, None]).relu())[..., 0]

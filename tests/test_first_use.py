@@ -29,7 +29,7 @@ def test_only_some_architectures_can_be_tested_on_hopper():
 def checks(monkeypatch, tmp_path):
     """Treats this GPU as unverified, and lists the launches that checks make."""
     unverified, launches = replace(ARCH, evidence=Evidence.COMPILED), []
-    context, run = gpu.context, self_check._run
+    context, run = gpu.context, self_check.run
 
     def unverified_context(device):
         number, target = context(device)
@@ -42,7 +42,7 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "context", unverified_context)
     monkeypatch.setattr(SCALED_MM.plans, "entries", OrderedDict())
     monkeypatch.setattr(first_use, "_passed", set())
-    monkeypatch.setattr(self_check, "_run", counted)
+    monkeypatch.setattr(self_check, "run", counted)
     monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path)
     return launches
 
@@ -80,8 +80,8 @@ def test_capture_puts_the_check_off(checks):
 
 @pytest.mark.gpu
 def test_a_mismatch_raises_every_time(checks, monkeypatch):
-    honest = self_check._run
-    monkeypatch.setattr(self_check, "_run", lambda *arguments: honest(*arguments).roll(1, -1))
+    honest = self_check.run
+    monkeypatch.setattr(self_check, "run", lambda *arguments: honest(*arguments).roll(1, -1))
     for _ in range(2):
         with pytest.raises(RuntimeError, match="values wrong in a check"):
             exact_case(16, 256, 256, device="cuda").run()

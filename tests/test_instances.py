@@ -6,14 +6,16 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
 from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
 
 from fp8gemm._build import obtain
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._kernels.instance import Kernel, Quantizers
+from fp8gemm._kernels.instance import ExpertKernels, Kernel, Quantizers
 from fp8gemm._problem.config import Config
+from fp8gemm._problem.problem import Variant
 from fp8gemm._runtime.library import Library
 from fp8gemm._support import paths
 
@@ -27,6 +29,11 @@ MMA = {
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
+    (
+        "sm90",
+        Variant.of(recipe="blockwise", grouping="m", epilogue="gated"),
+        Config((128, 128, 128)),
+    ),
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
     ("sm90", ACCURATE, Config((64, 128, 128), "collective", schedule="pingpong")),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
@@ -90,7 +97,8 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     assert str(paths.SOURCES).encode() not in library.read_bytes()
 
 
-def test_the_quantisers_compile_without_spills(arch):
-    library = obtain(unit := Quantizers(ARCHITECTURES[arch]))
+@pytest.mark.parametrize("kind", [Quantizers, ExpertKernels])
+def test_the_other_kernels_compile_without_spills(arch, kind):
+    library = obtain(unit := kind(ARCHITECTURES[arch]))
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
     assert Library(unit, library).run

@@ -76,6 +76,11 @@ def choose(problem: Problem, target: Target, forced: Config | None = None) -> Ch
     return Choice(_completed(forced, weights, problem.m))
 
 
+def is_served(problem: Problem, target: Target) -> bool:
+    """Whether any table has a configuration for it."""
+    return any(e.rows[0] <= problem.m <= e.rows[1] for e in _entries(Weights.of(problem, target)))
+
+
 def rows_alike(problem: Problem, target: Target) -> range:
     """Values of M around the problem's for which the tables choose the same, tile order aside."""
     weights, m = Weights.of(problem, target), problem.m

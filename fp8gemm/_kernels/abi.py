@@ -133,6 +133,43 @@ QuantizerJob = _struct(
     magnitudes=_POINTER,
 )
 
+Tokens = _struct(
+    "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"
+)
+Routing = _struct(
+    "experts::Routing",
+    ids=_POINTER,
+    ids_are_wide="int64_t",
+    weights=View,
+    top_k="int",
+    experts="int",
+)
+Rows = _struct("experts::Rows", data=_POINTER, pitch="int64_t", scaling=Scaling)
+Weights = _struct("experts::Weights", matrices=Operand, row_shift="int64_t", bias=View)
+Scatter = _struct(
+    "experts::Scatter",
+    x=Tokens,
+    routing=Routing,
+    alignment="int",
+    out=Rows,
+    ends=_POINTER,
+    places=_POINTER,
+)
+Activate = _struct(
+    "experts::Activate", both=Tokens, end=_POINTER, activation="Activation", out=Rows
+)
+Combine = _struct("experts::Combine", rows=Tokens, routing=Routing, places=_POINTER, out=Tokens)
+Direct = _struct(
+    "experts::Direct",
+    x=Tokens,
+    routing=Routing,
+    gate_up=Weights,
+    down=Weights,
+    activation="Activation",
+    inner=Tokens,
+    out=Tokens,
+)
+
 
 def real(number: float) -> int:
     """The word for a field of type float."""

@@ -87,6 +87,24 @@ class Quantizers(Unit):
 
 
 @dataclass(frozen=True)
+class ExpertKernels(Unit):
+    """All that an expert layer runs besides its products."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch.name}_experts"
+
+    @property
+    def declarations(self) -> str:
+        return "".join(f'#include "experts/{name}.cuh"\n' for name in self.steps)
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        structs = (abi.Scatter, abi.Activate, abi.Combine, abi.Direct)
+        return {s.__name__.lower(): (f"{s.cpp_name}Step", s) for s in structs}
+
+
+@dataclass(frozen=True)
 class Kernel(Unit):
     """One instance of a product's template."""
 

@@ -37,8 +37,9 @@ _WIDTHS = {
     ("pingpong", False, 128): (128, 144, 160, 176, 192),
 }
 _GROUPED_WIDTHS = {
-    ("cooperative", True, 64): (16,),
-    ("cooperative", True, 128): (16, 48),
+    ("cooperative", True, 64): (8, 16, 32),
+    ("cooperative", True, 128): (16, 32, 48, 64, 96),
+    ("cooperative", False, 64): (128,),
     ("pingpong", False, 64): (128, 256),
     ("pingpong", False, 128): (128,),
     ("cooperative", False, 128): (128, 192),

@@ -29,7 +29,7 @@ from .._problem.grouped import check_grouped, check_masked
 from .._problem.problem import BLOCK, MICRO_BLOCKS, Variant, ceil_div
 from .._problem.product import Product, check_batched, check_product
 from .._problem.quantization import GRANULARITIES, Quantization, Request
-from .._runtime import gpu, steps
+from .._runtime import gpu, library, steps
 from .._runtime.declaration import Scalar
 from .._runtime.plan import layouts_of
 from .._runtime.program import Program
@@ -49,17 +49,17 @@ def guard_product(program: Program, variant: Variant, config: Config) -> None:
     target, device = program.target, program.device
     if target.arch.evidence is not Evidence.HARDWARE:
         checking = functools.partial(check, target, variant, config, device)
-        _guard(program, subject(target, variant, config), checking)
+        guard(program, subject(target, variant, config), checking)
 
 
 def guard_quantizers(program: Program) -> None:
     target, device = program.target, program.device
     if target.arch.evidence is not Evidence.HARDWARE:
         quantizers = first_use.Subject(Quantizers(target.arch), target)
-        _guard(program, quantizers, functools.partial(check_quantizers, target, device))
+        guard(program, quantizers, functools.partial(check_quantizers, target, device))
 
 
-def _guard(program: Program, checked: first_use.Subject, checking: Callable[[], None]) -> None:
+def guard(program: Program, checked: first_use.Subject, checking: Callable[[], None]) -> None:
     program.guards.append(functools.partial(first_use.guarded, subject=checked, check=checking))
 
 
@@ -82,7 +82,7 @@ def check(target: Target, variant: Variant, config: Config, device: int) -> None
         gemm = steps.describe_product(program, product, program.results[0])
         ordered = with_tile_order(config, problem, target.sm_count)
         steps.append_product(program, gemm, problem, ordered)
-    result = _run(program, tensors, _ALPHA, _BETA).cpu().float()
+    result = run(program, tensors, _ALPHA, _BETA).cpu().float()
     wrong = int((result != expected).sum())
     first_use.record(subject(target, variant, config), wrong, result.numel())
 
@@ -94,7 +94,10 @@ def check_tables(target: Target, variants: Iterable[Variant], device: int) -> in
     entries = [(v, config) for v in variants for config in configs_in_tables(target, v)]
     build_all(Kernel.serving(target.arch, *entry) for entry in entries)
     for variant, config in entries:
-        check(target, variant, config, device)
+        if variant.gated:  # Its results are not exact, and it runs only where it is proven.
+            library.load(Kernel.serving(target.arch, variant, config))
+        else:
+            check(target, variant, config, device)
     return len(entries)
 
 
@@ -112,13 +115,13 @@ def check_quantizers(target: Target, device: int) -> None:
             program = Program(device, job.results, (), len(tensors))
             steps.append_quantizer(program, job, *program.results)
         expected = quantizer_reference.quantize(x, None, request)
-        for ours, theirs in zip(_run(program, tensors), expected, strict=True):
+        for ours, theirs in zip(run(program, tensors), expected, strict=True):
             wrong += int((_bits(ours.cpu()) != _bits(theirs)).sum())
             total += theirs.numel()
     first_use.record(first_use.Subject(Quantizers(target.arch), target), wrong, total)
 
 
-def _run(program: Program, tensors: tuple[Tensor, ...], *scalars: float) -> Any:
+def run(program: Program, tensors: tuple[Tensor, ...], *scalars: float) -> Any:
     return program.finish()(tensors, [tensor.data_ptr() for tensor in tensors], scalars)
 
 

@@ -85,12 +85,13 @@ def _experts(checkpoint: Checkpoint, name: str, model: torch.nn.Module) -> _Chan
         _check_shape(f"{name}.{projection}", weight, getattr(module, projection))
 
     def change() -> None:
-        place, placed = _mover(module.down_proj), {}
+        place, placed = _mover(module.down_proj), list[Tensor]()
         for projection in PROJECTIONS:
-            weight, scale = map(place, weights.pop(projection))
-            placed[projection] = weight, scale
+            placed += map(place, weights.pop(projection))
             delattr(module, projection)
-        model.set_submodule(name, Experts(placed, module._apply_gate, checkpoint.amax_cap))
+        experts = Experts(*placed, amax_cap=checkpoint.amax_cap)
+        experts.take_gate(module._apply_gate)
+        model.set_submodule(name, experts)
 
     return change
 

@@ -11,12 +11,14 @@ from torch import Tensor
 from .._kernels.target import device_target
 from .._ops.linear import RECIPES, activation_granularity
 from .._problem.checks import check_dtype
-from .._problem.formats import WIDE_DTYPES
+from .._problem.experts import stacked_weights
+from .._problem.formats import WIDE_DTYPES, depth
 from .._problem.operand import Format, quantized_operand
 from .._problem.problem import BLOCK, Variant
 from .._problem.product import variant_of
 from .._problem.quantization import Request
-from .._verify import self_check
+from .._runtime import experts
+from .._verify import experts_check, self_check
 from ._experts import PROJECTIONS, Experts
 from ._layer import Layer
 from ._linear import Linear
@@ -42,12 +44,16 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
     for device, variants in needed.items():
         target = device_target(device.index)
         self_check.check_quantizers(target, device.index)
+        if any(variant.grouping == "m" for variant in variants):
+            experts_check.check(target, device.index)
         self_check.check_tables(target, sorted(variants), device.index)
 
 
 def variants_of(layer: Layer, dtype: torch.dtype) -> Iterator[Variant]:
     for tokens in _TOKENS:
-        if isinstance(layer, Experts):
+        if isinstance(layer, Experts) and layer.activation is not None:
+            yield from _of_experts(layer)
+        elif isinstance(layer, Experts):
             for name in PROJECTIONS:
                 weights = getattr(layer, name), getattr(layer, f"{name}_scale")
                 yield replace(_frozen(tokens, *weights, False, dtype), grouping="m")
@@ -59,6 +65,16 @@ def variants_of(layer: Layer, dtype: torch.dtype) -> Iterator[Variant]:
             yield variant_of(_blank(tokens, k, fine), _blank(n, k, coarse), dtype)
             yield variant_of(_blank(tokens, n, fine), _blank(k, n, coarse), dtype)
             yield variant_of(_blank(n, tokens, fine), _blank(k, tokens, fine), layer.weight.dtype)
+
+
+def _of_experts(layer: Experts) -> Iterator[Variant]:
+    gate_up, down = (
+        stacked_weights(name, getattr(layer, name), getattr(layer, f"{name}_scale"), None)
+        for name in PROJECTIONS
+    )
+    yield from (experts.variant_for(gate_up.format), experts.variant_for(down.format))
+    if gated := experts.gated_variant(gate_up.format, down.format, depth(down.data)):
+        yield gated
 
 
 def _frozen(

@@ -223,7 +223,9 @@ def installed() -> list[str]:
 def checked_call(name: str, work: Workload) -> Call | str:
     """The peer's call if its result is right, or else a word that says what happened."""
     try:
-        call = _PEERS[name][1](work)
+        variant = work.problem.variant
+        has_no_peers = variant.gated or (variant.microscaled and variant.grouping != "none")
+        call = None if has_no_peers else _PEERS[name][1](work)
         if call is None:
             return ""
         return call if work.is_right(call(0)) else "wrong"

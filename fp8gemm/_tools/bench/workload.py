@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ..._ops import products
+from ..._ops.gated import GATED
 from ..._ops.linear import linear
-from ..._ops.quantizers import quantize
+from ..._ops.quantizers import dequantize, quantize
 from ..._problem.config import Config
 from ..._problem.formats import DTYPES
 from ..._problem.problem import BLOCK, Problem, ceil_div, round_up
 from ..._problem.product import Product, check_product
 from ..._runtime.copies import aligned_copy
 from ..._verify import reference
+from ..._verify.experts_reference import gated
 from .timing import Call
 
 # Weights have to come from device memory. With a shorter rotation, loads that ask to be evicted
@@ -66,10 +68,10 @@ class Workload:
         rows = (sum(self.counts),) if variant.grouping == "m" else (*batch, max(self.counts))
         self.a = self._operand(rows, variant.a_dtype)
         self.scale_a = self._scale(rows, variant.block_rows[0])
-        self.scale_b = self._scale((*batch, problem.n), variant.block_rows[1]).mT
-        weight = self._operand((*batch, problem.n), variant.b_dtype)
+        self.scale_b = self._scale((*batch, problem.weight_rows), variant.block_rows[1]).mT
+        weight = self._operand((*batch, problem.weight_rows), variant.b_dtype)
         storage = weight.new_empty(
-            _copies(weight.numel()), *batch, problem.n, round_up(problem.k, 16)
+            _copies(weight.numel()), *batch, problem.weight_rows, round_up(problem.k, 16)
         )
         self.weights = list(storage[..., : problem.k].copy_(weight))  # Each (N, K).
         self.mat2 = [weight.mT for weight in self.weights]
@@ -135,11 +137,14 @@ class Workload:
             product = self._product(group)
             a = reference.dequantized(product.a)[0, rows]
             expected = a @ reference.dequantized(product.b)[0].T
+            expected = gated(expected, "silu") if self.problem.variant.gated else expected
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
 
     def _product(self, group: int) -> Product:
-        mat2, scale_b = (t[group] if t.dim() == 3 else t for t in (self.mat2[0], self.scale_b))
+        mat2, scale_b = (
+            t[group] if self.mat2[0].dim() == 3 else t for t in (self.mat2[0], self.scale_b)
+        )
         a, scale_a = self.rows_of(self.a, group), self.rows_of(self.scale_a, group)
         return check_product(a, mat2, scale_a, scale_b, out_dtype=self.out_dtype)
 
@@ -169,18 +174,27 @@ class MicroscaledWorkload(Workload):
 
     def _make_operands(self) -> None:
         problem, variant = self.problem, self.problem.variant
-        self.a, self.scale_a = self._quantized(problem.m, variant.a_dtype)
+        self.a, self.scale_a = self._quantized(sum(self.counts), variant.a_dtype)
         weight, self.scale_b = self._quantized(problem.n, variant.b_dtype)
+        if variant.grouping != "none":  # Each expert has its own copy of the same weights.
+            weight, self.scale_b = (
+                t.view(torch.uint8).expand(problem.groups, *t.shape).contiguous().view(t.dtype)
+                for t in (weight, self.scale_b)
+            )
         count = _copies(weight.numel())
         self.weights = [aligned_copy(weight) for _ in range(count)]
         self.weight_scales = [self.scale_b.clone() for _ in range(count)]
-        self.mat2 = [weight.t() for weight in self.weights]
+        self.mat2 = [weight.mT for weight in self.weights]
 
     def ours(self, config: Config | None = None) -> Call:
         a, count, scales = self.a, len(self.weights), self.weight_scales
-        if a.dtype == self.out_dtype == torch.bfloat16 and config is None:
-            return lambda i: linear(a, self.weights[i % count], scales[i % count])
         multiply = functools.partial(products.scaled_mm, out_dtype=self.out_dtype, config=config)
+        if self.problem.variant.grouping != "none":
+            multiply = functools.partial(
+                products.scaled_grouped_mm, offs=self.offsets, **multiply.keywords
+            )
+        elif a.dtype == self.out_dtype == torch.bfloat16 and config is None:
+            return lambda i: linear(a, self.weights[i % count], scales[i % count])
         return lambda i: multiply(a, self.mat2[i % count], self.scale_a, scales[i % count])
 
     def _quantized(self, rows: int, dtype: str) -> tuple[Tensor, Tensor]:
@@ -193,5 +207,17 @@ class MicroscaledWorkload(Workload):
         return quantize(x, recipe, dtype=DTYPES[dtype])
 
 
+class GatedWorkload(Workload):
+    def ours(self, config: Config | None = None) -> Call:
+        variant, mat2 = self.problem.variant, self.mat2
+        rest = (self.scale_a, self.scale_b, None if variant.grouping == "none" else self.offsets)
+        return lambda i: GATED((self.a, mat2[i % len(mat2)], *rest), (variant.fast_accum, config))
+
+    def is_right(self, result: object) -> bool:
+        return isinstance(result, tuple) and super().is_right(dequantize(*result))
+
+
 def workload_for(problem: Problem, skewed: bool = False) -> Workload:
+    if problem.variant.gated:
+        return GatedWorkload(problem, skewed)
     return (MicroscaledWorkload if problem.variant.microscaled else Workload)(problem, skewed)

@@ -15,7 +15,7 @@ from ..._dispatch.layers import shipped_tables, user_tables
 from ..._dispatch.networks import path_beside
 from ..._dispatch.table import Table
 from ..._dispatch.table_file import read_table
-from ..._kernels.instance import Kernel, Quantizers
+from ..._kernels.instance import ExpertKernels, Kernel, Quantizers
 from ..._kernels.target import named_target
 from ..._support.words import printable
 from ..tune.run import refit
@@ -61,6 +61,8 @@ def build(
         needed = [(v, config) for v in variants for t in tables for config in t.configs_for(v)]
     products = (Kernel.serving(target.arch, *pair) for pair in needed)
     kernels = dict.fromkeys([*products, Quantizers(target.arch)])
+    if any(variant.grouping == "m" for variant, _ in needed):
+        kernels[ExpertKernels(target.arch)] = None
     start = time.monotonic()
     built = build_all(kernels, jobs=jobs)
     print(

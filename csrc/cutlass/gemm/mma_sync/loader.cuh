@@ -46,7 +46,10 @@ class OperandLoader {
       int64_t const offset = batch_ * view.batch_stride +
                              (first_row_ + row) / kBlockRows * view.row_stride +
                              first_k / kBlockK * view.column_stride;
-      if (row < min(kScales, rows_)) {
+      if (row >= min(kScales, rows_)) return;
+      if (view.data == nullptr) {  // The epilogue scales these by channel.
+        scales[row] = 1.0f;
+      } else {
         ptx::copy_word_async(ptx::shared_address(scales + row),
                              static_cast<float const*>(view.data) + offset);
       }

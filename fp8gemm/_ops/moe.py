@@ -1,0 +1,146 @@
+"""The mixture-of-experts layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._problem.experts import ExpertLayer, check_experts
+from .._problem.formats import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
+from .._problem.layout import is_row_major
+from .._runtime import copies
+from .._runtime.declaration import Input, Option
+from .._runtime.experts import lower_experts
+from .._runtime.program import Program, Replace
+from .._verify import experts_check, experts_reference
+from .linear import autocast
+from .registry import RegisteredOp
+
+Pair = tuple[Tensor | None, Tensor | None]  # For gate_up and for down.
+_PROJECTIONS = ("gate_up", "down")
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_scale: Tensor,
+    down: Tensor,
+    down_scale: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str = "silu",
+    use_fast_accum: bool = False,
+    biases: Pair | None = None,
+    global_scales: Pair | None = None,
+    input_scales: Pair | None = None,
+    amax_cap: float | None = None,
+) -> Tensor:
+    """A whole layer of gated experts, from wide tokens to the weighted sum of their results.
+
+        out[t] = sum over j of expert_weights[t, j] * down[e] @ (activation(gate) * up),
+        where e = expert_ids[t, j], and gate and up are the halves of gate_up[e] @ x[t]
+
+    Args:
+        x: (..., H) in bf16, fp16 or fp32, which is also the result's type.
+        gate_up: (E, 2 I, H), with the gate's rows first. FP8, or microscaled.
+        down: (E, H, I). Both scales are as `quantize` returns them, stacked.
+        expert_ids: (T, top-k), int32 or int64. An id outside 0 to E - 1 contributes nothing.
+        expert_weights: (T, top-k).
+        activation: "silu", "gelu", "gelu_tanh", or "swiglu_oai", which is gpt-oss's clamped gate.
+        use_fast_accum: Permits faster, less precise sums, which no kernel uses at present.
+        biases: (E, 2 I) and (E, H).
+        global_scales: For microscaled weights: one each, (E,), or one for every row.
+        input_scales: One element each: fixed scales for the two products' inputs.
+        amax_cap: Magnitudes in those inputs above this do not count for their scales.
+    """
+    extras = (
+        *_pair("biases", biases),
+        *_pair("global_scales", global_scales),
+        *_pair("input_scales", input_scales),
+    )
+    result: Tensor = MOE(
+        (
+            autocast(x),
+            gate_up,
+            gate_up_scale,
+            down,
+            down_scale,
+            expert_ids,
+            expert_weights,
+            *extras,
+        ),
+        (activation, use_fast_accum, amax_cap),
+    )
+    return result
+
+
+def _pair(name: str, given: Pair | None) -> Pair:
+    if given is not None and not (isinstance(given, tuple | list) and len(given) == 2):
+        raise TypeError(f"{name} is a {type(given).__name__}; use a pair, for gate_up and for down")
+    return given or (None, None)
+
+
+class _MoeOp(RegisteredOp[ExpertLayer]):
+    def check(self, arguments: dict[str, Any]) -> ExpertLayer:
+        return check_experts(**arguments)
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
+        return experts_reference.evaluate(self.check(arguments))
+
+    def lower(self, checked: ExpertLayer, arguments: dict[str, Any], program: Program) -> None:
+        if checked.x.numel() == 0:
+            return
+        x = checked.x.as_rows()
+        if x is None or not is_row_major(x):
+            raise Replace({"x": copies.materialised})
+        scales = (f"{name}_scale" for name in _PROJECTIONS)
+        if narrow := [name for name in scales if arguments[name].itemsize == 2]:
+            raise Replace(dict.fromkeys(narrow, Tensor.float))
+        lower_experts(program, checked, x)
+        experts_check.guard(program)
+
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        tensors = {name: v for name, v in arguments.items() if isinstance(v, Tensor)}
+        wanting = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        if not wanting or not torch.is_grad_enabled():
+            return super().dispatch(arguments)
+        result = super().dispatch({**arguments, **{n: t.detach() for n, t in tensors.items()}})
+        return NoGradient.apply(result, *wanting)
+
+
+class NoGradient(torch.autograd.Function):
+    """A gradient that left out the experts would be silently wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError("FP8 experts have no gradient")
+
+
+def _each_projection(suffix: str, need: Any = None) -> Iterator[Input]:
+    return (Input(f"{name}_{suffix}", WIDE_DTYPES, need, optional=True) for name in _PROJECTIONS)
+
+
+MOE = _MoeOp(
+    "moe",
+    Input("x", WIDE_DTYPES),
+    Input("gate_up", PACKED_DTYPES, copies.K_LAST),
+    Input("gate_up_scale", ANY_SCALE_DTYPES, copies.SCALES),
+    Input("down", PACKED_DTYPES, copies.K_LAST),
+    Input("down_scale", ANY_SCALE_DTYPES, copies.SCALES),
+    Input("expert_ids", (torch.int32, torch.int64), copies.CONTIGUOUS),
+    Input("expert_weights", WIDE_DTYPES, copies.CONTIGUOUS),
+    *_each_projection("bias"),
+    *_each_projection("global_scale"),
+    *_each_projection("input_scale", copies.CONTIGUOUS_FP32),
+    Option("activation", "str", "silu", keyword_only=True),
+    Option("use_fast_accum", "bool", False, keyword_only=True),
+    Option("amax_cap", "float?", keyword_only=True),
+)

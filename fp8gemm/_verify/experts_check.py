@@ -1,0 +1,70 @@
+"""Checks the kernels around an expert layer's products, by running two small layers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .._kernels import Evidence
+from .._kernels.instance import ExpertKernels
+from .._kernels.target import Target
+from .._problem.experts import ExpertLayer, Projection
+from .._problem.operand import quantized_operand
+from .._runtime import gpu
+from .._runtime.experts import lower_experts
+from .._runtime.plan import layouts_of
+from .._runtime.program import Program
+from . import experts_reference, first_use, self_check
+
+_EXPERTS, _HIDDEN, _WIDTH, _TOP_K = 5, 272, 144, 2
+_TOKENS = (1, 70)  # For the direct kernels, and for the others.
+_TOLERANCE = 0.1  # Of a row. It is above FP8's noise, and far below a wrong or missing expert.
+
+
+def guard(program: Program) -> None:
+    """Has them checked before the program first runs, unless its architecture is proven."""
+    target = program.target
+    if target.arch.evidence is not Evidence.HARDWARE:
+        checking = functools.partial(check, target, program.device)
+        self_check.guard(program, first_use.Subject(ExpertKernels(target.arch), target), checking)
+
+
+def check(target: Target, device: int) -> None:
+    """Raises unless every token's result is near the reference's. It synchronises."""
+    wrong = 0
+    for tokens in _TOKENS:
+        tensors = _case(tokens)
+        on_device = tuple(tensor.to(device) for tensor in tensors)
+        layer = _layer(*layouts_of(on_device))
+        with gpu.current(device):
+            program = Program(device, layer.results, (), len(tensors))
+            lower_experts(program, layer, layer.x)
+        expected = experts_reference.evaluate(_layer(*tensors)).float()
+        errors = (self_check.run(program, on_device).cpu() - expected).norm(dim=1)
+        wrong += int((~(errors < _TOLERANCE * expected.norm(dim=1))).sum())
+    first_use.record(first_use.Subject(ExpertKernels(target.arch), target), wrong, sum(_TOKENS))
+
+
+def _case(tokens: int) -> tuple[torch.Tensor, ...]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    def weights(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = (1 + normal(_EXPERTS, n, 1).abs()) / k**0.5
+        return normal(_EXPERTS, n, k).to(torch.float8_e4m3fn), scale
+
+    shares, ids = normal(tokens, _EXPERTS).softmax(1).topk(_TOP_K)
+    x = normal(tokens, _HIDDEN).bfloat16()
+    return x, ids, shares, *weights(2 * _WIDTH, _HIDDEN), *weights(_HIDDEN, _WIDTH)
+
+
+def _layer(x: Any, ids: Any, shares: Any, *weights: Any) -> ExpertLayer:
+    gate_up, down = (
+        Projection(quantized_operand(("weights", "scale"), data, scale, None), None, None)
+        for data, scale in (weights[:2], weights[2:])
+    )
+    return ExpertLayer(x, ids, shares, gate_up, down, "silu", float("inf"))

@@ -1,0 +1,63 @@
+"""A mixture-of-experts layer in plain PyTorch. CPU tensors take this path."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from .._problem.experts import ExpertLayer, Projection
+from .._problem.operand import Operand, operand_of
+from .._problem.quantization import Request
+from . import quantizer_reference
+from .reference import dequantized
+
+_OAI_LIMIT, _OAI_SLOPE = 7.0, 1.702
+
+
+def gated(both: Tensor, activation: str) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    if activation == "swiglu_oai":
+        gate = gate.clamp(max=_OAI_LIMIT)
+        return gate * (_OAI_SLOPE * gate).sigmoid() * (up.clamp(-_OAI_LIMIT, _OAI_LIMIT) + 1)
+    if activation == "silu":
+        return silu(gate) * up
+    return gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+@torch.no_grad()
+def evaluate(layer: ExpertLayer) -> Tensor:
+    experts, hidden, _ = layer.sizes
+    if layer.x.is_meta:
+        return layer.results[0].like(layer.x)
+    x, top_k = layer.x.reshape(-1, hidden), layer.ids.shape[-1]
+    ids, shares = layer.ids.flatten(), layer.shares.flatten().float()
+    rows = x.new_zeros((len(ids), hidden), dtype=torch.float32)
+    for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
+        pairs = (ids == expert).nonzero()[:, 0]
+        both = _project(x[pairs // top_k], layer.gate_up, expert, layer.largest_amax)
+        inner = gated(both, layer.activation)
+        rows[pairs] = _project(inner, layer.down, expert, layer.largest_amax) * shares[pairs, None]
+    sums: Tensor = rows.unflatten(0, (-1, top_k)).sum(1)
+    return sums.to(x.dtype).view(layer.x.shape)
+
+
+def _project(rows: Tensor, projection: Projection, expert: int, largest_amax: float) -> Tensor:
+    weights, bias, input_scale = projection
+
+    def own(stack: Tensor | None) -> Tensor | None:
+        return stack if stack is None or len(stack) == 1 else stack[expert : expert + 1]
+
+    if weights.format.is_microscaled:
+        rows = rows.bfloat16().float()
+    else:
+        granularity = "1x128" if input_scale is None else "tensorwise"
+        request = Request(granularity, largest_amax=largest_amax)
+        data, scale = quantizer_reference.quantize(rows, input_scale, request)
+        rows = dequantized(operand_of(("x", "its scale"), data, scale))[0]
+    matrix = Operand(own(weights.data), own(weights.scale), weights.format, own(weights.global_scale))
+    with torch.autocast("cpu", enabled=False):
+        result = rows @ dequantized(matrix)[0].T
+    if (own_bias := own(bias)) is not None:
+        result += own_bias[0]
+    return result.bfloat16().float()

@@ -1,0 +1,133 @@
+"""Expert layers, and an FP64 oracle that shares no code with the product."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from cases import spread
+from microscaled_cases import operand
+
+import fp8gemm
+
+E4M3 = torch.float8_e4m3fn
+FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "1x128")
+MICRO_RECIPES = ("mxfp4", "nvfp4")
+ACTIVATIONS = {
+    "silu": lambda g, u: g * g.sigmoid() * u,
+    "gelu": lambda g, u: g * (1 + (g / 2**0.5).erf()) / 2 * u,
+    "gelu_tanh": lambda g, u: g * (1 + (0.7978845608 * (g + 0.044715 * g**3)).tanh()) / 2 * u,
+    "swiglu_oai": lambda g, u: (
+        g.clamp(max=7) * (1.702 * g.clamp(max=7)).sigmoid() * (u.clamp(-7, 7) + 1)
+    ),
+}
+
+
+def stack(experts, n, k, recipe, device, size):
+    """Data, scale, global scale and exact values, for results of about `size`."""
+    size /= k**0.5
+    if recipe in MICRO_RECIPES:
+        each = [operand(n, k, "e2m1", recipe, device) for _ in range(experts)]
+        data, scale = (
+            torch.stack([t.view(torch.uint8) for t in parts]).view(parts[0].dtype)
+            for parts in ([o.data for o in each], [o.swizzled for o in each])
+        )
+        factors = (torch.rand(experts, device=device) + 0.5) * size / 3
+        return data, scale, factors, torch.stack([o.exact for o in each]) * factors[:, None, None]
+    rows = {"tensorwise": 1, "blockwise": -(-n // 128)}.get(recipe, n)
+    columns = 1 if recipe in ("tensorwise", "rowwise") else -(-k // 128)
+    data = torch.randn(experts, n, k, device=device).to(E4M3)
+    scale = (torch.rand(experts, rows, columns, device=device) + 0.5) * size
+    return data, scale, None, data.double() * spread(scale, n, k)
+
+
+def through_fp8(x, given, cap):
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
+    scale = blocks.abs().amax(2, keepdim=True).clamp(1e-12, cap) / 448 if given is None else given
+    scale = scale.float()
+    rounded = (blocks.float() * scale.reciprocal()).clamp(-448, 448).to(E4M3).double() * scale
+    return rounded.flatten(1)[:, : x.shape[1]]
+
+
+@dataclass
+class Layer:
+    x: torch.Tensor
+    weights: tuple
+    ids: torch.Tensor
+    shares: torch.Tensor
+    exact: tuple
+    options: dict
+
+    def but(self, **changes):
+        own = {
+            name: changes.pop(name) for name in ("x", "weights", "ids", "shares") if name in changes
+        }
+        return replace(self, **own, options=self.options | changes)
+
+    def run(self, function=fp8gemm.moe):
+        return function(self.x, *self.weights, self.ids, self.shares, **self.options)
+
+    def oracle(self, quantized):
+        """It may round the tokens as the kernels do. It never rounds what follows, since the least
+        difference before would move values by a whole step of FP8."""
+        get, none = self.options.get, (None, None)
+
+        def project(rows, index, expert):
+            given = get("input_scales", none)[index]
+            if quantized and index == 0:
+                rows = through_fp8(rows, given, get("amax_cap"))
+            limit = get("amax_cap", torch.inf) if given is None else 448 * given.item()
+            rows = rows.clamp(-limit, limit)
+            bias = get("biases", none)[index]
+            return rows @ self.exact[index][expert].T + (0 if bias is None else bias[expert])
+
+        x = self.x.reshape(-1, self.x.shape[-1]).double()
+        out, ids = torch.zeros_like(x), self.ids.reshape(len(x), self.ids.shape[-1])
+        for expert in set(ids.unique().tolist()) & set(range(len(self.exact[0]))):
+            tokens, slots = (ids == expert).nonzero().T
+            inner = ACTIVATIONS[get("activation", "silu")](
+                *project(x[tokens], 0, expert).chunk(2, 1)
+            )
+            shares = self.shares.reshape(ids.shape)[tokens, slots, None].double()
+            out.index_add_(0, tokens, project(inner, 1, expert) * shares)
+        return out
+
+    def error(self, result):
+        """The worst token's, relative to the typical one's size or to its own if that is more.
+
+        Few tokens stay wide, so the nearer of the two oracles counts.
+        """
+        if result.numel() == 0:
+            return 0.0
+        wide = self.weights[0].dtype != E4M3
+        may_be_wide = not {"input_scales", "amax_cap"} & self.options.keys()
+        errors = []
+        for quantized in [True] * (not wide) + [False] * may_be_wide:
+            expected = self.oracle(quantized)
+            sizes = expected.norm(dim=1)
+            off = (result.reshape(expected.shape) - expected).norm(dim=1)
+            errors.append((off / sizes.clamp(min=sizes.mean() + 1e-30)).max().nan_to_num(9).item())
+        return min(errors)
+
+    @property
+    def tolerance(self):
+        """e4m3 moves a value by at most 6%."""
+        return 0.065 if self.weights[0].dtype == E4M3 else 0.015
+
+    def check(self, result=None):
+        result = self.run() if result is None else result
+        assert (result.shape, result.dtype) == (self.x.shape, self.x.dtype)
+        assert self.error(result) < self.tolerance
+
+
+def expert_layer(
+    tokens, experts=6, top_k=2, hidden=272, width=256, recipe="blockwise", device="cpu", bias=False
+):
+    first = stack(experts, 2 * width, hidden, recipe, device, 3.0)
+    second = stack(experts, hidden, width, recipe, device, 0.3)
+    scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
+    options = {"global_scales": (first[2], second[2])} if recipe in MICRO_RECIPES else {}
+    if bias:
+        sizes = (2 * width, hidden)
+        options["biases"] = tuple(torch.randn(experts, n, device=device).bfloat16() for n in sizes)
+    x = torch.randn(tokens, hidden, device=device).bfloat16()
+    weights = (*first[:2], *second[:2])
+    return Layer(x, weights, ids, scores.softmax(1), (first[3], second[3]), options)
