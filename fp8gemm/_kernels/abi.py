@@ -98,8 +98,9 @@ Gemm = _struct(
     alpha="float",
     bias=View,
     beta="float",
-    addend=Output,
     result_scale=_POINTER,
+    token_rows=_POINTER,
+    addend=Output,
     gate=Gate,
     scaling=Scaling,
 )
@@ -154,6 +155,7 @@ Scatter = _struct(
     out=Rows,
     ends=_POINTER,
     places=_POINTER,
+    token_rows=_POINTER,
 )
 Activate = _struct(
     "experts::Activate", both=Tokens, end=_POINTER, activation="Activation", out=Rows

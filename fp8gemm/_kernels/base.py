@@ -53,6 +53,10 @@ class Family(ABC):
         """What its template needs to know beyond common/spec.h."""
         return {}
 
+    def gathers(self, config: Config, variant: Variant) -> bool:
+        """Whether it takes `Gemm::token_rows`."""
+        return False
+
     def flags(self, config: Config) -> tuple[str, ...]:
         """Further options for nvcc."""
         return ()

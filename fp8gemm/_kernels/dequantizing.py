@@ -52,6 +52,11 @@ class Dequantizing(Persistent):
             loaders=2 if variant.a_dtype == "bf16" and columns <= 64 else 1,
         )
 
+    def gathers(self, config: Config, variant: Variant) -> bool:
+        """The kernel that prepares the tokens does."""
+        prepared = self.warpgroups(config, variant).loaders == 1
+        return prepared and variant.a_dtype == "bf16" and variant.grouping == "m"
+
     def stage_bytes(self, config: Config, variant: Variant) -> int:
         rows, columns, depth = config.tile
         return (

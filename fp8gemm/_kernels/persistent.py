@@ -120,7 +120,11 @@ class Persistent(Family):
             "kMathRegisters": warpgroups.math_registers(blocks, loader),
             "kBlocksPerSm": blocks,
             "kScratchFragments": 2 if scratches and alone and fits(2, blocks) else scratches,
+            "kGathersInLoader": self._gathers_in_loader(config, variant),
         }
+
+    def gathers(self, config: Config, variant: Variant) -> bool:
+        return self._gathers_in_loader(config, variant) and config.cluster_size == 1
 
     def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
         rows = config.tile[0]
@@ -154,6 +158,11 @@ class Persistent(Family):
             for columns in widths:
                 tile = Config((rows, columns, BLOCK), schedule=schedule, transposed=transposed)
                 yield from _launch_choices(tile)
+
+    def _gathers_in_loader(self, config: Config, variant: Variant) -> bool:
+        """One warp's copies keep up with one math warpgroup on a gated tile, and with no more."""
+        alone = self.warpgroups(config, variant).math == 1
+        return alone and variant.gated and variant.block_rows[0] == 1 and variant.grouping == "m"
 
     def _fewest_scratches(self, variant: Variant) -> int:
         return int(not variant.fast_accum and not variant.microscaled)

@@ -138,7 +138,16 @@ class _Part:
 
         self._ends = program.scratch(Result.contiguous((experts,), torch.int32))
         self._places = program.scratch(Result.contiguous((pairs,), torch.int32))
-        self._gathered = self._rows(rows, hidden, formats[0])
+        self._sorted_rows, self._token_rows = rows, None
+        if program.target.arch.family(self._first.config).gathers(
+            self._first.config, first.variant
+        ):
+            self._token_rows = program.scratch(Result.contiguous((rows,), torch.int32))
+            self._gathered = self._rows(
+                round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), formats[0]
+            )
+        else:
+            self._gathered = self._rows(rows, hidden, formats[0])
         self._both = None if first.variant.gated else self._wide(rows, 2 * width)
         self._inner = self._rows(rows, width, formats[1])
         self._products = self._wide(rows, hidden)
@@ -149,16 +158,18 @@ class _Part:
         gathered = self._describe_rows(self._gathered, layer.gate_up)
         inner = self._describe_rows(self._inner, layer.down)
         activation = abi.ACTIVATIONS[layer.activation]
-        scatter = abi.Scatter(
-            _describe_tokens(x), routing, self._alignment, gathered, ends.word, places.word
+        token_rows = steps.word_of(self._token_rows)
+        words = (ends.word, places.word, token_rows)
+        self._append(
+            "scatter", abi.Scatter(_describe_tokens(x), routing, self._alignment, gathered, *words)
         )
-        self._append("scatter", scatter)
+        describe = describe_gated if self._both is None else _describe_grouped
+        gemm = describe(self._gathered.operand(), layer.gate_up, ends)
+        gemm.a.rows, gemm.k, gemm.token_rows = self._sorted_rows, x.shape[1], token_rows
         if self._both is None:
-            gemm = describe_gated(self._gathered.operand(), layer.gate_up, ends)
             gemm.gate.activation, gemm.scaling = activation, inner.scaling
             self._append_product(gemm, self._inner.data, self._first)
         else:
-            gemm = _describe_grouped(self._gathered.operand(), layer.gate_up, ends)
             self._append_product(gemm, self._both, self._first)
             end = ends.narrow(0, ends.shape[0] - 1, 1)
             both = _describe_tokens(self._both)
@@ -178,7 +189,9 @@ class _Part:
     ) -> None:
         gemm.out = steps.describe_output(out)
         short = product.problem.m <= product.token_rows * 3 // 4
-        lower_gemm(self._program, gemm, product.problem, product.config, short_groups=short, **hints)
+        lower_gemm(
+            self._program, gemm, product.problem, product.config, short_groups=short, **hints
+        )
 
     def _wide(self, rows: int, columns: int) -> Layout:
         return self._program.scratch(Result.aligned((rows, columns), torch.bfloat16))

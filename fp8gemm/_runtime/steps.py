@@ -41,17 +41,17 @@ def describe_product(program: Program, product: Product, out: Layout) -> abi.Str
     in_mainloop = product.is_block_scaled
     output = describe_output(out)
     return abi.Gemm(
-        describe_operand(product.a, in_mainloop),
-        describe_operand(product.b, in_mainloop),
-        depth(product.a.data),
-        product.batches,
-        word_of(product.groups),
-        output,
-        program.scalar("alpha", 1.0),
-        describe_view(product.bias),
-        program.scalar("beta", 0.0),
-        output,
-        word_of(product.scale_result),
+        a=describe_operand(product.a, in_mainloop),
+        b=describe_operand(product.b, in_mainloop),
+        k=depth(product.a.data),
+        batches=product.batches,
+        groups=word_of(product.groups),
+        out=output,
+        alpha=program.scalar("alpha", 1.0),
+        bias=describe_view(product.bias),
+        beta=program.scalar("beta", 0.0),
+        addend=output,
+        result_scale=word_of(product.scale_result),
     )
 
 

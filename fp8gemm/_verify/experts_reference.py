@@ -55,7 +55,9 @@ def _project(rows: Tensor, projection: Projection, expert: int, largest_amax: fl
         request = Request(granularity, largest_amax=largest_amax)
         data, scale = quantizer_reference.quantize(rows, input_scale, request)
         rows = dequantized(operand_of(("x", "its scale"), data, scale))[0]
-    matrix = Operand(own(weights.data), own(weights.scale), weights.format, own(weights.global_scale))
+    matrix = Operand(
+        own(weights.data), own(weights.scale), weights.format, own(weights.global_scale)
+    )
     with torch.autocast("cpu", enabled=False):
         result = rows @ dequantized(matrix)[0].T
     if (own_bias := own(bias)) is not None:

@@ -59,8 +59,11 @@ struct Gemm {
   alignas(8) float alpha;
   View bias;
   alignas(8) float beta;
-  Output addend;
   float const* result_scale;
+  // If not null, the row of `a` that each row of the product is made from, or -1. Only for kernels
+  // that gather. Then `a` is below 4 GiB, its scales' rows are contiguous, and zeros pad its K.
+  int32_t const* token_rows;
+  Output addend;
   Gate gate;
   Scaling scaling;
 };

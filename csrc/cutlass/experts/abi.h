@@ -38,6 +38,8 @@ struct Scatter {
   Rows out;
   int32_t* ends;    // Of each expert's rows.
   int32_t* places;  // Each pair's row, or -1 if its expert is not here.
+  // If not null, each token is put into its own row, and this says which token each sorted row has.
+  int32_t* token_rows;
 };
 
 // Applies the gate to rows that hold the gate's values and then the up projection's.

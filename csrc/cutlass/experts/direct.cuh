@@ -16,10 +16,11 @@ namespace fp8gemm::experts {
 
 constexpr int kDirectWarps = 4;
 constexpr int kStripsAtOnce = 4;  // Of each row, in each lane.
+constexpr int kWarpStrips = kStripsAtOnce * kWarpThreads;
 
 struct DirectParams {
   Direct job;
-  cutlass::FastDivmod warps_each;    // For one pair, or in the second kernel for one token.
+  cutlass::FastDivmod units_each;  // Warps for a pair, or in the second kernel blocks for a token.
   cutlass::FastDivmod inner_strips;  // Of a row of the down projection.
 };
 
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
     direct_gate_up(__grid_constant__ DirectParams const params) {
   Direct const& job = params.job;
   int channel;
-  int const pair = params.warps_each.divmod(channel, blockIdx.x * kDirectWarps + threadIdx.y);
+  int const pair = params.units_each.divmod(channel, blockIdx.x * kDirectWarps + threadIdx.y);
   int const token = pair / job.routing.top_k, rows[] = {channel, job.inner.columns + channel};
   // In this order, so that the second kernel may read at once all that this one does not write.
   wait_for_preceding_kernel();
@@ -120,30 +121,30 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
   });
 }
 
-// A warp computes two results of one token. Its lanes walk along the rows of all its experts.
+// A block computes two results of one token. Its threads walk along the rows of all its experts.
 template <class Element>
 __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
     direct_down(__grid_constant__ DirectParams const params) {
   Direct const& job = params.job;
   int half;
-  int const token = params.warps_each.divmod(half, blockIdx.x * kDirectWarps + threadIdx.y);
+  int const token = params.units_each.divmod(half, blockIdx.x);
   int const rows[] = {2 * half, 2 * half + 1}, top_k = job.routing.top_k;
-  int const count = token < job.x.rows ? top_k * params.inner_strips.divisor : 0;
+  int const count = top_k * params.inner_strips.divisor;
   release_following_kernel();
 
   // Lane j has the token's j-th expert and its weight.
   int const own_pair = token * top_k + threadIdx.x;
-  int const own_expert = count != 0 && threadIdx.x < top_k ? expert_of(job.routing, own_pair) : -1;
+  int const own_expert = threadIdx.x < top_k ? expert_of(job.routing, own_pair) : -1;
   float own_weight[1], sums[2] = {};
   gather(job.routing.weights, 0.0f, own_weight,
          [&](int) { return own_expert >= 0 ? own_pair : -1; });
-  if (own_expert >= 0) {
+  if (own_expert >= 0 && threadIdx.y == 0) {
     load_biases(sums, job.down.bias, own_expert, rows);
     sums[0] *= own_weight[0], sums[1] *= own_weight[0];
   }
 
-  for (int first = threadIdx.x; first - int(threadIdx.x) < count;
-       first += kStripsAtOnce * kWarpThreads) {
+  for (int first = threadIdx.y * kWarpStrips + threadIdx.x; first - int(threadIdx.x) < count;
+       first += blockDim.y * kWarpStrips) {
     WeightStrips strips[kStripsAtOnce];
     int slots[kStripsAtOnce], columns[kStripsAtOnce], experts[kStripsAtOnce];
 #pragma unroll
@@ -162,24 +163,31 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
                                       columns[i] * kStripWidth, weight);
     }
   }
+
+  __shared__ float parts[kDirectWarps][2];
   float const even = sum_of_warp(sums[0]), odd = sum_of_warp(sums[1]);
-  if (count != 0 && threadIdx.x < 2) {
-    static_cast<Element*>(job.out.data)[token * job.out.pitch + 2 * half + threadIdx.x] =
-        static_cast<Element>(threadIdx.x == 0 ? even : odd);
-  }
+  if (threadIdx.x < 2) parts[threadIdx.y][threadIdx.x] = threadIdx.x == 0 ? even : odd;
+  __syncthreads();
+  if (threadIdx.y != 0 || threadIdx.x >= 2) return;
+  float total = 0.0f;
+  for (int warp = 0; warp < blockDim.y; ++warp) total += parts[warp][threadIdx.x];
+  static_cast<Element*>(job.out.data)[token * job.out.pitch + 2 * half + threadIdx.x] =
+      static_cast<Element>(total);
 }
 
 // Both widths are multiples of a strip, the rows of x are aligned, and top_k is at most a warp.
 inline Error launch_direct(Direct const& job, Queue queue) {
-  auto launch = [&](auto kernel, int64_t count, int warps_each) {
-    DirectParams const params{job, warps_each, job.inner.columns / kStripWidth};
-    return queue.launch(kernel, params, (count * warps_each + kDirectWarps - 1) / kDirectWarps,
-                        dim3(kWarpThreads, kDirectWarps));
-  };
+  int const strips = job.inner.columns / kStripWidth, halves = job.x.columns / 2;
+  int64_t const values = int64_t(job.inner.rows) * job.inner.columns;
+  int const warps =
+      std::min(cutlass::ceil_div(job.routing.top_k * strips, kWarpStrips), kDirectWarps);
   return with_element(job.x.type, [&](auto element) {
     using Element = decltype(element);
-    FP8GEMM_TRY(launch(direct_gate_up<Element>, job.inner.rows, job.inner.columns));
-    return launch(direct_down<Element>, job.x.rows, job.x.columns / 2);
+    FP8GEMM_TRY(queue.launch(direct_gate_up<Element>, {job, job.inner.columns, strips},
+                             (values + kDirectWarps - 1) / kDirectWarps,
+                             dim3(kWarpThreads, kDirectWarps)));
+    return queue.launch(direct_down<Element>, {job, halves, strips}, int64_t(job.x.rows) * halves,
+                        dim3(kWarpThreads, warps));
   });
 }
 

@@ -39,7 +39,12 @@ class Router {
     int first_row;
     Scan(scan_).ExclusiveSum(padded, first_row);
     earlier_[expert] = first_row + before;
-    if (blockIdx.x == 0 && expert < job.routing.experts) job.ends[expert] = first_row + padded;
+    if (blockIdx.x == 0 && expert < job.routing.experts) {
+      job.ends[expert] = first_row + padded;
+      for (int row = all; job.token_rows != nullptr && row < padded; ++row) {
+        job.token_rows[first_row + row] = -1;
+      }
+    }
     __syncthreads();
     if (threadIdx.x < kWarpThreads) place(end - begin);
   }
@@ -113,12 +118,23 @@ __global__ void __launch_bounds__(kScatterThreads)
     Packed<kQuantized> const packed(job.out, next);
     next = load(index + kScatterThreads);
     int const token = index / across, column = index % across * kStripWidth;
-    if (index >= end || column >= job.x.columns) continue;
-    for (int slot = 0; slot < top_k; ++slot) {
-      int const row = router[(token - first_token) * top_k + slot];
-      if (row >= 0) packed.store(job.out, row, column);
-      if (column == 0) job.places[token * top_k + slot] = row;
+    if (index >= end) continue;
+    if (job.token_rows != nullptr) {
+      packed.store(job.out, token, column);
+    } else if (column < job.x.columns) {
+      for (int slot = 0; slot < top_k; ++slot) {
+        int const row = router[(token - first_token) * top_k + slot];
+        if (row >= 0) packed.store(job.out, row, column);
+      }
     }
+  }
+
+  // The block in which a token begins reports its pairs.
+  int const end_pair = (end + across - 1) / across * top_k;
+  for (int pair = (begin + across - 1) / across * top_k + threadIdx.x; pair < end_pair;
+       pair += kScatterThreads) {
+    int const row = job.places[pair] = router[pair - first_token * top_k];
+    if (job.token_rows != nullptr && row >= 0) job.token_rows[row] = pair / top_k;
   }
 }
 

@@ -16,6 +16,13 @@ namespace fp8gemm::persistent {
 template <class T>
 CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<T> walk, int warp) {
   bool const is_first = warp % 2 == 0;
+  if constexpr (T::kGathersInLoader) {
+    using Gather = typename T::template Gather<T>;
+    if (params.gemm.token_rows != nullptr) {
+      if (warp == 0) return Gather::pass_on(params, shared);
+      if (warp == 3) return Gather::copy(params, shared, walk);
+    }
+  }
   if (warp < 2) {
     is_first ? OperandLoader<T, true>(params, shared, walk).run()
              : OperandLoader<T, false>(params, shared, walk).run();
@@ -33,14 +40,21 @@ template <class T>
 CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_warp) {
   if (math_warp >= kWarpgroupWarps || !cute::elect_one_sync()) return;
   if (math_warp != 0) return shared.control().initialise(math_warp - 1, params.grid);
-  cute::prefetch_tma_descriptor(&params.a.map);
-  cute::prefetch_tma_descriptor(&params.b.map);
-  if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.a.edge_map);
-  if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.b.edge_map);
+  cute::prefetch_tma_descriptor(&params.maps_a.whole);
+  cute::prefetch_tma_descriptor(&params.maps_b.whole);
+  if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.maps_a.edge);
+  if (params.b.has_edge) cute::prefetch_tma_descriptor(&params.maps_b.edge);
   if constexpr (T::kGated) {
-    cute::prefetch_tma_descriptor(&static_cast<GatedParams const&>(params).up.map);
+    cute::prefetch_tma_descriptor(&static_cast<GatedParams const&>(params).maps_up.whole);
   }
   if (params.shared.staging_slots != 0) cute::prefetch_tma_descriptor(&params.map_out);
+}
+
+// The first read of a parameter can miss the constant cache. Math warps have time for that while
+// the first stage is on its way, and none in the epilogue.
+CUTLASS_DEVICE void fetch_epilogue_parameters(Gemm const& gemm) {
+  auto const bits = uintptr_t(gemm.out.data) | uintptr_t(gemm.result_scale);
+  if (bits == 1 || gemm.out.aligned == 2) __nanosleep(0);  // A use that ptxas has to keep.
 }
 
 template <class T>
@@ -52,6 +66,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
   typename T::template Mainloop<T> mainloop(params, shared, warp);
   Reducer<T> reducer(params.grid, shared, warp);
   Epilogue<T> epilogue(params, shared, team, warp);
+  fetch_epilogue_parameters(params.gemm);
   wait_for_preceding_kernel();
 
   Cursor order;  // Whose tile comes next.

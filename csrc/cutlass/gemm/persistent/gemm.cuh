@@ -32,6 +32,8 @@ class PersistentGemm {
   Error plan(Gemm const& given, Options const& options, int64_t& workspace) {
     Gemm gemm = T::orient(given);
     if (T::kMicroscaled && gemm.k > INT_MAX / 4) return "K is too long for microscales";
+    bool const gathers = T::kGathersInLoader ? options.cluster_n == 1 : Tokens::kGathers;
+    if (gemm.token_rows != nullptr && !gathers) return "this configuration cannot gather tokens";
     workspace = Tokens::use_workspace(gemm, nullptr);
     params_.settled_groups = options.settled_groups;
     dependent_launch_ = options.dependent_launch;
@@ -72,9 +74,9 @@ class PersistentGemm {
     Tokens::use_workspace(gemm, workspace);
     ParamsOf<T> params = params_;
     params.gemm = gemm;
-    FP8GEMM_TRY(aim(params.a, gemm.a.data));
-    FP8GEMM_TRY(aim(params.b, gemm.b.data));
-    if constexpr (T::kGated) FP8GEMM_TRY(aim(params.up, gemm.gate.up.data));
+    FP8GEMM_TRY(aim(params.maps_a, params.a, gemm.a.data));
+    FP8GEMM_TRY(aim(params.maps_b, params.b, gemm.b.data));
+    if constexpr (T::kGated) FP8GEMM_TRY(aim(params.maps_up, params.b, gemm.gate.up.data));
     if (params.shared.staging_slots != 0) FP8GEMM_TRY(set_address(params.map_out, gemm.out.data));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = launch_config(params.grid.clusters, attributes);
@@ -136,10 +138,12 @@ class PersistentGemm {
 
   Error describe_tensors(Gemm const& gemm) {
     Grid const& grid = params_.grid;
-    FP8GEMM_TRY(describe_feed<true>(params_.a, gemm, gemm.a, grid.cluster_n, grid.cluster_m));
-    FP8GEMM_TRY(describe_feed<false>(params_.b, gemm, gemm.b, grid.cluster_m, 1));
+    FP8GEMM_TRY(describe_feed<true>(params_.maps_a, params_.a, gemm, gemm.a, grid.cluster_n,
+                                    grid.cluster_m));
+    FP8GEMM_TRY(describe_feed<false>(params_.maps_b, params_.b, gemm, gemm.b, grid.cluster_m, 1));
     if constexpr (T::kGated) {
-      FP8GEMM_TRY(describe_feed<false>(params_.up, gemm, gemm.gate.up, grid.cluster_m, 1));
+      FP8GEMM_TRY(
+          describe_feed<false>(params_.maps_up, params_.b, gemm, gemm.gate.up, grid.cluster_m, 1));
     }
     if (params_.shared.staging_slots == 0) return nullptr;
     BoxedTensor const out{Chunk<T>::kElementBytes,
@@ -154,8 +158,8 @@ class PersistentGemm {
   }
 
   template <bool kIsA>
-  Error describe_feed(Feed& feed, Gemm const& gemm, Operand const& operand, int sharers,
-                      int rank_stride) {
+  Error describe_feed(OperandMaps& maps, Feed& feed, Gemm const& gemm, Operand const& operand,
+                      int sharers, int rank_stride) {
     constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
     constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
     feed.slice_rows =
@@ -176,15 +180,15 @@ class PersistentGemm {
       tensor.batches = gemm.k / kGroupStepK;
       tensor.batch_stride = kGroupStepK;
     }
-    FP8GEMM_TRY(encode(feed.map, tensor));
+    FP8GEMM_TRY(encode(maps.whole, tensor));
     tensor.box_rows = operand.rows % feed.slice_rows;
     feed.has_edge = tensor.box_rows != 0;
-    return feed.has_edge ? encode(feed.edge_map, tensor) : nullptr;
+    return feed.has_edge ? encode(maps.edge, tensor) : nullptr;
   }
 
-  static Error aim(Feed& feed, void const* start) {
-    FP8GEMM_TRY(set_address(feed.map, start));
-    return feed.has_edge ? set_address(feed.edge_map, start) : nullptr;
+  static Error aim(OperandMaps& maps, Feed const& feed, void const* start) {
+    FP8GEMM_TRY(set_address(maps.whole, start));
+    return feed.has_edge ? set_address(maps.edge, start) : nullptr;
   }
 
   cudaLaunchConfig_t launch_config(int clusters, cudaLaunchAttribute (&attributes)[2]) const {

@@ -18,6 +18,7 @@ class OperandLoader {
   CUTLASS_DEVICE OperandLoader(Params const& params, Shared<T> shared, TileWalk<T> walk)
       : params_(params),
         feed_(kIsA ? params.a : params.b),
+        maps_(kIsA ? params.maps_a : params.maps_b),
         shared_(shared),
         walk_(walk),
         seat_(Seat::mine(params.grid)),
@@ -48,8 +49,8 @@ class OperandLoader {
 
   // The twin of one of the feed's two maps, for a gate's second weights.
   CUTLASS_DEVICE CUtensorMap const* in_set(CUtensorMap const* map, int set) const {
-    Feed const& up = static_cast<GatedParams const&>(params_).up;
-    return set == 0 ? map : map == &feed_.map ? &up.map : &up.edge_map;
+    OperandMaps const& up = static_cast<GatedParams const&>(params_).maps_up;
+    return set == 0 ? map : map == &maps_.whole ? &up.whole : &up.edge;
   }
 
   // This block's slice of a tile.
@@ -66,8 +67,8 @@ class OperandLoader {
     int const first_row = kIsA ? tile.m : tile.n;
     int const rows_left = kIsRagged ? feed_.tile_rows : int(operand.rows) - first_row;
     int const mine = rows_left - slice_row_;
-    return {mine >= feed_.slice_rows ? &feed_.map
-            : mine > 0               ? &feed_.edge_map
+    return {mine >= feed_.slice_rows ? &maps_.whole
+            : mine > 0               ? &maps_.edge
                                      : nullptr,
             first_row + slice_row_, T::kRaggedK ? tile.k_origin : batch_coordinate(operand, tile),
             min(max(rows_left, 0), feed_.tile_rows) * kRowBytes * kSets};
@@ -142,6 +143,7 @@ class OperandLoader {
 
   Params const& params_;
   Feed const& feed_;
+  OperandMaps const& maps_;
   Shared<T> shared_;
   TileWalk<T> walk_;
   Seat seat_;

@@ -36,20 +36,25 @@ struct SharedLayout {
   int bytes;
 };
 
+struct OperandMaps {
+  CUtensorMap whole;
+  CUtensorMap edge;  // For the slice in which the operand ends, if there is one.
+};
+
 // How one operand gets into shared memory.
 struct Feed {
-  CUtensorMap map;
-  CUtensorMap edge_map;  // For the slice in which the operand ends, if there is one.
-  uint64_t policy;       // For L2.
-  int sharers;     // A bit for each block that shares a tile, counted from the first one's rank.
-  int slice_rows;  // What each of them loads.
-  int tile_rows;   // What they load together.
+  uint64_t policy;  // For L2.
+  int sharers;      // A bit for each block that shares a tile, counted from the first one's rank.
+  int slice_rows;   // What each of them loads.
+  int tile_rows;    // What they load together.
   bool has_edge;
 };
 
+// What threads read lies together, since each line that misses the constant cache delays a warp.
 struct Params {
-  Feed a, b;
+  OperandMaps maps_a, maps_b;
   CUtensorMap map_out;
+  Feed a, b;
   Grid grid;
   TileOrder order;
   GroupShape groups;
@@ -61,7 +66,7 @@ struct Params {
 };
 
 struct GatedParams : Params {
-  Feed up;
+  OperandMaps maps_up;  // It is fed like b.
 };
 
 template <class T>

@@ -50,7 +50,7 @@ struct Control {
   Vectors<T> vectors[T::kTeams];
   Barrier stage_full[kMaxStages];
   Barrier stage_empty[kMaxStages];
-  Barrier tokens_landed[kHelpers != 0 ? kMaxStages : 1];
+  Barrier tokens_landed[kHelpers != 0 || T::kGathersInLoader ? kMaxStages : 1];
   Barrier vectors_full[T::kTeams], vectors_empty[T::kTeams];
   Barrier turn[T::kTeams];
   Barrier partials_full[T::kRowWarps];
@@ -66,6 +66,7 @@ struct Control {
       initialise(stage_empty, (own + grid.cluster_m + grid.cluster_n - 2) * T::kTeamWarps);
     } else {
       if constexpr (kHelpers != 0) initialise(tokens_landed, 1);
+      if constexpr (T::kGathersInLoader) initialise(tokens_landed, kWarpThreads);
       initialise(vectors_full, (T::kTokenScaled ? 2 : 1) * kWarpThreads);
       initialise(vectors_empty, T::kTeamWarps * kWarpThreads);
       initialise(turn, T::kTeamWarps);

@@ -6,6 +6,7 @@
 //   kRowWarpgroups, kDepthWarpgroups   how many share a tile along M, and along K
 //   kLoaderWarpgroups, kLoaderRegisters, kMathRegisters, kBlocksPerSm
 //   kScratchFragments                  that the FP8 mainloops promote from
+//   kGathersInLoader                   whether the policy's Gather<T> serves Gemm::token_rows
 //
 // A policy has all that depends on the format of the operands:
 //

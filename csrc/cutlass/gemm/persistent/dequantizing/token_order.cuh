@@ -94,6 +94,8 @@ struct Preparation {
   static constexpr int kRows = 8, kBlocks = kWarpThreads / kRunWords;  // Per thread block.
 
   Operand tokens;
+  int32_t const* token_rows;
+  int32_t const* end;  // With token_rows, how many rows count.
   int k, k_blocks;
   uint4* prepared;
 };
@@ -109,8 +111,11 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
   release_following_kernel();
   wait_for_preceding_kernel();
   if (row >= job.tokens.rows || block >= job.k_blocks) return;
+  int const source = job.token_rows == nullptr ? row : row < *job.end ? job.token_rows[row] : -1;
+  if (source < 0) return;
 
-  auto const* const values = static_cast<uint8_t const*>(job.tokens.data) + row * job.tokens.pitch;
+  auto const* const values =
+      static_cast<uint8_t const*>(job.tokens.data) + source * job.tokens.pitch;
   auto const* const scales = static_cast<uint8_t const*>(job.tokens.block_scale.data);
   uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kBlockChunks;
   interleave_runs(
@@ -126,6 +131,8 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
 
 template <class T>
 struct PreparedTokens : PlainTokens<T> {
+  static constexpr bool kGathers = T::kGrouping == Grouping::kM;
+
   static int64_t row_bytes(Gemm const& gemm) {
     return divide_up(gemm.k, kBlockK) * kBlockK * sizeof(cutlass::bfloat16_t);
   }
@@ -137,7 +144,12 @@ struct PreparedTokens : PlainTokens<T> {
   }
 
   static Error prepare(Gemm const& gemm, void* workspace, Queue queue) {
-    Preparation const job{gemm.b, int(gemm.k), divide_up<int>(gemm.k, kBlockK),
+    int32_t const* const end = gemm.token_rows ? gemm.groups + gemm.batches - 1 : nullptr;
+    Preparation const job{gemm.b,
+                          gemm.token_rows,
+                          end,
+                          int(gemm.k),
+                          divide_up<int>(gemm.k, kBlockK),
                           static_cast<uint4*>(workspace)};
     int64_t const blocks = divide_up(gemm.b.rows, job.kRows) * divide_up(job.k_blocks, job.kBlocks);
     return queue.launch(prepare_tokens<T>, job, blocks, dim3(kWarpThreads, job.kRows));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/persistent/fp8/block_scales.cuh"
+#include "gemm/persistent/fp8/token_gather.cuh"
 #include "gemm/persistent/gemm.cuh"
 #include "gemm/persistent/policy.cuh"
 #include "gemm/persistent/vector_loader.cuh"
@@ -52,6 +53,8 @@ struct BlockScaled : Fp8Policy<G> {
   using StageScales = BlockScales<G>;
   template <class T>
   using ScaleLoader = BlockScaleLoader<T>;
+  template <class T>
+  using Gather = TokenGather<T>;
   template <class T>
   using Promotion = ScalingPromotion<T>;
 };
