@@ -39,6 +39,7 @@ _WIDTHS = {
 _GROUPED_WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32),
     ("cooperative", True, 128): (16, 32, 48, 64, 96),
+    ("cooperative", True, 256): (16,),
     ("cooperative", False, 64): (128,),
     ("pingpong", False, 64): (128, 256),
     ("pingpong", False, 128): (128,),
