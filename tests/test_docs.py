@@ -48,6 +48,16 @@ def test_the_microscaled_example():
     assert max(relative_error(names[name], exact) for name in "yz") < 0.13
 
 
+def test_the_experts_example():
+    names = {}
+    exec(example("docs/experts.md", "python"), names)
+    x, ids = names["x"].float(), names["ids"]
+    gate, up = torch.einsum("tknh,th->tkn", names["gate_up"][ids], x).chunk(2, -1)
+    inner = torch.nn.functional.silu(gate) * up
+    exact = torch.einsum("tkhn,tkn,tk->th", names["down"][ids], inner, names["weights"])
+    assert relative_error(names["y"], exact.double()) < 0.1
+
+
 def test_the_converted_model():
     names = {}
     exec(example("docs/models.md", "python"), names)
