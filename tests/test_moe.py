@@ -15,7 +15,7 @@ from fp8gemm._ops.moe import MOE
 from fp8gemm._runtime import experts, library, steps
 
 MICRO = [pytest.param(recipe, marks=pytest.mark.microscaled) for recipe in MICRO_RECIPES]
-TOKENS = (1, 11, 100, 400)  # Direct kernels, a separate gate, and both gated products.
+TOKENS = (1, 11, 100, 400)  # Direct kernels, a separate gate, and a fused one at two sizes.
 each_path = pytest.mark.parametrize("tokens", TOKENS)
 
 
