@@ -36,7 +36,7 @@ def prebuild(target: Path) -> None:
         for arch in ARCHS:
             command = [sys.executable, "-m", "fp8gemm", "build", "--arch", arch]
             variables = {**os.environ, "FP8GEMM_CACHE_DIR": cache}
-            for kinds in (["--grouping", "none,m"], GATED):
+            for kinds in (["--grouping", "none,m"], ["--epilogue", "gated"], GATED):
                 subprocess.run([*command, *kinds], env=variables, check=True)
         shutil.copytree(cache, target, ignore=shutil.ignore_patterns("*.lock"))
     target.chmod(0o755)

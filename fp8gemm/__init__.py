@@ -1,8 +1,11 @@
 """A fast, drop-in FP8 `scaled_mm` for PyTorch."""
 
+import importlib as _importlib
+
 from . import functional, nn
 from ._dispatch import explain, load_table
 from ._integrations.pytorch import install, installed, stats, uninstall
+from ._ops.fused import gated_mlp
 from ._ops.linear import linear
 from ._ops.moe import moe
 from ._ops.products import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
@@ -21,6 +24,7 @@ __all__ = [
     "dequantize",
     "explain",
     "functional",
+    "gated_mlp",
     "install",
     "installed",
     "linear",
@@ -39,3 +43,10 @@ __all__ = [
     "unswizzle_scales",
     "warm_up",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """transformers is optional, and slow to import."""
+    if name == "transformers":
+        return _importlib.import_module(".transformers", __name__)
+    raise AttributeError(f"module 'fp8gemm' has no attribute {name!r}")

@@ -2,8 +2,13 @@ import hypothesis
 import pytest
 import torch
 from cases import ARCH
+from emulator import Emulator
 
 from fp8gemm._dispatch import layers
+from fp8gemm._ops.fused import GATED_MLP, QKV_LINEAR
+from fp8gemm._ops.linear import LINEAR
+from fp8gemm._ops.products import MICROSCALED_MM, SCALED_MM
+from fp8gemm._ops.quantizers import QUANTIZE
 from fp8gemm._support import settings
 
 hypothesis.settings.register_profile(
@@ -62,3 +67,15 @@ def usable_sms():
 
     yield leave
     torch._C._set_sm_carveout_experimental(None)
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    def forget_plans():
+        for op in (LINEAR, GATED_MLP, QKV_LINEAR, QUANTIZE, SCALED_MM, MICROSCALED_MM):
+            op.plans.entries.clear()
+            op.templates._programs.clear()
+
+    forget_plans()
+    yield Emulator(monkeypatch)
+    forget_plans()

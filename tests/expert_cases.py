@@ -39,10 +39,11 @@ def stack(experts, n, k, recipe, device, size):
     return data, scale, None, data.double() * spread(scale, n, k)
 
 
-def through_fp8(x, given, cap):
-    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128))
-    scale = blocks.abs().amax(2, keepdim=True).clamp(1e-12, cap) / 448 if given is None else given
-    scale = scale.float()
+def through_fp8(x, given, options, width=128):
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % width)).unflatten(1, (-1, width))
+    scale = blocks.abs().amax(2, keepdim=True).clamp(1e-12, options.get("amax_cap")).float()
+    scale = scale * (1 / 448) if given is None else given.float()
+    scale = scale.log2().ceil().exp2() if options.get("scale_rounding") else scale
     rounded = (blocks.float() * scale.reciprocal()).clamp(-448, 448).to(E4M3).double() * scale
     return rounded.flatten(1)[:, : x.shape[1]]
 
@@ -73,7 +74,7 @@ class Layer:
         def project(rows, index, expert):
             given = get("input_scales", none)[index]
             if quantized and index == 0:
-                rows = through_fp8(rows, given, get("amax_cap"))
+                rows = through_fp8(rows, given, self.options)
             limit = get("amax_cap", torch.inf) if given is None else 448 * given.item()
             rows = rows.clamp(-limit, limit)
             bias = get("biases", none)[index]
@@ -98,7 +99,7 @@ class Layer:
         if result.numel() == 0:
             return 0.0
         wide = self.weights[0].dtype != E4M3
-        may_be_wide = not {"input_scales", "amax_cap"} & self.options.keys()
+        may_be_wide = not {"input_scales", "amax_cap", "scale_rounding"} & self.options.keys()
         errors = []
         for quantized in [True] * (not wide) + [False] * may_be_wide:
             expected = self.oracle(quantized)

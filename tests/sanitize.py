@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
+from dense_cases import dense_layer
 from expert_cases import expert_layer
 from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import SIZES, Experts
@@ -86,6 +87,11 @@ def main():
             )
             layer.ids[0, 0] = -1
             layer.check()
+            launches += 1
+        for tokens, gated in itertools.product((1, 11, 150, 530), (False, True)):
+            dense_layer(
+                (tokens,), recipe, "cuda", 1042, 128 if recipe == "blockwise" else 202, gated
+            ).check()
             launches += 1
     print(f"{launches} calls on {ARCH.name} were right")
 

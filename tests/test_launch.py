@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import ACCURATE, BLOCKWISE, FAST, exact_case
+from dense_cases import dense_layer
 
 import fp8gemm
 from fp8gemm._build import BuildError, obtain
@@ -24,6 +25,7 @@ from fp8gemm._ops.linear import LINEAR
 from fp8gemm._ops.products import SCALED_MM
 from fp8gemm._problem.problem import Variant
 from fp8gemm._runtime import gpu
+from fp8gemm._verify import first_use
 
 SM90 = ARCHITECTURES["sm90"]
 STREAM = 0x5EED
@@ -135,6 +137,19 @@ def test_a_layer_is_two_kernels_from_one_c_call(fake):
     assert product.has_map(job.data, 256, 6) and product.has_map(out.data_ptr(), 136, 6)
     assert job.scaling.scale >= job.data + 6 * 256
     assert out.shape == (2, 3, 136) and calls.count("_run") == 1 and "make_plan" not in calls
+
+
+@inside
+@pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (200, b"gated_128x128x128")])
+def test_a_gated_mlp_reaches_its_kernels(fake, monkeypatch, tokens, second):
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: True)
+    layer = dense_layer((tokens,), "blockwise", "cpu")
+    out, (norm, first, *_, down) = fake.run(layer.run)
+    job = abi.NormJob.from_buffer_copy(norm.words)
+    assert (norm.blocks, job.weight) == (tokens, layer.options["norm_weight"].data_ptr())
+    assert second in first.name and first.has_map(job.job.data, 272, tokens)
+    assert down.has_map(out.data_ptr(), 272, tokens)
+    assert layer.options["residual"].data_ptr() in down.words
 
 
 @inside

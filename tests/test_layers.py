@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import fp8gemm
 from fp8gemm import _build
 from fp8gemm._build import BuildError
+from fp8gemm._kernels.target import named_target
 from fp8gemm._ops.linear import LINEAR
 from fp8gemm._runtime import library, steps
 from fp8gemm.nn._warm_up import variants_of
@@ -118,7 +119,7 @@ def test_wide_weights_are_never_loaded_without_their_scale():
 def gradients(layer, x, upstream):
     x = x.clone().requires_grad_()
     (layer(x) * upstream).sum().backward()
-    return [x.grad, *(parameter.grad for parameter in layer.parameters())]
+    return [x.grad, *(p.grad for p in layer.parameters() if p.requires_grad)]
 
 
 @each_recipe
@@ -167,7 +168,7 @@ def test_the_training_loss_follows_that_in_high_precision(recipe):
 
 def test_training_needs_three_kinds_of_product():
     layer = fp8gemm.nn.Linear(256, 384, recipe="blockwise", training=True)
-    kinds = {(v.blocks, v.out_dtype) for v in variants_of(layer, torch.bfloat16)}
+    kinds = {(v.blocks, v.out_dtype) for v in variants_of(layer, torch.bfloat16, named_target())}
     assert {("1x128-128x128", "bf16"), ("1x128-1x128", "fp32")} <= kinds
 
 

@@ -13,6 +13,7 @@ from fp8gemm import _build
 from fp8gemm._dispatch.table_writer import toml_value
 from fp8gemm._ops.moe import MOE
 from fp8gemm._runtime import experts, library, steps
+from fp8gemm.nn._gates import activation_of
 
 MICRO = [pytest.param(recipe, marks=pytest.mark.microscaled) for recipe in MICRO_RECIPES]
 TOKENS = (1, 11, 100, 400)  # Direct kernels, a separate gate, and a fused one at two sizes.
@@ -126,11 +127,31 @@ def test_one_compiled_graph_serves_every_number_of_tokens(device):
         assert torch.equal(layer.run(compiled), layer.run())
 
 
-def test_a_gradient_is_refused(device):
-    layer = expert_layer(5, device=device)
-    result = layer.but(shares=layer.shares.requires_grad_()).run()
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        result.sum().backward()
+@pytest.mark.parametrize("recipe", [*FP8_RECIPES, *MICRO])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_frozen_experts_pass_gradients_on(device, recipe, compiled):
+    torch._dynamo.reset()
+    layer = expert_layer(37, width=144, recipe=recipe, device=device, bias=True)
+    layer = layer.but(ids=layer.ids.where(layer.ids != 2, -1))
+    inputs = [t.requires_grad_() for t in (layer.x, layer.shares, *layer.options["biases"])]
+    function = fp8gemm.moe
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    upstream = torch.randn_like(layer.x)
+    result, wide = layer.run(function), layer.oracle(False)
+    assert relative_error(result, wide) < 0.06
+    found = torch.autograd.grad(result, inputs, upstream)
+    expected = torch.autograd.grad(wide, inputs, upstream.double())
+    for ours, theirs in zip(found, expected, strict=True):
+        assert relative_error(ours, theirs.double()) < 0.08
+
+
+@each_path
+def test_scales_that_are_rounded_up(device, tokens):
+    layer = expert_layer(tokens, device=device)
+    rounded = layer.but(scale_rounding="rceil")
+    rounded.check()
+    assert not torch.equal(rounded.run(), layer.run())
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", *MICRO])
@@ -146,14 +167,13 @@ def test_the_module(device, recipe):
     assert relative_error(result, layer.oracle(False)) < (0.25 if "fp4" in recipe else 0.08)
 
 
-def test_the_module_knows_a_gate_by_its_values():
-    module = fp8gemm.nn.Experts(*expert_layer(1).weights)
+def test_a_gate_is_known_by_its_values():
     for name, gate in (*ACTIVATIONS.items(), (None, lambda g, u: g.clamp(max=10).relu() * u)):
-        module.take_gate(lambda both, gate=gate: gate(*both.chunk(2, -1)))
-        assert module.activation == name
+        assert activation_of(lambda both, gate=gate: gate(*both.chunk(2, -1))) == name
     for limit in (10, 1000):  # Clamps as in newer DeepSeek models.
-        module.take_gate(lambda b, x=limit: ACTIVATIONS["silu"](*b.clamp(max=x).chunk(2, -1)))
-        assert module.activation is None
+        assert not activation_of(
+            lambda b, x=limit: ACTIVATIONS["silu"](*b.clamp(max=x).chunk(2, -1))
+        )
 
 
 @pytest.mark.gpu

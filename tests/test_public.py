@@ -16,7 +16,7 @@ DATA = Path(__file__).with_name("data")
 
 
 def functions():
-    for module in (fp8gemm, fp8gemm.functional, fp8gemm.nn):
+    for module in (fp8gemm, fp8gemm.functional, fp8gemm.nn, fp8gemm.transformers):
         for name in module.__all__:
             member = getattr(module, name)
             if inspect.ismodule(member) or not member.__module__.startswith("fp8gemm"):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from cases import ACCURATE, BLOCKWISE, exact_case, relative_error
@@ -71,6 +72,26 @@ def layers(mesh):
                 assert relative_error(found, whole[0].weight.grad) < 1e-2
 
 
+def fully_sharded(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    wide = torch.nn.Sequential(
+        torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256)
+    )
+    x = torch.randn(8, 256)
+    for recipe in ("blockwise", "nvfp4"):
+        whole = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
+        sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
+        assert len(sharded[0].weight.to_local()) == 256
+        results = [model(x) for model in (sharded, whole)]
+        assert torch.equal(*results)
+        for result in results:
+            result.square().sum().backward()
+        assert torch.allclose(sharded[0].bias.grad.full_tensor(), whole[0].bias.grad)
+    with pytest.raises(ValueError, match="before fully_shard"):
+        fp8gemm.nn.convert(fully_shard(wide, mesh=mesh), "rowwise")
+
+
 def rank_main(rank, meeting_place):
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -79,6 +100,7 @@ def rank_main(rank, meeting_place):
     mesh = init_device_mesh("cpu", (2,))
     products(mesh)
     layers(mesh)
+    fully_sharded(mesh)
     dist.destroy_process_group()
 
 

@@ -98,6 +98,13 @@ def rows_alike(problem: Problem, target: Target) -> range:
     return range(low, high + 1)
 
 
+def rows_unserved(problem: Problem, target: Target) -> range:
+    """Values of M around the problem's for which no table has a configuration either."""
+    ranges, m = [entry.rows for entry in _entries(Weights.of(problem, target))], problem.m
+    low = max((last + 1 for _, last in ranges if last < m), default=1)
+    return range(low, min((first for first, _ in ranges if first > m), default=MAX_DIMENSION))
+
+
 def entry_for(weights: Weights, m: int) -> Entry:
     for entry in _entries(weights):
         if entry.rows[0] <= m <= entry.rows[1]:

@@ -133,6 +133,9 @@ QuantizerJob = _struct(
     largest_value="float",
     magnitudes=_POINTER,
 )
+NormJob = _struct(
+    "quantize::NormJob", job=QuantizerJob, weight=_POINTER, weight_type="DataType", epsilon="float"
+)
 
 Tokens = _struct(
     "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"
@@ -145,7 +148,9 @@ Routing = _struct(
     top_k="int",
     experts="int",
 )
-Rows = _struct("experts::Rows", data=_POINTER, pitch="int64_t", scaling=Scaling)
+Rows = _struct(
+    "experts::Rows", data=_POINTER, pitch="int64_t", scaling=Scaling, rounds_up="int64_t"
+)
 Weights = _struct("experts::Weights", matrices=Operand, row_shift="int64_t", bias=View)
 Scatter = _struct(
     "experts::Scatter",

@@ -26,6 +26,7 @@ class Family(ABC):
     has_fast_accumulation = True  # Otherwise one kernel serves both modes.
     has_groups = False
     has_float_scales = True
+    mixes_scales = False  # Whether it takes tokens with block scales and weights with rowwise ones.
     has_microscales = False
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
     shares_small_operands = True  # Whether batches may overlap in less than 128 KiB.

@@ -87,8 +87,25 @@ class Quantizers(Unit):
 
 
 @dataclass(frozen=True)
+class NormKernels(Unit):
+    """RMSNorm, with the quantiser that follows it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch.name}_norm"
+
+    @property
+    def declarations(self) -> str:
+        return '#include "quantize/norm.cuh"\n'
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        return {"norm": ("quantize::NormStep", abi.NormJob)}
+
+
+@dataclass(frozen=True)
 class ExpertKernels(Unit):
-    """All that an expert layer runs besides its products."""
+    """All that an expert layer runs besides its products. A gated MLP uses its gate too."""
 
     @property
     def name(self) -> str:

@@ -18,6 +18,7 @@ class MmaSync(Family):
     compile_memory_gib = 1.5
     stores_anywhere = True
     has_groups = True
+    mixes_scales = True
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile

@@ -55,6 +55,7 @@ class Persistent(Family):
     compile_memory_gib = 0.8
     stores_anywhere = True
     has_groups = True
+    mixes_scales = True
     site = BASIC_SITE | {"with_up", "by_segment"}
     shared_kib = 227
     depths: tuple[int, ...] = (BLOCK,)

@@ -17,7 +17,6 @@ from .._problem.product import Product, check_product
 from .._problem.quantization import Request
 from .._runtime import copies, steps
 from .._runtime.declaration import Input, Option
-from .._runtime.experts import describe_gated
 from .._runtime.op import Op
 from .._runtime.program import Program
 
@@ -49,7 +48,7 @@ class _GatedOp(Op[_Gated]):
         product, (data, scale) = checked.product, program.results
         problem = product.problem(replace(product.variant, epilogue="gated", out_dtype="e4m3"))
         problem = replace(problem, n=data.shape[1])
-        gemm = describe_gated(product.a, Projection(product.b, None, None), product.groups)
+        gemm = steps.describe_gated(product.a, Projection(product.b, None, None), product.groups)
         gemm.gate.activation = abi.ACTIVATIONS["silu"]
         gemm.out = steps.describe_output(data)
         gemm.scaling = steps.describe_scaling(scale, None, _REQUEST.largest_amax)

@@ -12,11 +12,12 @@ from .._problem.experts import ExpertLayer, check_experts
 from .._problem.formats import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
 from .._problem.layout import is_row_major
 from .._runtime import copies
-from .._runtime.declaration import Input, Option
+from .._runtime.declaration import Input, Need, Option
 from .._runtime.experts import lower_experts
 from .._runtime.program import Program, Replace
 from .._verify import experts_check, experts_reference
-from .linear import autocast
+from .dense import autocast, wants_gradient
+from .expert_steps import run_frozen
 from .registry import RegisteredOp
 
 Pair = tuple[Tensor | None, Tensor | None]  # For gate_up and for down.
@@ -38,8 +39,10 @@ def moe(
     global_scales: Pair | None = None,
     input_scales: Pair | None = None,
     amax_cap: float | None = None,
+    scale_rounding: str | None = None,
 ) -> Tensor:
     """A whole layer of gated experts, from wide tokens to the weighted sum of their results.
+    `x`, `expert_weights` and the biases have gradients.
 
         out[t] = sum over j of expert_weights[t, j] * down[e] @ (activation(gate) * up),
         where e = expert_ids[t, j], and gate and up are the halves of gate_up[e] @ x[t]
@@ -56,12 +59,9 @@ def moe(
         global_scales: For microscaled weights: one each, (E,), or one for every row.
         input_scales: One element each: fixed scales for the two products' inputs.
         amax_cap: Magnitudes in those inputs above this do not count for their scales.
+        scale_rounding: "rceil" rounds the scales of those inputs up to powers of two.
     """
-    extras = (
-        *_pair("biases", biases),
-        *_pair("global_scales", global_scales),
-        *_pair("input_scales", input_scales),
-    )
+    extras = extras_of(biases, global_scales, input_scales)
     result: Tensor = MOE(
         (
             autocast(x),
@@ -73,9 +73,26 @@ def moe(
             expert_weights,
             *extras,
         ),
-        (activation, use_fast_accum, amax_cap),
+        (activation, use_fast_accum, amax_cap, scale_rounding),
     )
     return result
+
+
+def extras_of(
+    biases: Pair | None, global_scales: Pair | None, input_scales: Pair | None
+) -> tuple[Tensor | None, ...]:
+    return (
+        *_pair("biases", biases),
+        *_pair("global_scales", global_scales),
+        *_pair("input_scales", input_scales),
+    )
+
+
+def extras_of_projections(global_need: Need | None = None) -> Iterator[Input]:
+    """The inputs that `extras_of` fills."""
+    needs = {"bias": None, "global_scale": global_need, "input_scale": copies.CONTIGUOUS_FP32}
+    for suffix, need in needs.items():
+        yield from (Input(f"{p}_{suffix}", WIDE_DTYPES, need, optional=True) for p in _PROJECTIONS)
 
 
 def _pair(name: str, given: Pair | None) -> Pair:
@@ -104,28 +121,12 @@ class _MoeOp(RegisteredOp[ExpertLayer]):
         experts_check.guard(program)
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        tensors = {name: v for name, v in arguments.items() if isinstance(v, Tensor)}
-        wanting = [tensor for tensor in tensors.values() if tensor.requires_grad]
-        if not wanting or not torch.is_grad_enabled():
+        if not wants_gradient(*arguments.values()):
             return super().dispatch(arguments)
-        result = super().dispatch({**arguments, **{n: t.detach() for n, t in tensors.items()}})
-        return NoGradient.apply(result, *wanting)
-
-
-class NoGradient(torch.autograd.Function):
-    """A gradient that left out the experts would be silently wrong."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError("FP8 experts have no gradient")
-
-
-def _each_projection(suffix: str, need: Any = None) -> Iterator[Input]:
-    return (Input(f"{name}_{suffix}", WIDE_DTYPES, need, optional=True) for name in _PROJECTIONS)
+        layer = self.check(arguments)
+        return run_frozen(
+            layer, lambda both: experts_reference.gated(both.float(), layer.activation)
+        )
 
 
 MOE = _MoeOp(
@@ -137,10 +138,9 @@ MOE = _MoeOp(
     Input("down_scale", ANY_SCALE_DTYPES, copies.SCALES),
     Input("expert_ids", (torch.int32, torch.int64), copies.CONTIGUOUS),
     Input("expert_weights", WIDE_DTYPES, copies.CONTIGUOUS),
-    *_each_projection("bias"),
-    *_each_projection("global_scale"),
-    *_each_projection("input_scale", copies.CONTIGUOUS_FP32),
+    *extras_of_projections(),
     Option("activation", "str", "silu", keyword_only=True),
     Option("use_fast_accum", "bool", False, keyword_only=True),
     Option("amax_cap", "float?", keyword_only=True),
+    Option("scale_rounding", "str?", keyword_only=True),
 )

@@ -17,7 +17,7 @@ from .._runtime.lowering import lower_quantization
 from .._runtime.program import Evaluate, Program
 from .._verify import quantizer_reference
 from .._verify.reference import dequantized
-from .registry import REQUIRED, RegisteredOp
+from .registry import REQUIRED, RegisteredOp, meet_inductor
 
 
 class _QuantizeOp(RegisteredOp[Quantization]):
@@ -36,6 +36,7 @@ class _QuantizeOp(RegisteredOp[Quantization]):
         lower_quantization(program, checked, *program.results)
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
+        meet_inductor()
         x, given, request = self.check(arguments)
         plain = {n: v.detach() if isinstance(v, Tensor) else v for n, v in arguments.items()}
         plain["granularity"] = request.granularity
@@ -43,7 +44,7 @@ class _QuantizeOp(RegisteredOp[Quantization]):
         if given is None and any(p.is_shard(i) for p in getattr(x, "placements", ()) for i in axes):
             # The ranks of a DTensor agree on the scale, which moves far less than gathering x.
             amax = x.detach().abs().amax(axes, keepdim=True)
-            plain["scale"], plain["amax_cap"] = request.scale_for(amax), None
+            plain |= {"scale": request.scale_for(amax), "amax_cap": None, "scale_rounding": None}
         return super().dispatch(plain)
 
 
@@ -83,7 +84,8 @@ def quantize(
         amax_cap: Magnitudes above this do not count for the scale, and saturate.
         global_scale: For "nvfp4", one element by which all scales will be multiplied.
         scale_rounding: For MX, how a scale becomes a power of two: "floor" (the default), "ceil",
-            "even" or "rceil". docs/microscaling.md has the rules.
+            "even" or "rceil". docs/microscaling.md has the rules. With "rceil", FP32 scales are
+            rounded up to powers of two too.
     """
     data, found = QUANTIZE((x, scale, global_scale), (dtype, granularity, amax_cap, scale_rounding))
     return data, found

@@ -28,6 +28,14 @@ def meet_dtensor() -> bool:
     return True
 
 
+@constant_under_dynamo
+def meet_inductor() -> bool:
+    """The same for the graph rewrite, once something is being compiled."""
+    if torch.compiler.is_compiling():
+        importlib.import_module(".._integrations.inductor", __package__)
+    return True
+
+
 class RegisteredOp(Op[_Checked]):
     """It has an operator of its name. If it takes an `out`, NAME_into is the form that writes."""
 

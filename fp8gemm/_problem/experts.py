@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._support.words import parse_word
 from .checks import check_rank, check_single
@@ -11,7 +11,7 @@ from .formats import BLOCKS, depth
 from .layout import Array, Result
 from .operand import Operand, quantized_operand
 from .product import check_bias
-from .quantization import check_cap
+from .quantization import check_cap, check_rounding
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
 MAX_EXPERTS = 1024
@@ -34,10 +34,17 @@ class ExpertLayer(NamedTuple):
     down: Projection
     activation: str
     largest_amax: float
+    scale_rounding: str | None = None
 
     @property
     def results(self) -> tuple[Result]:
         return (Result.contiguous(tuple(self.x.shape), self.x.dtype),)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords with which `quantize` rounds its products' inputs."""
+        cap = None if self.largest_amax == math.inf else self.largest_amax
+        return {"amax_cap": cap, "scale_rounding": self.scale_rounding}
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -52,17 +59,29 @@ def check_experts(
     expert_weights: Array,
     activation: str,
     amax_cap: float | None,
+    scale_rounding: str | None,
     use_fast_accum: bool,  # A permission, which products with block scales do not use.
+    any_gate: bool = False,  # It may take any number of rows for a value.
     **arrays: Array,
 ) -> ExpertLayer:
     gate_up, down = (_projection(name, arrays, amax_cap) for name in ("gate_up", "down"))
     activation = parse_word("activation", activation, ACTIVATIONS)
     layer = ExpertLayer(
-        x, expert_ids, expert_weights, gate_up, down, activation, check_cap(amax_cap)
+        x,
+        expert_ids,
+        expert_weights,
+        gate_up,
+        down,
+        activation,
+        check_cap(amax_cap),
+        scale_rounding,
     )
+    for weights, _, input_scale in (gate_up, down):
+        check_rounding(scale_rounding, input_scale is not None or weights.format.is_microscaled)
     experts, hidden, width = layer.sizes
     first = gate_up.weights.data
-    if (*first.shape[:2], depth(first)) != (experts, 2 * width, hidden) or 0 in layer.sizes:
+    rows = first.shape[1] if any_gate else 2 * width
+    if (*first.shape[:2], depth(first)) != (experts, rows, hidden) or 0 in layer.sizes:
         raise ValueError(
             f"gate_up is {tuple(first.shape)} and down {tuple(down.weights.data.shape)}; "
             "use (experts, 2 I, H) and (experts, H, I), none of them 0"

@@ -56,6 +56,12 @@ class Operand(NamedTuple):
     format: Format
     global_scale: Array | None = None  # One element, beside microscales.
 
+    def of_batch(self, index: int) -> Operand:
+        def own(stack: Array | None) -> Array | None:
+            return stack if stack is None or len(stack) == 1 else stack[index : index + 1]
+
+        return Operand(own(self.data), own(self.scale), self.format, own(self.global_scale))
+
 
 def with_batch(array: Array) -> Array:
     return array if len(array.shape) == 3 else array.unsqueeze(0)

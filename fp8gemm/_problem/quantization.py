@@ -18,6 +18,7 @@ FP8_GRANULARITIES = ("tensorwise", "rowwise", "1x128", "128x128")
 GRANULARITIES = (*FP8_GRANULARITIES, *MICRO_BLOCKS)
 ROUNDINGS = ("floor", "ceil", "even", "rceil")
 SMALLEST_AMAX = 1e-12  # Keeps the scale of an all-zero block, and its inverse, finite.
+_MANTISSA = (1 << 23) - 1
 
 
 class Request(NamedTuple):
@@ -36,8 +37,11 @@ class Request(NamedTuple):
         return sizes.get(self.granularity, (BLOCK, BLOCK))
 
     def scale_for(self, amax: Tensor) -> Tensor:
-        counted = amax.float().clamp(SMALLEST_AMAX, self.largest_amax)
-        return counted * (1 / self.largest_value)
+        scale = amax.float().clamp(SMALLEST_AMAX, self.largest_amax) * (1 / self.largest_value)
+        if self.rounding != "rceil":
+            return scale
+        power = ((scale.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)
+        return power.where(~scale.isnan(), scale)
 
     def results(self, rows: int, k: int) -> tuple[Result, Result]:
         """Data and scale, in the strides that products read best. Kernels write whole vectors."""
@@ -86,11 +90,13 @@ def check_quantization(
     for name, value, takers in (
         ("amax_cap", amax_cap, FP8_GRANULARITIES),
         ("global_scale", global_scale, ("nvfp4",)),
-        ("scale_rounding", scale_rounding, ("mxfp8", "mxfp4")),
+        ("scale_rounding", scale_rounding, GRANULARITIES[:-1]),
     ):
         if value is not None and granularity not in takers:
             raise ValueError(f"{name} takes effect only for {', '.join(takers)}")
     check_single("the global scale of x", global_scale)
+    if granularity in FP8_GRANULARITIES:
+        check_rounding(scale_rounding, scale is not None)
     rounding = "floor" if scale_rounding is None else scale_rounding
     request = Request(
         granularity, dtype, check_cap(amax_cap), parse_word("scale_rounding", rounding, ROUNDINGS)
@@ -102,6 +108,17 @@ def check_quantization(
             wanted = "one element" if granularity == "tensorwise" else (x.shape[0], 1)
             raise ValueError(f"scale has shape {tuple(scale.shape)}; {granularity} takes {wanted}")
     return Quantization(x, global_scale if scale is None else scale, request)
+
+
+def check_rounding(scale_rounding: str | None, is_given: bool) -> None:
+    """For FP32 scales."""
+    if scale_rounding not in (None, "rceil"):
+        raise ValueError(
+            f"scale_rounding is {scale_rounding!r}, which takes effect only for mxfp8, mxfp4; "
+            "FP32 scales take 'rceil'"
+        )
+    if scale_rounding is not None and is_given:
+        raise ValueError("scale_rounding takes effect only where scales are found, not given")
 
 
 def check_cap(amax_cap: float | None) -> float:

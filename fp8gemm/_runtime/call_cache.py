@@ -11,6 +11,7 @@ from .._support import settings
 from .._support.torch_internals import guard, sm_carve_out
 
 Tensors = tuple[Any, ...]  # Each is a tensor or None.
+Neighbours = tuple[tuple[int, int], ...]  # Pairs of places among them.
 
 # Takes a call's tensors, their addresses and its scalars. It returns None, and has done nothing, if
 # it was made for another CUDA context.
@@ -21,9 +22,20 @@ _MAX_KEYS = 8192
 _MAX_LAYOUTS = 32  # Shapes, types and strides that share a key.
 
 
+def touching(tensors: Tensors, neighbours: Neighbours) -> Neighbours:
+    """The pairs whose second tensor begins where the first ends."""
+    return tuple(
+        (i, j)
+        for i, j in neighbours
+        if (later := tensors[j]) is not None
+        and (earlier := tensors[i]) is not None
+        and later.data_ptr() == earlier.data_ptr() + earlier.nbytes
+    )
+
+
 class CallCache:
-    def __init__(self, make: Callable[[Tensors, Any], Plan]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[Tensors, Any], Plan], neighbours: Neighbours = ()) -> None:
+        self._make, self._neighbours = make, neighbours
         self._adding = threading.Lock()
         self.entries: OrderedDict[Hashable, tuple[tuple[Any, Plan], ...]] = OrderedDict()
 
@@ -39,6 +51,8 @@ class CallCache:
                 parts.append(tensor.numel() * SKEW + address % SKEW)
                 addresses.append(address)
                 present.append(tensor)
+        if self._neighbours:
+            parts.append(touching(tensors, self._neighbours))
         key = tuple(parts)
         for fits, plan in self.entries.get(key, ()):
             if fits(*present) and (result := plan(tensors, addresses, scalars)) is not None:

@@ -20,7 +20,8 @@ class Need(NamedTuple):
 
 class Input(NamedTuple):
     """A tensor. One that is `written` is optional, and receives the op's first result. One that is
-    `by_token` may have a row for each token."""
+    `by_token` may have a row for each token. If it begins in memory where the input named `after`
+    ends, plans know that."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]
@@ -28,6 +29,7 @@ class Input(NamedTuple):
     optional: bool = False
     written: bool = False
     by_token: bool = False
+    after: str | None = None
 
 
 class Option(NamedTuple):

@@ -91,28 +91,6 @@ def lower_experts(program: Program, layer: ExpertLayer, x: Layout) -> None:
         part.append(x.narrow(0, first, count), out.narrow(0, first, count), first)
 
 
-def describe_gated(tokens: Operand, projection: Projection, ends: Layout | None) -> abi.Struct:
-    """All but its activation and its results."""
-    weights, bias, _ = projection
-    width = weights.data.shape[1] // 2
-
-    def half(array: Layout | None, index: int, axis: int = 1) -> Layout | None:
-        if array is None or array.shape[axis] == 1:
-            return array
-        return array.narrow(axis, index * array.shape[axis] // 2, array.shape[axis] // 2)
-
-    gate, up = (
-        weights._replace(
-            data=weights.data.narrow(1, i * width, width), scale=half(weights.scale, i)
-        )
-        for i in range(2)
-    )
-    gemm = _describe_grouped(tokens, Projection(gate, half(bias, 0, 2), None), ends)
-    gemm.gate.up = steps.describe_operand(up, weights.format.has_blocks)
-    gemm.gate.up_bias = steps.describe_view(half(bias, 1, 2))
-    return gemm
-
-
 class _Part:
     """The kernels and temporary memory for up to so many tokens."""
 
@@ -126,7 +104,8 @@ class _Part:
 
         first = problem(2 * width, hidden, variant_for(formats[0]))
         # The tables say from how many rows on the gate is fused. Its bits are other ones.
-        if not settings.current.batch_invariant and (gated := gated_variant(*formats, width)):
+        may_fuse = not settings.current.batch_invariant and layer.scale_rounding is None
+        if may_fuse and (gated := gated_variant(*formats, width)):
             fused = problem(width, hidden, gated)
             first = fused if _dispatch.is_served(fused, program.target) else first
         self._first, self._second = (
@@ -161,9 +140,10 @@ class _Part:
         token_rows = steps.word_of(self._token_rows)
         words = (ends.word, places.word, token_rows)
         self._append(
-            "scatter", abi.Scatter(_describe_tokens(x), routing, self._alignment, gathered, *words)
+            "scatter",
+            abi.Scatter(steps.describe_tokens(x), routing, self._alignment, gathered, *words),
         )
-        describe = describe_gated if self._both is None else _describe_grouped
+        describe = steps.describe_gated if self._both is None else steps.describe_projection
         gemm = describe(self._gathered.operand(), layer.gate_up, ends)
         gemm.a.rows, gemm.k, gemm.token_rows = self._sorted_rows, x.shape[1], token_rows
         if self._both is None:
@@ -172,13 +152,13 @@ class _Part:
         else:
             self._append_product(gemm, self._both, self._first)
             end = ends.narrow(0, ends.shape[0] - 1, 1)
-            both = _describe_tokens(self._both)
+            both = steps.describe_tokens(self._both)
             self._append("activate", abi.Activate(both, end.word, activation, inner))
-        gemm = _describe_grouped(self._inner.operand(), layer.down, ends)
+        gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
         # The first product has waited for the routing before it lets any later kernel start.
         self._append_product(gemm, self._products, self._second, settled_groups=True)
-        rows = _describe_tokens(self._products)
-        self._append("combine", abi.Combine(rows, routing, places.word, _describe_tokens(out)))
+        rows = steps.describe_tokens(self._products)
+        self._append("combine", abi.Combine(rows, routing, places.word, steps.describe_tokens(out)))
 
     def _append(self, step: str, arguments: abi.Struct) -> None:
         kernels = ExpertKernels(self._program.target.arch)
@@ -206,24 +186,8 @@ class _Part:
         if rows.scale is not None:
             cap = self._layer.largest_amax
             described.scaling = steps.describe_scaling(rows.scale, projection.input_scale, cap)
+            described.rounds_up = self._layer.scale_rounding is not None
         return described
-
-
-def _describe_grouped(tokens: Operand, projection: Projection, ends: Layout | None) -> abi.Struct:
-    weights, bias, _ = projection
-    return abi.Gemm(
-        a=steps.describe_operand(tokens, scaled_in_mainloop=tokens.format.has_blocks),
-        b=steps.describe_operand(weights, scaled_in_mainloop=weights.format.has_blocks),
-        k=tokens.data.shape[2],
-        batches=weights.data.shape[0],
-        groups=steps.word_of(ends),
-        alpha=abi.real(1.0),
-        bias=steps.describe_view(bias),
-    )
-
-
-def _describe_tokens(matrix: Layout) -> abi.Struct:
-    return abi.Tokens(matrix.word, abi.DATA_TYPES[matrix.dtype], matrix.strides[0], *matrix.shape)
 
 
 def _describe_routing(layer: ExpertLayer, first_token: int = 0) -> abi.Struct:
@@ -247,6 +211,7 @@ def _is_direct(layer: ExpertLayer, x: Layout) -> bool:
         and hidden % ALIGNMENT == width % ALIGNMENT == 0
         and is_aligned(x)
         and layer.largest_amax == math.inf
+        and layer.scale_rounding is None
         and not settings.current.batch_invariant
         and all(
             weights.format.element == "e4m3"
@@ -266,8 +231,8 @@ def _append_direct(program: Program, layer: ExpertLayer, x: Layout, out: Layout)
 
     inner = program.scratch(Result.aligned((layer.ids.numel(), layer.sizes[2]), torch.bfloat16))
     arguments = abi.Direct(
-        *(_describe_tokens(x), _describe_routing(layer)),
+        *(steps.describe_tokens(x), _describe_routing(layer)),
         *(describe(layer.gate_up), describe(layer.down), abi.ACTIVATIONS[layer.activation]),
-        *(_describe_tokens(inner), _describe_tokens(out)),
+        *(steps.describe_tokens(inner), steps.describe_tokens(out)),
     )
     steps.append_simple(program, ExpertKernels(program.target.arch), "direct", arguments)

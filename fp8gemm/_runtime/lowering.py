@@ -8,13 +8,14 @@ from .. import _dispatch
 from .._dispatch.choice import coarse_m
 from .._kernels import abi
 from .._problem.config import Config
+from .._problem.dense import Norm
 from .._problem.layout import Layout, is_row_major
 from .._problem.problem import BLOCK, Problem
 from .._problem.product import Product
 from .._problem.quantization import Quantization
-from .._verify import self_check
+from .._verify import norm_check, self_check
 from . import copies, shape_log, steps
-from .program import ClusterTooLarge, Program, Replace
+from .program import ClusterTooLarge, Evaluate, Program, Replace
 
 
 def lower_product(program: Program, product: Product, forced: Config | None = None) -> None:
@@ -23,6 +24,21 @@ def lower_product(program: Program, product: Product, forced: Config | None = No
         return
     if product.a.data.shape[2] == 0:
         raise Replace(copies.for_empty_sums(), out_dtype=product.out_dtype)
+    problem, config = choose_for(program, product, forced)
+    if not can_store(program, config, program.results[0]):
+        program.stage_result()
+    gemm = steps.describe_product(program, product, program.results[0])
+    if forced is None:
+        lower_gemm(program, gemm, problem, config)
+        program.rows_served = rows_served(program, product, problem)
+    else:
+        _append(program, gemm, problem, config)
+
+
+def choose_for(
+    program: Program, product: Product, forced: Config | None = None
+) -> tuple[Problem, Config]:
+    """Raises Replace if the chosen kernel cannot read the operands."""
     if product.is_block_scaled and (needed := copies.for_block_scales(product)):
         raise Replace(needed)
     problem = product.problem()
@@ -33,20 +49,21 @@ def lower_product(program: Program, product: Product, forced: Config | None = No
         raise Replace(needed)
     if not family.shares_small_operands and (needed := copies.for_separate_batches(product)):
         raise Replace(needed)
-    if not (is_row_major if family.stores_anywhere else steps.tma_can_store)(
-        _out(program, product)
-    ):
-        program.stage_result()
-    gemm = steps.describe_product(program, product, _out(program, product))
-    if forced is None:
-        lower_gemm(program, gemm, problem, config)
-        dense = len(product.out_shape) == 2 and product.grouping == "none"
-        form = product.a.format  # The size of these scales does not follow M row by row.
-        padded = form.block_rows == BLOCK or form.is_microscaled
-        if dense and not padded and not shape_log.is_on():
-            program.rows_served = _dispatch.rows_alike(problem, program.target)
-    else:
-        _append(program, gemm, problem, config)
+    return problem, config
+
+
+def can_store(program: Program, config: Config, out: Layout) -> bool:
+    anywhere = program.target.arch.family(config).stores_anywhere
+    return is_row_major(out) if anywhere else steps.tma_can_store(out)
+
+
+def rows_served(program: Program, product: Product, problem: Problem) -> range:
+    """The values of M for which only the number of rows would change in the product's step."""
+    form = product.a.format  # The size of these scales does not follow M row by row.
+    padded = form.block_rows == BLOCK or form.is_microscaled
+    if len(product.out_shape) != 2 or product.grouping != "none" or padded or shape_log.is_on():
+        return range(0)
+    return _dispatch.rows_alike(problem, program.target)
 
 
 def lower_gemm(
@@ -72,15 +89,19 @@ def lower_quantization(program: Program, job: Quantization, data: Layout, scale:
     self_check.guard_quantizers(program)
 
 
+def lower_norm(
+    program: Program, norm: Norm, job: Quantization, data: Layout, scale: Layout | None
+) -> None:
+    """Without `scale`, the normalised rows stay bf16."""
+    if job.x.shape[1] > steps.LONGEST_NORMALISED_ROW:
+        raise Evaluate
+    steps.append_norm(program, norm, job, data, scale)
+    norm_check.guard(program)
+
+
 def _append(
     program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
 ) -> None:
     shape_log.record(problem)
     steps.append_product(program, gemm, problem, config, **hints)
     self_check.guard_product(program, problem.variant, config)
-
-
-def _out(program: Program, product: Product) -> Layout:
-    """A layer's result may have more axes than its product."""
-    out = program.results[0]
-    return out if out.shape == product.out_shape else out.as_rows() or out

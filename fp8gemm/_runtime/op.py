@@ -44,8 +44,11 @@ class Op(ABC, Generic[_Checked]):
         self.name_groups = tuple(tuple(p.name for p in group) for group in groups)
         self.planned_names = self.name_groups[0] + self.name_groups[1]
         self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
+        self.neighbours = tuple(
+            (self.name_groups[0].index(p.after), i) for i, p in enumerate(self.inputs) if p.after
+        )
         self.templates = Templates(self.inputs)
-        self.plans = CallCache(lambda tensors, options: make_plan(self, tensors, options))
+        self.plans = CallCache(lambda *call: make_plan(self, *call), self.neighbours)
 
     @abstractmethod
     def check(self, arguments: dict[str, Any]) -> _Checked:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._problem.layout import Layout, Result, extent, overlaps_itself
 from .._support.torch_internals import holds_its_values
 from . import copies, gpu
-from .call_cache import SKEW, Plan, Tensors
+from .call_cache import SKEW, Neighbours, Plan, Tensors, touching
 from .program import Evaluate, Program, Replace, input_word
 
 if TYPE_CHECKING:
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
-    key = op.templates.key_of(tensors, options)
+    key = op.templates.key_of(tensors, (options, pairs := touching(tensors, op.neighbours)))
     if (plan := op.templates.find(key, tensors)) is not None:
         return plan
     op.check_inputs(tensors)
-    layouts = layouts_of(tensors)
+    layouts = layouts_of(tensors, pairs)
     arguments = op.arguments(layouts, options)
     checked = op.check(arguments)
     results = checked.results
@@ -50,10 +50,14 @@ def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
     return plan if out is None else _guarding_out(op, tensors, plan)
 
 
-def layouts_of(tensors: Tensors) -> list[Layout | None]:
+def layouts_of(tensors: Tensors, pairs: Neighbours = ()) -> list[Layout | None]:
+    """The second tensor of a touching pair is addressed from the first."""
+    words = [input_word(index) for index in range(len(tensors))]
+    for earlier, later in pairs:
+        words[later] = words[earlier] + tensors[earlier].nbytes
     return [
-        t if t is None else Layout(t.shape, t.stride(), t.dtype, input_word(i), t.data_ptr() % SKEW)
-        for i, t in enumerate(tensors)
+        t if t is None else Layout(t.shape, t.stride(), t.dtype, word, (t.data_ptr() - word) % SKEW)
+        for t, word in zip(tensors, words, strict=True)
     ]
 
 

@@ -11,9 +11,11 @@ import torch
 from .._build import BuildError
 from .._dispatch.choice import coarse_m
 from .._kernels import abi
-from .._kernels.instance import Kernel, Quantizers, Unit
+from .._kernels.instance import Kernel, NormKernels, Quantizers, Unit
 from .._kernels.target import Target
 from .._problem.config import Config
+from .._problem.dense import Norm
+from .._problem.experts import Projection
 from .._problem.formats import depth
 from .._problem.layout import ALIGNMENT, Layout, Result, batch_stride, is_aligned, pitch
 from .._problem.operand import Operand
@@ -26,6 +28,7 @@ from .library import Library
 from .program import Program, Step, is_input
 
 _LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its registers.
+LONGEST_NORMALISED_ROW = 16384
 
 
 class _Launch(NamedTuple):
@@ -55,6 +58,45 @@ def describe_product(program: Program, product: Product, out: Layout) -> abi.Str
     )
 
 
+def describe_projection(tokens: Operand, projection: Projection, ends: Layout | None) -> abi.Struct:
+    weights, bias, _ = projection
+    return abi.Gemm(
+        a=describe_operand(tokens, scaled_in_mainloop=tokens.format.has_blocks),
+        b=describe_operand(weights, scaled_in_mainloop=weights.format.has_blocks),
+        k=tokens.data.shape[2],
+        batches=weights.data.shape[0],
+        groups=word_of(ends),
+        alpha=abi.real(1.0),
+        bias=describe_view(bias),
+    )
+
+
+def describe_tokens(matrix: Layout) -> abi.Struct:
+    return abi.Tokens(matrix.word, abi.DATA_TYPES[matrix.dtype], matrix.strides[0], *matrix.shape)
+
+
+def describe_gated(tokens: Operand, projection: Projection, ends: Layout | None) -> abi.Struct:
+    """All but its activation and its results."""
+    weights, bias, _ = projection
+    width = weights.data.shape[1] // 2
+
+    def half(array: Layout | None, index: int, axis: int = 1) -> Layout | None:
+        if array is None or array.shape[axis] == 1:
+            return array
+        return array.narrow(axis, index * array.shape[axis] // 2, array.shape[axis] // 2)
+
+    gate, up = (
+        weights._replace(
+            data=weights.data.narrow(1, i * width, width), scale=half(weights.scale, i)
+        )
+        for i in range(2)
+    )
+    gemm = describe_projection(tokens, Projection(gate, half(bias, 0, 2), None), ends)
+    gemm.gate.up = describe_operand(up, weights.format.has_blocks)
+    gemm.gate.up_bias = describe_view(half(bias, 1, 2))
+    return gemm
+
+
 def append_product(
     program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
 ) -> None:
@@ -79,24 +121,23 @@ def append_product(
 def append_quantizer(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
     x, given, request = job
     rows, k = x.shape
-    if max(rows, k) > MAX_DIMENSION:
-        raise ValueError(f"x has shape {(rows, k)}; sizes go up to {MAX_DIMENSION}")
-    row_stride = 0 if rows == 1 else x.strides[0]
     whole_rows = request.granularity == "rowwise" or rows == 1
     one_pass = request.granularity not in ("tensorwise", "rowwise") or (
-        whole_rows and k <= _LONGEST_ROW and row_stride != 1
+        whole_rows and k <= _LONGEST_ROW and (rows == 1 or x.strides[0] != 1)
     )
-    magnitudes = None
+    arguments = _describe_job(job, data, scale)
     if not one_pass and given is None:
-        magnitudes = program.scratch(Result.contiguous((coarse_m(scale.numel()),), torch.int32))
-    arguments = abi.QuantizerJob(
-        *(x.word, abi.DATA_TYPES[x.dtype], row_stride, x.strides[1], rows, k),
-        *(data.word, data.strides[0], abi.FORMATS[request.dtype]),
-        abi.GRANULARITIES[request.granularity],
-        describe_scaling(scale, given, request.largest_amax),
-        *(abi.ROUNDINGS[request.rounding], abi.real(request.largest_value), word_of(magnitudes)),
-    )
+        magnitudes = Result.contiguous((coarse_m(scale.numel()),), torch.int32)
+        arguments.magnitudes = program.scratch(magnitudes).word
     append_simple(program, Quantizers(program.target.arch), "quantize", arguments, _set_job_rows)
+
+
+def append_norm(
+    program: Program, norm: Norm, job: Quantization, data: Layout, scale: Layout | None
+) -> None:
+    weight = (norm.weight.word, abi.DATA_TYPES[norm.weight.dtype])
+    arguments = abi.NormJob(_describe_job(job, data, scale), *weight, abi.real(norm.epsilon))
+    append_simple(program, NormKernels(program.target.arch), "norm", arguments, _set_norm_rows)
 
 
 def append_simple(
@@ -163,11 +204,29 @@ def describe_scaling(scale: Layout, given: Layout | None, largest_amax: float) -
     return abi.Scaling(scale.word, word_of(given), scale.strides[-1], abi.real(largest_amax))
 
 
+def _describe_job(job: Quantization, data: Layout, scale: Layout | None) -> abi.Struct:
+    x, given, request = job
+    rows, k = x.shape
+    if max(rows, k) > MAX_DIMENSION:
+        raise ValueError(f"x has shape {(rows, k)}; sizes go up to {MAX_DIMENSION}")
+    return abi.QuantizerJob(
+        *(x.word, abi.DATA_TYPES[x.dtype], 0 if rows == 1 else x.strides[0], x.strides[1], rows, k),
+        *(data.word, data.strides[0], abi.FORMATS[request.dtype]),
+        abi.GRANULARITIES[request.granularity],
+        abi.Scaling() if scale is None else describe_scaling(scale, given, request.largest_amax),
+        *(abi.ROUNDINGS[request.rounding], abi.real(request.largest_value)),
+    )
+
+
 _ABSENT = abi.View()
 
 
 def _set_job_rows(job: Any, rows: int) -> None:
     job.rows = rows
+
+
+def _set_norm_rows(norm: Any, rows: int) -> None:
+    norm.job.rows = rows
 
 
 def _set_product_rows(gemm: Any, rows: int) -> None:

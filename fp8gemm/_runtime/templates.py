@@ -47,6 +47,7 @@ class Templates:
                     if by_token
                     else (tensor.shape, tensor.stride())
                 )
+                parts.append(by_token and tensor.shape[:-1] == first.shape[:-1])
                 parts.append((form, tensor.dtype, tensor.device, tensor.data_ptr() % SKEW))
         return tuple(parts)
 

@@ -98,3 +98,39 @@ def mark_rows_dynamic(matrix: Tensor) -> None:
     """Spares torch.compile a compilation, which it would otherwise spend to find that out."""
     _private("_dynamo.maybe_mark_dynamic", lambda *_: None)(matrix, 0)
     _private("_dynamo.mark_static", lambda *_: None)(matrix, 1)
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_can_see_hooks = all(
+    hasattr(torch.nn.Module(), name) and hasattr(torch.nn.modules.module, f"_global{name}")
+    for name in _HOOKS
+)
+
+
+def runs_only_its_forward(module: torch.nn.Module) -> bool:
+    """Whether calling it is no more than calling its class's `forward`."""
+    everywhere = torch.nn.modules.module
+    return _can_see_hooks and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def add_inductor_rewrite(operator: Any, rewrite: Callable[[Any], None]) -> None:
+    """Has Inductor call `rewrite` with a match for each call of the operator in a graph."""
+    try:
+        from torch._inductor.fx_passes.post_grad import pass_patterns
+        from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+    except ImportError:
+        return
+    passes: Any = pass_patterns[0]
+    register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=passes)(
+        lambda match, *_, **__: rewrite(match)
+    )

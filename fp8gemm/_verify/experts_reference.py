@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .._problem.experts import ExpertLayer, Projection
-from .._problem.operand import Operand, operand_of
+from .._problem.operand import operand_of
 from .._problem.quantization import Request
 from . import quantizer_reference
 from .reference import dequantized
@@ -35,31 +35,27 @@ def evaluate(layer: ExpertLayer) -> Tensor:
     rows = x.new_zeros((len(ids), hidden), dtype=torch.float32)
     for expert in ids[(ids >= 0) & (ids < experts)].unique().tolist():
         pairs = (ids == expert).nonzero()[:, 0]
-        both = _project(x[pairs // top_k], layer.gate_up, expert, layer.largest_amax)
+        both = _project(x[pairs // top_k], layer.gate_up, expert, layer)
         inner = gated(both, layer.activation)
-        rows[pairs] = _project(inner, layer.down, expert, layer.largest_amax) * shares[pairs, None]
+        rows[pairs] = _project(inner, layer.down, expert, layer) * shares[pairs, None]
     sums: Tensor = rows.unflatten(0, (-1, top_k)).sum(1)
     return sums.to(x.dtype).view(layer.x.shape)
 
 
-def _project(rows: Tensor, projection: Projection, expert: int, largest_amax: float) -> Tensor:
+def _project(rows: Tensor, projection: Projection, expert: int, layer: ExpertLayer) -> Tensor:
     weights, bias, input_scale = projection
-
-    def own(stack: Tensor | None) -> Tensor | None:
-        return stack if stack is None or len(stack) == 1 else stack[expert : expert + 1]
 
     if weights.format.is_microscaled:
         rows = rows.bfloat16().float()
     else:
         granularity = "1x128" if input_scale is None else "tensorwise"
-        request = Request(granularity, largest_amax=largest_amax)
+        request = Request(
+            granularity, largest_amax=layer.largest_amax, rounding=layer.scale_rounding or "floor"
+        )
         data, scale = quantizer_reference.quantize(rows, input_scale, request)
         rows = dequantized(operand_of(("x", "its scale"), data, scale))[0]
-    matrix = Operand(
-        own(weights.data), own(weights.scale), weights.format, own(weights.global_scale)
-    )
     with torch.autocast("cpu", enabled=False):
-        result = rows @ dequantized(matrix)[0].T
-    if (own_bias := own(bias)) is not None:
-        result += own_bias[0]
+        result = rows @ dequantized(weights.of_batch(expert))[0].T
+    if bias is not None:
+        result += bias[expert if len(bias) > 1 else 0]
     return result.bfloat16().float()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .._kernels import Evidence
 from .._kernels.instance import Kernel, Quantizers
 from .._kernels.target import Target
 from .._problem.config import Config
+from .._problem.experts import Projection
 from .._problem.formats import (
     DTYPES,
     FP4,
@@ -26,14 +28,14 @@ from .._problem.formats import (
     swizzle_scales,
 )
 from .._problem.grouped import check_grouped, check_masked
-from .._problem.problem import BLOCK, MICRO_BLOCKS, Variant, ceil_div
+from .._problem.problem import BLOCK, MICRO_BLOCKS, Problem, Variant, ceil_div
 from .._problem.product import Product, check_batched, check_product
 from .._problem.quantization import GRANULARITIES, Quantization, Request
-from .._runtime import gpu, library, steps
+from .._runtime import gpu, steps
 from .._runtime.declaration import Scalar
 from .._runtime.plan import layouts_of
 from .._runtime.program import Program
-from . import first_use, quantizer_reference, reference
+from . import experts_reference, first_use, quantizer_reference, reference
 
 # Ragged on every axis, with several tiles and several stages.
 _BATCHES, _M, _N, _K = 2, 333, 560, 1168
@@ -47,7 +49,8 @@ _Case = dict[str, Tensor]  # A product's tensors by name.
 def guard_product(program: Program, variant: Variant, config: Config) -> None:
     """Has the kernel checked before the program first runs, unless its architecture is proven."""
     target, device = program.target, program.device
-    if target.arch.evidence is not Evidence.HARDWARE:
+    dense_gate = variant.gated and variant.grouping == "none"  # Compiled only, on Hopper too.
+    if target.arch.evidence is not Evidence.HARDWARE or dense_gate:
         checking = functools.partial(check, target, variant, config, device)
         guard(program, subject(target, variant, config), checking)
 
@@ -70,6 +73,9 @@ def subject(target: Target, variant: Variant, config: Config) -> first_use.Subje
 
 def check(target: Target, variant: Variant, config: Config, device: int) -> None:
     """Raises unless the kernel's result is exactly right. It synchronises."""
+    if variant.gated:
+        _check_gated(target, variant, config, device)
+        return
     case, expected = _exact_case(variant)
     tensors = tuple(tensor.to(device) for tensor in case.values())
     layouts = layouts_of(tensors)
@@ -94,10 +100,7 @@ def check_tables(target: Target, variants: Iterable[Variant], device: int) -> in
     entries = [(v, config) for v in variants for config in configs_in_tables(target, v)]
     build_all(Kernel.serving(target.arch, *entry) for entry in entries)
     for variant, config in entries:
-        if variant.gated:  # Its results are not exact, and it runs only where it is proven.
-            library.load(Kernel.serving(target.arch, variant, config))
-        else:
-            check(target, variant, config, device)
+        check(target, variant, config, device)
     return len(entries)
 
 
@@ -123,6 +126,50 @@ def check_quantizers(target: Target, device: int) -> None:
 
 def run(program: Program, tensors: tuple[Tensor, ...], *scalars: float) -> Any:
     return program.finish()(tensors, [tensor.data_ptr() for tensor in tensors], scalars)
+
+
+def _check_gated(target: Target, variant: Variant, config: Config, device: int) -> None:
+    """Its activation is approximate, so a value may be a step of FP8 away."""
+    rows, width, grouped = _BATCHES * _M, 3 * BLOCK, variant.grouping != "none"
+    generator = torch.Generator().manual_seed(0)
+    kinds = ("1x128", "128x128") if variant.block_scaled else ("rowwise", "rowwise")
+    (a, scale_a), (b, scale_b) = (
+        quantizer_reference.quantize(
+            torch.randn(size, _K, generator=generator, device="cpu", dtype=torch.float32) / 4,
+            None,
+            Request(kind, DTYPES[element]),
+        )
+        for size, kind, element in zip(
+            (rows, 2 * width), kinds, (variant.a_dtype, variant.b_dtype), strict=True
+        )
+    )
+    both = reference.evaluate(
+        check_product(a, b.t(), scale_a, scale_b.t(), None, None, torch.float32)
+    )
+    expected = experts_reference.gated(both, "silu")
+    ends = torch.tensor([rows], dtype=torch.int32, device="cpu")
+    tensors = tuple(t.to(device) for t in (a, b.t(), scale_a, scale_b.t(), ends))
+    layouts: list[Any] = layouts_of(tensors)
+    product = check_product(*layouts[:4])
+    problem = Problem(rows, width, _K, variant)
+    with gpu.current(device):
+        program = Program(device, Request("1x128").results(rows, width), (), len(tensors))
+        projection = Projection(product.b, None, None)
+        gemm = steps.describe_gated(product.a, projection, layouts[4] if grouped else None)
+        gemm.out = steps.describe_output(program.results[0])
+        gemm.scaling = steps.describe_scaling(program.results[1], None, math.inf)
+        steps.append_product(
+            program, gemm, problem, with_tile_order(config, problem, target.sm_count)
+        )
+    data, scale = (tensor.cpu() for tensor in run(program, tensors))
+    wrong = count_far(data.float() * scale.repeat_interleave(BLOCK, dim=1), expected)
+    first_use.record(subject(target, variant, config), wrong, expected.numel())
+
+
+def count_far(found: Tensor, expected: Tensor) -> int:
+    """How many values are further off than rounding to e4m3 and fast accumulation explain."""
+    allowed = 0.07 * expected.abs() + 0.01 * expected.abs().amax(dim=1, keepdim=True)
+    return int((~((found - expected).abs() <= allowed)).sum())
 
 
 def _bits(tensor: Tensor) -> Tensor:

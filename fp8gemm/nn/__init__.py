@@ -1,7 +1,8 @@
-"""FP8 layers, and the two ways to put them into a model."""
+"""FP8 layers, and the ways to put them into a model and take them out."""
 
 from ._checkpoint import load_checkpoint
+from ._convert import convert, restore
 from ._experts import Experts
-from ._linear import Linear, convert
+from ._linear import Linear
 
-__all__ = ["Experts", "Linear", "convert", "load_checkpoint"]
+__all__ = ["Experts", "Linear", "convert", "load_checkpoint", "restore"]

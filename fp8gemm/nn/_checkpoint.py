@@ -1,124 +1,116 @@
-"""Loads an FP8 checkpoint into a model, without requantising."""
+"""Loads a quantised checkpoint into a model that exists already, without requantising."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._problem.operand import quantized_operand
+from .._checkpoints.files import Files
+from .._checkpoints.names import Names, Target
+from .._checkpoints.plan import Plan, apply_settings, place
+from .._checkpoints.settings import check_settings, find_settings
 from .._support.files import StrPath
-from ._experts import PROJECTIONS, Experts
-from ._formats import Checkpoint, read_checkpoint
-from ._linear import Linear, adopt
+from ._fusion import fuse
+from ._layer import Layer
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_Change = Callable[[], None]
-_PLAIN_FORWARDS = (torch.nn.Linear.forward, Linear.forward)  # Any other would be lost.
+_Sources = list[dict[str, Target]]  # Keys of wide tensors, in groups that are converted together.
 
 
 def load_checkpoint(model: _Model, path: StrPath) -> _Model:
     """Loads the Hugging Face checkpoint in the folder `path` into `model`, and returns that.
 
-    Linear layers and experts whose weights are FP8 there become FP8 layers, on the device where
-    they were. Parameters on the meta device come to the CPU. After an error, `model` is unchanged.
+    Linear layers and experts whose weights are FP8 or FP4 there become such layers, on the device
+    where they were. What is on the meta device comes to the CPU. After an error, `model` is
+    unchanged.
     """
-    checkpoint = read_checkpoint(Path(path))
-    own = model.state_dict(keep_vars=True)
-    if not any(".block_sparse_moe." in key for key in own):  # transformers 5 has renamed it.
-        checkpoint = checkpoint.renamed(".block_sparse_moe.", ".mlp.")
+    folder = Path(path)
+    settings = check_settings(*find_settings(folder))
+    files, generation = Files(folder), _generation_config(model, folder)
+    with _with_separate_experts(model, files):
+        names = Names(model)
+        plan = Plan(model, files, names)
+        sources, ties = _plan_wide(model, files, names, plan)
 
-    changes: list[_Change] = []
-    for name, module in model.named_modules():
-        if type(module).forward in _PLAIN_FORWARDS and checkpoint.is_quantized(f"{name}.weight"):
-            changes.append(_linear(checkpoint, name, module))
-            replaced: tuple[str, ...] = ("weight", "weight_scale", "input_scale")
-        elif all(isinstance(getattr(module, p, None), Tensor) for p in PROJECTIONS) and (
-            change := _experts(checkpoint, name, model)
-        ):
-            changes.append(change)
-            replaced = (*PROJECTIONS, *(f"{p}_scale" for p in PROJECTIONS))
-        else:
-            continue
-        for key in (*replaced, "amax_cap"):
-            own.pop(f"{name}.{key}", None)
-    changes += _ties(checkpoint, own, model)
-    changes += _plain_tensors(checkpoint, own)
-    if checkpoint.tensors:
-        warnings.warn(f"the model has no place for {_some(checkpoint.tensors)}", stacklevel=2)
-    with torch.no_grad():
-        for change in changes:
-            change()
+    _fill_computed_buffers(model)
+    own = model.state_dict(keep_vars=True)
+    for key, source in ties.items():  # A model that was built empty has lost its ties.
+        owner, _, attribute = key.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, own[source])
+    for targets in sources:
+        for name, values in names.convert(targets, files.tensors).items():
+            _fill(own[name], values)
+    for unit, outline in zip(plan.units, plan.outline, strict=True):
+        old = own[next(iter(outline))]
+        tensors = unit.build(files.tensors.__getitem__)
+        # Always a copy, so that the model does not go on depending on a mapped file.
+        options: Any = {"copy": True, "memory_format": torch.contiguous_format}
+        device = "cpu" if old.is_meta else old.device
+        for name in outline:
+            own.pop(name, None)
+        place(model, {name: tensor.to(device, **options) for name, tensor in tensors.items()})
+    for name in plan.layers:
+        apply_settings(model.get_submodule(name), settings)
+    fuse(model)
+    vars(model).update(generation)
     return model
 
 
-def _linear(checkpoint: Checkpoint, name: str, layer: Any) -> _Change:
-    weight, scale = checkpoint.take_weight(f"{name}.weight")
-    _check_shape(f"{name}.weight", weight, layer.weight)
-    static = checkpoint.take_input_scale(name)
-    recipe = quantized_operand((f"{name}.weight", "its scale"), weight, scale, None).format.recipe
-    place = _mover(layer.weight)
-    return lambda: adopt(
-        layer,
-        recipe,
-        (place(weight), place(scale)),
-        None if static is None else place(static),
-        checkpoint.amax_cap if static is None else None,
-    )
-
-
-def _experts(checkpoint: Checkpoint, name: str, model: torch.nn.Module) -> _Change | None:
-    """None if the checkpoint does not hold them in FP8."""
-    module: Any = model.get_submodule(name)
-    if not checkpoint.has_experts(name):
-        return None
-    unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
-    if not hasattr(module, "_apply_gate") or any(getattr(module, flag, False) for flag in unusual):
-        raise ValueError(f"{name} is a {type(module).__name__}, whose experts are not supported")
-    weights = {p: checkpoint.take_experts(name, p, len(module.down_proj)) for p in PROJECTIONS}
-    for projection, (weight, _) in weights.items():
-        _check_shape(f"{name}.{projection}", weight, getattr(module, projection))
-
-    def change() -> None:
-        place, placed = _mover(module.down_proj), list[Tensor]()
-        for projection in PROJECTIONS:
-            placed += map(place, weights.pop(projection))
-            delattr(module, projection)
-        experts = Experts(*placed, amax_cap=checkpoint.amax_cap)
-        experts.take_gate(module._apply_gate)
-        model.set_submodule(name, experts)
-
-    return change
-
-
-def _ties(checkpoint: Checkpoint, own: dict[str, Tensor], model: torch.nn.Module) -> list[_Change]:
-    """Ties weights again, in `own` at once. A model that was built empty has lost its ties."""
-    changes: list[_Change] = []
-    for key, source in getattr(model, "all_tied_weights_keys", {}).items():
-        if key in own and source in own and key not in checkpoint.tensors:
-            path, _, attribute = key.rpartition(".")
-            own[key], owner = own[source], model.get_submodule(path)
-            changes.append(functools.partial(setattr, owner, attribute, own[key]))
-    return changes
-
-
-def _plain_tensors(checkpoint: Checkpoint, own: dict[str, Tensor]) -> list[_Change]:
-    given = {key: checkpoint.tensors.pop(key) for key in own if key in checkpoint.tensors}
-    loaded = {id(own[key]) for key in given}  # One name is enough for tied weights.
-    if missing := [key for key, tensor in own.items() if id(tensor) not in loaded]:
+def _plan_wide(
+    model: torch.nn.Module, files: Files, names: Names, plan: Plan
+) -> tuple[_Sources, dict[str, str]]:
+    """Also returns the weights to tie, and what to."""
+    groups: dict[str, dict[str, Target]] = {}
+    unplaced = list(plan.unplaced)
+    for key in sorted(files.tensors.keys() - plan.taken - set(unplaced)):
+        if (target := names.target(key)) is None:
+            unplaced.append(key)
+        else:
+            groups.setdefault(target.name, {})[key] = target
+    own, given = model.state_dict(keep_vars=True), set[str]()
+    for targets in groups.values():
+        outline = names.convert(targets, {key: files.tensors[key].to("meta") for key in targets})
+        for name, tensor in outline.items():
+            _check_fit(files, min(targets), tensor, own[name])
+            given.add(name)
+    tied = getattr(model, "all_tied_weights_keys", {}).items()
+    quantized = {name for tensors in plan.outline for name in tensors}
+    ties = {k: s for k, s in tied if k in own and s in given and k not in given | quantized}
+    loaded = {id(own[name]) for name in given}  # One name is enough for tied weights.
+    missing = [
+        name
+        for name, tensor in own.items()
+        if id(tensor) not in loaded and name not in ties and not _is_replaced(model, name, plan)
+    ]
+    if missing := [name for name in missing if name not in quantized]:
         raise ValueError(f"the checkpoint lacks {_some(missing)}")
-    for key, tensor in given.items():
-        _check_shape(key, tensor, own[key])
-        if tensor.itemsize == 1 and tensor.is_floating_point():
-            raise ValueError(f"{key} is FP8, and only plain linear layers and experts can be")
-    return [functools.partial(_fill, own[key], tensor) for key, tensor in given.items()]
+    if unplaced:
+        warnings.warn(f"the model has no place for {_some(unplaced)}", stacklevel=3)
+    return list(groups.values()), ties
 
 
+def _is_replaced(model: torch.nn.Module, name: str, plan: Plan) -> bool:
+    """For what a layer has from an earlier load."""
+    path, _, last = name.rpartition(".")
+    is_ours = path in plan.layers and isinstance(model.get_submodule(path), Layer)
+    return is_ours and last.endswith(("_scale", "amax_cap", "scales_round_up"))
+
+
+def _check_fit(files: Files, key: str, given: Tensor, own: Tensor) -> None:
+    if given.shape != own.shape:
+        shapes = f"{tuple(given.shape)} in the checkpoint, and {tuple(own.shape)} in the model"
+        raise files.error(key, f"has shape {shapes}")
+    if own.is_floating_point() and given.dtype != own.dtype and 1 in (given.itemsize, own.itemsize):
+        raise files.error(key, f"has dtype {given.dtype} and no scale; the model has {own.dtype}")
+
+
+@torch.no_grad()
 def _fill(target: Tensor, values: Tensor) -> None:
     if not target.is_meta:
         target.copy_(values)
@@ -129,18 +121,48 @@ def _fill(target: Tensor, values: Tensor) -> None:
     torch.utils.swap_tensors(target, values)  # Unlike an assignment, this keeps weights tied.
 
 
-def _mover(old: Tensor) -> Callable[[Tensor], Tensor]:
-    """Always copies, so that the model does not go on depending on a mapped file."""
-    device = "cpu" if old.is_meta else old.device
-    return lambda tensor: tensor.to(device, copy=True)
+def _fill_computed_buffers(module: Any, owner: Any = None) -> None:
+    """Those that no checkpoint has, such as a rotation's frequencies."""
+    owner = module if hasattr(module, "_init_weights") else owner
+    stored = module.state_dict().keys() if module._buffers else ()
+    empty = [n for n, b in module.named_buffers(recurse=False) if b.is_meta and n not in stored]
+    if empty and owner is None:
+        warnings.warn(f"the buffer {empty[0]} stays on the meta device", stacklevel=2)
+    elif empty:
+        for name in empty:
+            setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
+        with torch.no_grad():
+            owner._init_weights(module)
+    for child in module.children():
+        _fill_computed_buffers(child, owner)
 
 
-def _check_shape(name: str, given: Tensor, own: Tensor) -> None:
-    if given.shape != own.shape:
-        raise ValueError(
-            f"{name} has shape {tuple(given.shape)} in the checkpoint, "
-            f"and {tuple(own.shape)} in the model"
-        )
+def _generation_config(model: Any, folder: Path) -> dict[str, Any]:
+    own = getattr(model, "generation_config", None)
+    if own is None or not (folder / "generation_config.json").exists():
+        return {}
+    return {"generation_config": type(own).from_pretrained(folder)}
+
+
+@contextlib.contextmanager
+def _with_separate_experts(model: Any, files: Files) -> Iterator[None]:
+    """Llama 4's quantised experts are separate MLPs, as in transformers. An error undoes that."""
+    old = {n: m for n, m in model.named_modules() if type(m).__name__ == "Llama4TextExperts"}
+    if not old or not any(".experts.0.down_proj.weight_scale" in key for key in files.tensors):
+        yield
+        return
+    from transformers.quantizers.base import SequentialLlama4TextExperts as Separate
+
+    try:
+        for name, module in old.items():
+            with torch.device("meta"):
+                separate = Separate(model.config.get_text_config()).to(module.down_proj.dtype)
+            model.set_submodule(name, separate.to_empty(device=module.down_proj.device))
+        yield
+    except BaseException:
+        for name, module in old.items():
+            model.set_submodule(name, module)
+        raise
 
 
 def _some(names: Iterable[str]) -> str:

@@ -2,39 +2,76 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._ops.linear import RECIPES, activation_granularity, autocast
-from .._ops.moe import NoGradient, moe
-from .._ops.products import scaled_grouped_mm
-from .._ops.quantizers import quantize
+from .._integrations import accelerate
+from .._ops.dense import autocast
+from .._ops.expert_steps import run_frozen
+from .._ops.moe import MOE, Pair, extras_of
 from .._problem.checks import check_rank, check_tensor
-from .._problem.experts import ACTIVATIONS
+from .._problem.experts import ACTIVATIONS, check_experts, stacked_weights
 from .._problem.formats import WIDE_DTYPES
-from .._problem.operand import quantized_operand
-from .._problem.problem import MICRO_BLOCKS
+from .._problem.operand import Operand
 from .._support.words import parse_word
-from .._verify.experts_reference import gated
-from ._layer import Layer
+from .._verify.reference import dequantized
+from ._gates import activation_of, in_halves, interleaved
+from ._layer import Layer, unpacked
+from ._recipes import parse_recipe, quantize_stack
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
-_EXTRAS = {"biases": "bias", "global_scales": "global_scale", "input_scales": "input_scale"}
-_NVFP4_RANGE = 6 * 448  # Of a value times its block's scale.
+# In the order of the operator's inputs.
+_EXTRAS = tuple(f"{p}_{s}" for s in ("bias", "global_scale", "input_scale") for p in PROJECTIONS)
 
-_Pair = tuple[Tensor | None, Tensor | None]
+
+class WideForm(NamedTuple):
+    """How one of transformers' expert classes holds its weights."""
+
+    transposed: bool = False  # As (experts, K, N).
+    interleaved: bool = False  # The gate's rows and the up projection's take turns.
+    activation: str | None = None
+
+    @classmethod
+    def of(cls, module: Any) -> WideForm | None:
+        """None unless it has gated experts, and nothing else."""
+        if isinstance(module, Experts):
+            return module._wide_form
+        if (
+            not hasattr(module, "_apply_gate")
+            or not all(isinstance(getattr(module, p, None), Tensor) for p in PROJECTIONS)
+            or getattr(module, "has_post_expert_norm", False)
+        ):
+            return None
+        transposed = getattr(module, "is_transposed", False)
+        if name := activation_of(lambda both: module._apply_gate(interleaved(both, 1))):
+            return cls(transposed, True, name)
+        return cls(transposed, False, activation_of(module._apply_gate))
+
+    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
+        """For a projection or its bias."""
+        tensor = tensor.mT if self.transposed and tensor.dim() == 3 else tensor
+        return in_halves(tensor, 1) if self.interleaved and name.startswith("gate") else tensor
+
+    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = interleaved(tensor, 1) if self.interleaved and name.startswith("gate") else tensor
+        return tensor.mT if self.transposed and tensor.dim() == 3 else tensor
 
 
 class Experts(Layer):
     """`fp8gemm.moe` as a module. It takes that function's weights and keywords, and holds the
-    tensors as buffers named gate_up_proj, gate_up_proj_scale, down_proj_bias and so on."""
+    tensors as gate_up_proj, gate_up_proj_scale, down_proj_bias and so on."""
 
+    weight_names = PROJECTIONS
+    gate_up_proj: Tensor
+    down_proj: Tensor
     # None if the gate is none that kernels have, and `_gate` computes it between two products.
     activation: str | None = None
     _gate: Callable[[Tensor], Tensor]
+    _wide_form = WideForm()
 
     def __init__(
         self,
@@ -44,105 +81,102 @@ class Experts(Layer):
         down_scale: Tensor,
         *,
         activation: str = "silu",
-        biases: _Pair | None = None,
-        global_scales: _Pair | None = None,
-        input_scales: _Pair | None = None,
+        biases: Pair | None = None,
+        global_scales: Pair | None = None,
+        input_scales: Pair | None = None,
         amax_cap: float | None = None,
+        scale_rounding: str | None = None,
     ) -> None:
         super().__init__()
         self.activation = parse_word("activation", activation, ACTIVATIONS)
-        self.amax_cap = amax_cap
-        pairs = {"": (gate_up, down), "_scale": (gate_up_scale, down_scale)}
-        extras = zip(_EXTRAS.values(), (biases, global_scales, input_scales), strict=True)
-        for suffix, pair in (*pairs.items(), *((f"_{name}", p) for name, p in extras if p)):
-            for projection, tensor in zip(PROJECTIONS, pair, strict=True):
-                self.register_buffer(
-                    projection + suffix, None if tensor is None else tensor.detach()
-                )
+        self.amax_cap, self.scale_rounding = amax_cap, scale_rounding
         check_rank("down", down, (3,), "a stack of matrices, one for each expert")
         self.num_experts = len(down)
+        self.take("gate_up_proj", gate_up, gate_up_scale)
+        self.take("down_proj", down, down_scale)
+        self.hold(dict(zip(_EXTRAS, extras_of(biases, global_scales, input_scales), strict=True)))
 
     @classmethod
     def quantized(cls, gate_up: Tensor, down: Tensor, recipe: str, **options: Any) -> Experts:
-        """From wide (E, 2 I, H) and (E, H, I) weights. `recipe` is one of `nn.convert`'s, or
-        "mxfp8", "mxfp4" or "nvfp4"; `options` are the constructor's keywords."""
-        recipe = parse_word("recipe", recipe, (*RECIPES, *MICRO_BLOCKS))
-        first, second = _quantize("gate_up", gate_up, recipe), _quantize("down", down, recipe)
+        """From wide (E, 2 I, H) and (E, H, I) weights. `recipe` is one of `nn.convert`'s, and
+        `options` are the constructor's keywords."""
+        recipe = parse_recipe(recipe)
+        for name, stack in (("gate_up", gate_up), ("down", down)):
+            check_tensor(name, stack, WIDE_DTYPES)
+            check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
+        first, second = quantize_stack(gate_up, recipe), quantize_stack(down, recipe)
         if recipe == "nvfp4":
             options["global_scales"] = first[2], second[2]
         return cls(*first[:2], *second[:2], **options)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self.activation is None:
-            return self._with_any_gate(hidden_states, top_k_index, top_k_weights)
-        weights = (
-            getattr(self, name + suffix) for name in PROJECTIONS for suffix in ("", "_scale")
+    @staticmethod
+    def adopt(module: Any) -> Experts:
+        """Makes transformers' experts these, with their weights still wide. They stay the same
+        object, so their hooks and all references hold."""
+        if not isinstance(module, Experts):
+            form, kind = WideForm.of(module), type(module)
+            assert form is not None
+            module._wide_class, module._wide_dtype = kind, module.down_proj.dtype
+            module._wide_form, module.activation = form, form.activation
+            module.num_experts = len(module.down_proj)
+            if form.activation is None:
+                module._gate = functools.partial(kind._apply_gate, module)
+            for name, tensor in [*module.named_parameters(recurse=False)]:
+                if name.startswith(PROJECTIONS):
+                    ours = form.to_ours(name, tensor.detach())
+                    setattr(module, name, torch.nn.Parameter(ours, tensor.requires_grad))
+            accelerate.set_class(module, Experts)
+        assert isinstance(module, Experts)
+        return module
+
+    def quantize(self, recipe: str, training: bool = False) -> None:
+        for name in PROJECTIONS:
+            self.take(name, *quantize_stack(getattr(self, name), recipe))
+
+    def take(
+        self, name: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
+    ) -> None:
+        self.hold({name: data, f"{name}_scale": scale, f"{name}_global_scale": global_scale})
+
+    def weights(self, name: str) -> Operand:
+        factor = self._buffers.get(f"{name}_global_scale")
+        return stacked_weights(
+            name, unpacked(getattr(self, name)), getattr(self, f"{name}_scale"), factor
         )
-        extras: dict[str, Any] = {
-            keyword: tuple(self._buffers.get(f"{name}_{suffix}") for name in PROJECTIONS)
-            for keyword, suffix in _EXTRAS.items()
-        }
-        arguments: tuple[Any, ...] = (hidden_states, *weights, top_k_index, top_k_weights)
-        result = moe(*arguments, activation=self.activation, amax_cap=self.amax_cap, **extras)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        buffers, x = self._buffers, autocast(hidden_states)
+        tensors = (
+            *(x, unpacked(self.gate_up_proj), buffers["gate_up_proj_scale"]),
+            *(unpacked(self.down_proj), buffers["down_proj_scale"], top_k_index, top_k_weights),
+            *[self._parameters.get(name, buffers.get(name)) for name in _EXTRAS],
+        )
+        options = (self.activation or "silu", False, self.amax_cap, self.scale_rounding)
+        if self.activation is not None:
+            result: Tensor = MOE(tensors, options)
+        else:
+            layer = check_experts(**MOE.arguments(tensors, options), any_gate=True)
+            result = run_frozen(layer, lambda both: self._gate(both.to(x.dtype)))
         return result.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation}"
 
-    def take_gate(self, gate: Callable[[Tensor], Tensor]) -> None:
-        """Takes the name of the activation that computes the same as `gate`, or else `gate`."""
-        values = torch.linspace(-12, 12, 64, device="cpu", dtype=torch.float64).sinh() / 8
-        probe = torch.cat([values, values.roll(21)])[None]  # Up to 10,000, to meet any clamp.
-        try:
-            found = gate(probe)
-            matches = (a for a in ACTIVATIONS if torch.allclose(gated(probe, a), found, 1e-6, 1e-6))
-            self.activation = next(matches, None)
-        except RuntimeError:  # It depends on the model's width, type or device.
-            self.activation = None
-        if self.activation is None:
-            self._gate = gate
+    def wide_tensors(self) -> dict[str, Tensor]:
+        """As the class that it was made from holds them."""
+        found = {name: getattr(self, name, None) for name in _EXTRAS[:2]}
+        for name in PROJECTIONS:
+            weights = self.weights(name)
+            each = (dequantized(weights.of_batch(e)) for e in range(self.num_experts))
+            found[name] = torch.cat([matrix.to(self._wide_dtype) for matrix in each])
+        return {
+            name: self._wide_form.to_theirs(name, tensor.detach().to(self._wide_dtype)).contiguous()
+            for name, tensor in found.items()
+            if tensor is not None
+        }
 
-    def _with_any_gate(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-        """Sorts the tokens by expert, and runs each projection as one grouped product."""
-        experts, order = ids.where(ids >= 0, self.num_experts).flatten().sort(stable=True)
-        numbers = torch.arange(self.num_experts, device=experts.device, dtype=experts.dtype)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        rows = autocast(x)[order // ids.shape[1]]
-        inner = self._gate(self._project("gate_up_proj", rows, ends))
-        results = self._project("down_proj", inner, ends)
-        if rows.requires_grad:
-            results = NoGradient.apply(results, rows)
-        # An index past the last expert drops its row, which no product has written.
-        results = results.where(experts[:, None] < self.num_experts, 0)
-        by_token = torch.empty_like(results).index_copy(0, order, results)
-        weighted: Tensor = by_token.unflatten(0, ids.shape) * shares[..., None]
-        return weighted.sum(1).to(x.dtype)
-
-    def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-        weight, weight_scale = getattr(self, name), getattr(self, f"{name}_scale")
-        form = quantized_operand((name, f"{name}_scale"), weight, weight_scale, None).format
-        data, scale = quantize(rows, activation_granularity(form), amax_cap=self.amax_cap)
-        return scaled_grouped_mm(
-            data, weight.mT, scale, weight_scale.mT, ends, out_dtype=rows.dtype
-        )
-
-
-def _quantize(name: str, stack: Tensor, recipe: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Data, scales and global scales, expert by expert."""
-    check_tensor(name, stack, WIDE_DTYPES)
-    check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
-    granularity = RECIPES[recipe].weights if recipe in RECIPES else recipe
-    factors = None
-    if recipe == "nvfp4":
-        factors = stack.detach().abs().amax((1, 2)).float().clamp(min=1e-12) / _NVFP4_RANGE
-    each = [
-        quantize(matrix, granularity, global_scale=None if factors is None else factors[index])
-        for index, matrix in enumerate(stack)
-    ]
-    data, scale = (
-        torch.stack([t.view(torch.uint8) if t.itemsize == 1 else t for t in parts]).view(
-            parts[0].dtype
-        )
-        for parts in zip(*each, strict=True)
-    )
-    return data, scale, factors
+    def widen(self) -> None:
+        assert self._wide_class is not None
+        self._become_wide(self._wide_class, self.wide_tensors())
+        for name in ("activation", "_gate", "_wide_form"):
+            vars(self).pop(name, None)

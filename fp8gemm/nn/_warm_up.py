@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._kernels.target import device_target
-from .._ops.linear import RECIPES, activation_granularity
+from .._dispatch.layers import configs_in_tables
+from .._kernels.target import Target, device_target
+from .._ops.linear import RECIPES
 from .._problem.checks import check_dtype
-from .._problem.experts import stacked_weights
+from .._problem.dense import activation_granularity
 from .._problem.formats import WIDE_DTYPES, depth
 from .._problem.operand import Format, quantized_operand
 from .._problem.problem import BLOCK, Variant
 from .._problem.product import variant_of
 from .._problem.quantization import Request
-from .._runtime import experts
+from .._runtime import dense, experts
 from .._verify import experts_check, self_check
 from ._experts import PROJECTIONS, Experts
-from ._layer import Layer
+from ._fusion import GatedMlp
+from ._layer import unpacked
 from ._linear import Linear
 
 # A scale with one row, or with one K block, may be read as another recipe's.
@@ -30,36 +32,34 @@ _TOKENS = (1, 2 * BLOCK)
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
     """Builds, loads and checks all kernels that the model's FP8 layers need at any batch size.
 
-    `dtype` is that of the activations; by default, that of the model's first parameter. Layers
+    `dtype` is that of the activations; by default, that of the model's first wide parameter. Layers
     that are not on a GPU need nothing.
     """
-    dtype = dtype or next((p.dtype for p in model.parameters()), torch.bfloat16)
+    wide = (p.dtype for p in model.parameters() if p.dtype in WIDE_DTYPES)
+    dtype = dtype or next(wide, torch.bfloat16)
     check_dtype("dtype", dtype, WIDE_DTYPES)
-    needed: dict[torch.device, set[Variant]] = {}
+    layers: dict[torch.device, list[torch.nn.Module]] = {}
     for layer in model.modules():
-        if isinstance(layer, Layer):
-            device = next(iter(layer.state_dict().values())).device
-            if device.type == "cuda":
-                needed.setdefault(device, set()).update(variants_of(layer, dtype))
-    for device, variants in needed.items():
-        target = device_target(device.index)
-        self_check.check_quantizers(target, device.index)
-        if any(variant.grouping == "m" for variant in variants):
-            experts_check.check(target, device.index)
-        self_check.check_tables(target, sorted(variants), device.index)
+        if isinstance(layer, Linear | Experts | GatedMlp):
+            layers.setdefault(next(iter(layer.state_dict().values())).device, []).append(layer)
+    for device, own in layers.items():
+        if device.type == "cuda":
+            target = device_target(device.index)
+            variants = {v for layer in own for v in variants_of(layer, dtype, target)}
+            self_check.check_quantizers(target, device.index)
+            if not all(isinstance(layer, Linear) for layer in own):
+                experts_check.check(target, device.index)
+            self_check.check_tables(target, sorted(variants), device.index)
 
 
-def variants_of(layer: Layer, dtype: torch.dtype) -> Iterator[Variant]:
+def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
     for tokens in _TOKENS:
-        if isinstance(layer, Experts) and layer.activation is not None:
-            yield from _of_experts(layer)
+        if isinstance(layer, GatedMlp):
+            yield from _of_mlp(layer, tokens, dtype, target)
         elif isinstance(layer, Experts):
-            for name in PROJECTIONS:
-                weights = getattr(layer, name), getattr(layer, f"{name}_scale")
-                yield replace(_frozen(tokens, *weights, False, dtype), grouping="m")
-        elif isinstance(layer, Linear) and layer.weight_scale is not None:
-            static = layer.input_scale is not None
-            yield _frozen(tokens, layer.weight, layer.weight_scale, static, dtype)
+            yield from _of_experts(layer, tokens)
+        elif isinstance(layer, Linear) and layer.is_frozen:
+            yield _frozen(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
         elif isinstance(layer, Linear):
             (n, k), (fine, coarse) = layer.weight.shape, RECIPES[layer.recipe]
             yield variant_of(_blank(tokens, k, fine), _blank(n, k, coarse), dtype)
@@ -67,22 +67,43 @@ def variants_of(layer: Layer, dtype: torch.dtype) -> Iterator[Variant]:
             yield variant_of(_blank(n, tokens, fine), _blank(k, tokens, fine), layer.weight.dtype)
 
 
-def _of_experts(layer: Experts) -> Iterator[Variant]:
-    gate_up, down = (
-        stacked_weights(name, getattr(layer, name), getattr(layer, f"{name}_scale"), None)
-        for name in PROJECTIONS
-    )
-    yield from (experts.variant_for(gate_up.format), experts.variant_for(down.format))
-    if gated := experts.gated_variant(gate_up.format, down.format, depth(down.data)):
+def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
+    gate, down = block.gate_proj, block.down_proj
+    if not all(type(layer) is Linear and layer.recipe in RECIPES for layer in (gate, down)):
+        return
+    yield (first := _frozen(gate, tokens, torch.bfloat16))
+    if gated := dense.gated_variant(first, _weights(gate), down.in_features):
+        yield gated
+    second = variant_of(_blank(tokens, down.in_features, "1x128"), _weights(down), dtype)
+    if not _weights(down).has_blocks:
+        yield (mixed := dense.with_channel_scales(second))
+        if all(target.arch.family(c).mixes_scales for c in configs_in_tables(target, mixed)):
+            return
+    yield second
+
+
+def _of_experts(layer: Experts, tokens: int) -> Iterator[Variant]:
+    gate_up, down = (layer.weights(name) for name in PROJECTIONS)
+    for weights in (gate_up, down):
+        if layer.activation is not None or weights.format.is_microscaled:
+            yield experts.variant_for(weights.format)
+        else:
+            rows = _blank(tokens, depth(weights.data), str(activation_granularity(weights.format)))
+            yield variant_of(rows, weights.format, torch.bfloat16, grouping="m")
+    gated = experts.gated_variant(gate_up.format, down.format, depth(down.data))
+    if gated and layer.activation is not None:
         yield gated
 
 
-def _frozen(
-    tokens: int, weight: Tensor, scale: Tensor, static: bool, dtype: torch.dtype
-) -> Variant:
-    weights = _format(weight, scale)
-    activations = _blank(tokens, weight.shape[-1], activation_granularity(weights, static))
-    return variant_of(activations, weights, dtype)
+def _frozen(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
+    weights = _weights(layer)
+    granularity = activation_granularity(weights, layer.input_scale is not None)
+    rows = Format("bf16") if granularity is None else _blank(tokens, layer.in_features, granularity)
+    return variant_of(rows, weights, dtype)
+
+
+def _weights(layer: Any) -> Format:
+    return _format(unpacked(layer.weight), layer.weight_scale)
 
 
 def _blank(rows: int, k: int, granularity: str) -> Format:

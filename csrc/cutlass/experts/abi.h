@@ -28,6 +28,7 @@ struct Rows {
   void* data;
   int64_t pitch;  // In elements, and a multiple of 16.
   Scaling scaling;
+  int64_t rounds_up;  // Whether scales are powers of two.
 };
 
 // Gives each pair a row, sorted by expert and then by number, and puts its token there.
@@ -45,7 +46,7 @@ struct Scatter {
 // Applies the gate to rows that hold the gate's values and then the up projection's.
 struct Activate {
   Tokens both;
-  int32_t const* end;  // How many rows count.
+  int32_t const* end;  // How many rows count, or null for all.
   Activation activation;
   Rows out;
 };

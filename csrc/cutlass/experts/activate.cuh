@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kActivateThreads, 8)
   int const count = row < job.both.rows ? width - column : 0;
   gate.load(job.both, row, column, count);
   up.load(job.both, row, width + column, count);
-  bool const counts = count > 0 && row < *job.end;
+  bool const counts = count > 0 && (job.end == nullptr || row < *job.end);
   float values[kStripWidth];
   epilogue::with_gate(job.activation, [&](auto gated) {
 #pragma unroll

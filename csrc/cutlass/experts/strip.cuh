@@ -61,6 +61,7 @@ class Packed {
         largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
       }
       scale_ = e4m3_scale(rows.scaling, __uint_as_float(largest));
+      if (rows.rounds_up) scale_ = quantize::rounded_up(scale_);
       uint2 const low = quantize::to_fp8(__NV_E4M3, 1.0f / scale_, half(0));
       uint2 const high = quantize::to_fp8(__NV_E4M3, 1.0f / scale_, half(quantize::kWidth));
       words_[0] = {low.x, low.y, high.x, high.y};

@@ -10,7 +10,8 @@ enum class Granularity : int64_t { kTensor, kRow, kSegment, kBlock, kMx, kNvfp4 
 
 enum class Format : int32_t { kE4m3, kE5m2, kE2m1 };
 
-// How an MX scale becomes a power of two; docs/microscaling.md has the rules.
+// How an MX scale becomes a power of two; docs/microscaling.md has the rules. FP32 scales heed
+// only kRatioCeil.
 enum class Rounding : int32_t { kFloor, kCeil, kEven, kRatioCeil };
 
 // data = cast(x / scale), where scale = largest magnitude / largest_value unless it is given.

@@ -73,9 +73,16 @@ __device__ __forceinline__ Magnitude largest_of(ValueAt value_at) {
   return __float_as_uint(largest);
 }
 
+// To a power of two. NaN stays.
+__device__ __forceinline__ float rounded_up(float scale) {
+  constexpr unsigned kMantissa = (1 << 23) - 1;
+  return isnan(scale) ? scale : __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
+}
+
 __device__ __forceinline__ float scale_for(Job const& job, Magnitude largest) {
-  return counted_amax(job.scaling, __uint_as_float(largest)) *
-         (job.format == Format::kE5m2 ? 1.0f / 57344 : 1.0f / 448);
+  float const scale = counted_amax(job.scaling, __uint_as_float(largest)) *
+                      (job.format == Format::kE5m2 ? 1.0f / 57344 : 1.0f / 448);
+  return job.rounding == Rounding::kRatioCeil ? rounded_up(scale) : scale;
 }
 
 // Rounds to nearest even, and saturates.

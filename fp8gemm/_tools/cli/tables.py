@@ -15,7 +15,7 @@ from ..._dispatch.layers import shipped_tables, user_tables
 from ..._dispatch.networks import path_beside
 from ..._dispatch.table import Table
 from ..._dispatch.table_file import read_table
-from ..._kernels.instance import ExpertKernels, Kernel, Quantizers
+from ..._kernels.instance import ExpertKernels, Kernel, NormKernels, Quantizers
 from ..._kernels.target import named_target
 from ..._support.words import printable
 from ..tune.run import refit
@@ -41,7 +41,7 @@ def build(
     epilogue: options.Epilogue = "plain",
     jobs: Annotated[int, typer.Option(min=0, help="Compilers at once; 0 for as many as fit.")] = 0,
 ) -> None:
-    """Compile the quantisers, and all kernels that the tables name or that some shapes need."""
+    """Compile layers' small kernels, and the products that tables name or that shapes need."""
     target = named_target(arch, sm_count)
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
@@ -60,9 +60,8 @@ def build(
         ]
         needed = [(v, config) for v in variants for t in tables for config in t.configs_for(v)]
     products = (Kernel.serving(target.arch, *pair) for pair in needed)
-    kernels = dict.fromkeys([*products, Quantizers(target.arch)])
-    if any(variant.grouping == "m" for variant, _ in needed):
-        kernels[ExpertKernels(target.arch)] = None
+    others = (unit(target.arch) for unit in (Quantizers, NormKernels, ExpertKernels))
+    kernels = dict.fromkeys([*products, *others])
     start = time.monotonic()
     built = build_all(kernels, jobs=jobs)
     print(

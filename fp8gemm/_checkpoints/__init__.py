@@ -1,0 +1,1 @@
+"""Quantised checkpoints in the formats that publishers use: reading them, and writing them."""

@@ -1,0 +1,43 @@
+"""Changes modules that accelerate has put hooks on. It is never imported from here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def set_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
+    """A hook goes on calling the `forward` that it found, unless it is given the new one."""
+    own = vars(module)
+    wrapped = [
+        name
+        for name in ("forward", "_old_forward")
+        if getattr(own.get(name), "__func__", None) is type(module).forward
+    ]
+    module.__class__ = kind
+    for name in wrapped:
+        own[name] = kind.forward.__get__(module)
+
+
+@contextmanager
+def onloaded(module: torch.nn.Module) -> Iterator[None]:
+    """Brings back a module's offloaded weights. What it holds afterwards is offloaded again."""
+    hook = _offloading_hook(module)
+    if hook is None:
+        yield
+        return
+    hook.pre_forward(module)
+    try:
+        yield
+    finally:
+        hook.weights_map, hook.tied_params_names = None, set()
+        hook.init_hook(module)
+
+
+def _offloading_hook(module: torch.nn.Module) -> Any:
+    outer = getattr(module, "_hf_hook", None)
+    hooks = getattr(outer, "hooks", [outer])
+    return next((hook for hook in hooks if getattr(hook, "offload", False)), None)

@@ -1,0 +1,163 @@
+"""An expert layer as separate calls, which have gradients and take any gate.
+
+Nothing here synchronises, and nothing is added atomically, so every run gives the same bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._problem.dense import activation_granularity
+from .._problem.experts import ExpertLayer, Projection
+from .._problem.operand import Operand
+from .._problem.problem import BLOCK
+from .._verify.reference import dequantized
+from .dense import as_rows
+from .products import scaled_grouped_mm
+from .quantizers import quantize
+
+
+class Routing(NamedTuple):
+    """Each pair of token and expert has a row, and an expert's rows lie together. -1 is none."""
+
+    places: Tensor  # (tokens, top-k): each pair's row.
+    pairs: Tensor  # Each row's pair.
+    experts: Tensor  # Each row's expert, and the last one's for rows that no product writes.
+    ends: Tensor  # Of each expert's rows.
+
+    @classmethod
+    def of(cls, ids: Tensor, experts: int, alignment: int = 1) -> Routing:
+        flat, count = ids.flatten().long(), ids.numel()
+        keys, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
+        bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
+        sizes = bounds[1:] - bounds[:-1]
+        padded = (sizes + alignment - 1) // alignment * alignment
+        ends = padded.cumsum(0)
+        shifts = ends - padded - bounds[:-1]
+        sorted_places = torch.arange(count, device=ids.device) + shifts[keys.clamp(max=experts - 1)]
+        places = torch.empty_like(flat).scatter(0, order, sorted_places.where(keys < experts, -1))
+
+        most = (count + (alignment - 1) * (experts + 1)) // alignment * alignment
+        rows = torch.arange(most, device=ids.device)
+        owners = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
+        ranks = rows - shifts[owners]
+        pairs = order[ranks.clamp(max=count - 1)].where(ranks < bounds[owners + 1], -1)
+        return cls(places.view(-1, ids.shape[-1]), pairs, owners, ends.int())
+
+
+# Takes sorted rows and their routing, and multiplies each by its expert's weights.
+Project = Callable[[Tensor, Routing], Tensor]
+
+
+def run_experts(
+    x: Tensor,
+    routing: Routing,
+    shares: Tensor,
+    projections: tuple[Project, Project],
+    gate: Callable[[Tensor], Tensor],
+) -> Tensor:
+    places, top_k = routing.places, routing.places.shape[1]
+    rows = _Take.apply(as_rows(x), routing.pairs // top_k, places)
+    results = projections[1](gate(projections[0](rows, routing)), routing)
+    by_pair = _Take.apply(results, places.flatten(), routing.pairs[:, None])
+    weights = shares.reshape(places.shape).where(places >= 0, 0).float()
+    sums: Tensor = (by_pair.unflatten(0, places.shape) * weights[..., None]).sum(1)
+    return sums.to(x.dtype).view(x.shape)
+
+
+def run_frozen(layer: ExpertLayer, gate: Callable[[Tensor], Tensor]) -> Tensor:
+    if layer.x.numel() == 0:
+        empty: Tensor = layer.x * layer.shares.sum().to(layer.x.dtype)
+        return empty
+
+    def project(projection: Projection) -> Project:
+        def run(rows: Tensor, routing: Routing) -> Tensor:
+            result = _Frozen.apply(rows, routing, projection, layer.options)
+            return with_bias(result, projection.bias, routing)
+
+        return run
+
+    routing = Routing.of(layer.ids, layer.sizes[0])
+    projections = project(layer.gate_up), project(layer.down)
+    return run_experts(layer.x, routing, layer.shares, projections, gate)
+
+
+def with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
+    """As a product, whose gradient needs no atomic sums."""
+    if bias is None:
+        return rows
+    count = len(routing.ends)
+    chosen = routing.experts[:, None] == torch.arange(count, device=rows.device)
+    added = rows + chosen.to(bias.dtype) @ bias.flatten(1).expand(count, -1)
+    return added.where(routing.pairs[:, None] >= 0, 0).to(rows.dtype)
+
+
+def _taken(x: Tensor, index: Tensor) -> Tensor:
+    return x[index.clamp(min=0)].where(index[..., None] >= 0, 0)
+
+
+class _Take(torch.autograd.Function):
+    """Rows by index, or zeros for -1. `takers` lists the rows that take each of x's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, takers: Tensor) -> Tensor:
+        ctx.save_for_backward(takers)
+        return _taken(x, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _taken(grad, ctx.saved_tensors[0]).sum(1), None, None
+
+
+class _Frozen(torch.autograd.Function):
+    """The gradient is an FP8 product too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, routing: Routing, projection: Projection, options: dict[str, Any]
+    ) -> Tensor:
+        weights, _, input_scale = projection
+        ctx.routing, ctx.weights = routing, weights
+        assert weights.scale is not None
+        if granularity := activation_granularity(weights.format, input_scale is not None):
+            data, scale = quantize(rows, granularity, scale=input_scale, **options)
+            return scaled_grouped_mm(data, weights.data.mT, scale, weights.scale.mT, routing.ends)
+        wide = rows.bfloat16()
+        result = scaled_grouped_mm(
+            wide, weights.data.mT, wide.new_empty(0), weights.scale, routing.ends
+        )
+        if weights.global_scale is None:
+            return result
+        return (result * _by_row(weights.global_scale, routing)).bfloat16()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        routing, weights = ctx.routing, ctx.weights
+        if weights.format.block_depth == 0:  # A channel's scale goes to its gradient.
+            grad = grad * _by_row(weights.scale, routing)
+            data, scale = weights.data, grad.new_ones(1, 1, 1, dtype=torch.float32)
+        elif weights.format.block_rows == BLOCK:
+            data, scale = weights.data, weights.scale
+        else:
+            data, scale = _in_square_blocks(weights)
+        rows, row_scale = quantize(grad, "1x128")
+        return scaled_grouped_mm(rows, data, row_scale, scale, routing.ends), None, None, None
+
+
+def _by_row(scale: Tensor, routing: Routing) -> Tensor:
+    """From a scale for each expert, or for each of its channels."""
+    return scale[..., 0].expand(len(routing.ends), -1)[routing.experts]
+
+
+def _in_square_blocks(weights: Operand) -> tuple[Tensor, Tensor]:
+    """Scales that run along K cannot serve the transposed product, so these are rounded again."""
+    each = (
+        quantize(dequantized(weights.of_batch(expert))[0].t(), "128x128")
+        for expert in range(len(weights.data))
+    )
+    data, scales = zip(*each, strict=True)
+    return torch.stack(data).mT, torch.stack(scales).mT

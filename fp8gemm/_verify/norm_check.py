@@ -1,0 +1,60 @@
+"""Checks the norm kernels against PyTorch's norm. They are compiled only, for every GPU."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import torch
+
+from .._kernels.instance import NormKernels
+from .._kernels.target import Target
+from .._problem.dense import Norm
+from .._problem.formats import WIDE_DTYPES
+from .._problem.layout import Result
+from .._problem.operand import operand_of
+from .._problem.quantization import Quantization, Request
+from .._runtime import gpu, steps
+from .._runtime.plan import layouts_of
+from .._runtime.program import Program
+from . import first_use, reference, self_check
+
+_ROWS, _COLUMNS, _EPSILON = 5, 1303, 0.25
+
+
+def guard(program: Program) -> None:
+    checking = functools.partial(check, program.target, program.device)
+    self_check.guard(program, _subject(program.target), checking)
+
+
+def check(target: Target, device: int) -> None:
+    """Raises unless every value is near the reference's. It synchronises."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(
+        _ROWS + 1, _COLUMNS, generator=generator, device="cpu", dtype=torch.float32
+    )
+    forms = ("tensorwise", "rowwise", "1x128", None)
+    wrong = total = 0
+    for dtype, wide_weight, granularity in itertools.product(WIDE_DTYPES, (False, True), forms):
+        x, weight = values[1:].to(dtype), values[0].to(torch.float32 if wide_weight else dtype)
+        tensors = tuple(t.to(device) for t in (x, weight, values.new_full((1,), 0.05)))
+        rows, weights, given = layouts_of(tensors)
+        request = Request(granularity or "rowwise")
+        results: tuple[Result, ...] = request.results(*x.shape)
+        with gpu.current(device):
+            wide = (Result.aligned(x.shape, torch.bfloat16),)
+            program = Program(device, results if granularity else wide, (), len(tensors))
+            job = Quantization(rows, given if granularity == "tensorwise" else None, request)
+            scale = program.results[1] if granularity else None
+            steps.append_norm(program, Norm(weights, _EPSILON), job, program.results[0], scale)
+        found = self_check.run(program, tensors)
+        if granularity:
+            found = reference.dequantized(operand_of(("data", "scale"), *found))[0]
+        expected = torch.rms_norm(x.float(), (_COLUMNS,), weight.float(), _EPSILON)
+        wrong += self_check.count_far(found.cpu().float(), expected)
+        total += expected.numel()
+    first_use.record(_subject(target), wrong, total)
+
+
+def _subject(target: Target) -> first_use.Subject:
+    return first_use.Subject(NormKernels(target.arch), target)

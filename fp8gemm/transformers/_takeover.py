@@ -1,0 +1,186 @@
+"""Has transformers' loader put FP8 and FP4 checkpoints into our layers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .._checkpoints.files import Files
+from .._checkpoints.names import Names
+from .._checkpoints.plan import Plan, Unit, apply_settings, place
+from .._checkpoints.settings import METHODS, check_settings, find_settings, has_float_weights
+from ..nn._layer import packed
+from ._base import Quantizer
+
+_MARK = "fp8gemm_unit_"
+_MAPPINGS: Any = (AUTO_QUANTIZER_MAPPING, AUTO_QUANTIZATION_CONFIG_MAPPING)
+_replaced: dict[str, list[Any]] = {}  # transformers' own quantiser and config, by method.
+
+
+def install() -> None:
+    """From now on, `from_pretrained` loads FP8 and FP4 checkpoints onto fp8gemm's kernels."""
+    for method in METHODS:
+        if method not in _replaced:
+            quantizer, config = _replaced[method] = [mapping.get(method) for mapping in _MAPPINGS]
+            _MAPPINGS[0][method] = functools.partial(_quantizer_for, quantizer)
+            _MAPPINGS[1][method] = _ConfigReader(config)
+
+
+def uninstall() -> None:
+    """Gives those checkpoints back to transformers' own layers."""
+    while _replaced:
+        method, originals = _replaced.popitem()
+        for mapping, original in zip(_MAPPINGS, originals, strict=True):
+            del mapping[method]
+            if original is not None:
+                mapping[method] = original
+
+
+def _quantizer_for(original: Any, config: Any, **keywords: Any) -> Any:
+    is_ours = keywords.get("pre_quantized", True) and not getattr(config, "dequantize", False)
+    if original is None or (is_ours and has_float_weights(config.to_dict())):
+        return _Loading(config, **keywords)
+    return original(config, **keywords)
+
+
+class _ConfigReader:
+    """transformers has no class for some formats, and others need their own library."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def from_dict(self, settings: dict[str, Any]) -> Any:
+        try:
+            if self._original is not None:
+                return self._original.from_dict(settings)
+        except ImportError:
+            if not has_float_weights(settings):
+                raise
+        return _AsStored(settings)
+
+
+class _AsStored(QuantizationConfigMixin):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(copy.deepcopy(settings))
+
+
+class _Loading(Quantizer):
+    _pending: Any = None
+
+    def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
+        paths = [Path(path) for path in keywords.get("checkpoint_files") or ()]
+        if not paths or any(path.suffix != ".safetensors" for path in paths):
+            raise ValueError("fp8gemm loads quantised weights only from safetensors files")
+        folder, given = paths[0].parent, self.quantization_config.to_dict()
+        try:  # transformers' classes drop what they do not know.
+            stored, source = find_settings(folder)
+            chosen = {k: v for k, v in given.items() if k == "activation_scale_ub"}
+            given = stored | chosen
+        except ValueError:
+            source = folder
+        self._settings = check_settings(given, source)
+        self._pending = model, Files(folder, paths)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        """This is the first time that all renamings are known, the caller's too."""
+        if self._pending is None:
+            return weight_conversions
+        (model, files), self._pending = self._pending, None
+        names = Names(model, weight_conversions)
+        plan = Plan(model, files, names)
+        units = [(unit, next(iter(o))) for unit, o in zip(plan.units, plan.outline, strict=True)]
+        for key in files.stale - plan.taken:  # transformers would take whichever copy comes last.
+            if (target := names.target(key)) is not None:
+                units.append((_unchanged(key, target, model, files), target.name))
+        for outline in plan.outline:
+            place(model, outline)
+        self._layers = plan.layers
+        route = _Route(units, files)
+        return [_Marking(route), _Building(route), *weight_conversions]
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+        if isinstance(converter, _Building):
+            return None
+        return super().get_new_dtype(converter, param, dtype)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for name in self._layers:
+            apply_settings(model.get_submodule(name), self._settings)
+        return super()._process_model_after_weight_loading(model)
+
+
+def _unchanged(key: str, target: Any, model: Any, files: Files) -> Unit:
+    if target.converter is not None:
+        raise files.error(key, "has a stale copy in another file; remove that")
+    dtype = model.get_parameter_or_buffer(target.name).dtype
+    return Unit([key], lambda read: {target.name: read(key).to(dtype)})
+
+
+class _Route:
+    """transformers copies a converter for every key, and all copies share this."""
+
+    def __init__(self, units: list[tuple[Unit, str]], files: Files) -> None:
+        self.units, self.files = units, files
+        self.numbers = {key: n for n, (unit, _) in enumerate(units) for key in unit.keys}
+        self.by_name = {name: unit for unit, name in units}
+
+    def __deepcopy__(self, memo: Any) -> _Route:
+        return self
+
+
+class _Marking(WeightRenaming):
+    """Hides our keys from the model's own renamings and converters."""
+
+    def __init__(self, route: _Route) -> None:
+        super().__init__(_MARK, _MARK)
+        self._route = route
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        number = self._route.numbers.get(source_key)
+        return (source_key, None) if number is None else (f"{_MARK}{number}", _MARK)
+
+
+class _Building(WeightConverter):
+    """Collects a unit's tensors, which the loader reads and moves, and builds it."""
+
+    def __init__(self, route: _Route) -> None:
+        super().__init__(_MARK, _MARK, [_Nothing()])
+        self._route = route
+        self._arriving: dict[str, Any] = {}
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        match = re.search(rf"{_MARK}(\d+)", source_key)
+        return (source_key, None) if match is None else (self._route.units[int(match[1])][1], _MARK)
+
+    def add_tensor(
+        self, target_key: str, source_key: str, source_pattern: str, future: Any
+    ) -> None:
+        self._arriving[source_key] = future
+
+    def convert(self, layer_name: str, *_: Any, **__: Any) -> dict[str, Tensor]:
+        files, arriving, self._arriving = self._route.files, self._arriving, {}
+
+        def read(key: str) -> Tensor:
+            coming, stored = arriving[key], files.tensors[key]
+            tensor: Tensor = coming.result() if isinstance(coming, Future) else coming()
+            if tensor.shape != stored.shape and key not in files.stale:
+                raise files.error(key, "cannot be sharded while it loads")
+            is_as_stored = tensor.dtype == stored.dtype and key not in files.stale
+            return tensor if is_as_stored else stored.to(tensor.device)
+
+        built = self._route.by_name[layer_name].build(read)
+        return {name: packed(tensor).contiguous() for name, tensor in built.items()}
+
+
+class _Nothing(ConversionOps):
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        return input_dict

@@ -1,0 +1,168 @@
+"""Runs programs of dense layers on a CPU, by doing with raw memory what each step's struct says.
+
+It stands where a kernel library would, so all addresses, strides and scratch memory are the real
+plan's. What it cannot vouch for is the device code.
+"""
+
+import copy
+import ctypes
+import struct
+
+import torch
+from expert_cases import ACTIVATIONS
+
+from fp8gemm._kernels import ARCHITECTURES, abi
+from fp8gemm._kernels.target import Target
+from fp8gemm._problem.formats import (
+    DTYPES,
+    FP4,
+    SCALE_DTYPES,
+    swizzled_size,
+    unswizzle_scales,
+    values_of,
+)
+from fp8gemm._problem.problem import MICRO_BLOCKS
+from fp8gemm._runtime import gpu, library, steps
+from fp8gemm._verify import first_use
+
+E4M3 = torch.float8_e4m3fn
+TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}
+GATES = {code: ACTIVATIONS[name] for name, code in abi.ACTIVATIONS.items()}
+
+
+def at(address, dtype, shape, strides):
+    size = (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * dtype.itemsize
+    memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+    return memory.view(dtype).as_strided(shape, strides)
+
+
+def real(word):
+    return struct.unpack("<f", struct.pack("<I", word))[0]
+
+
+def viewed(view, shape, absent):
+    if not view.data:
+        return torch.full(shape, absent)
+    return at(view.data, TYPES[view.type], shape, (view.row_stride, view.column_stride)).float()
+
+
+def operand(given, k, element, block_rows, micro_block):
+    dtype, rows = DTYPES[element], given.rows
+    assert (given.data | given.pitch) % 16 == 0
+    shape = (rows, k // 2 if dtype == FP4 else k)
+    values = values_of(at(given.data, dtype, shape, (given.pitch // dtype.itemsize, 1)))
+    if block_rows:
+        scale = viewed(given.block_scale, (-(-rows // block_rows), -(-k // 128)), 1.0)
+        values *= scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[:rows, :k]
+    elif micro_block and element != "bf16":
+        size = (rows, -(-k // micro_block))
+        flat = at(given.block_scale.data, SCALE_DTYPES[micro_block], (swizzled_size(*size),), (1,))
+        values *= unswizzle_scales(flat, *size).float().repeat_interleave(micro_block, 1)[:, :k]
+    return values * viewed(given.scale, (rows, 1), 1.0)
+
+
+def write_tokens(values, data, pitch, scaling, by_segment, rounds_up=False):
+    rows, columns = values.shape
+    if not scaling.scale:
+        at(data, torch.bfloat16, values.shape, (pitch, 1)).copy_(values)
+        return
+    width = 128 if by_segment else columns
+    blocks = torch.nn.functional.pad(values, (0, -columns % width)).unflatten(1, (-1, width))
+    scale = blocks.abs().amax(2).clamp(1e-12, real(scaling.largest_amax)) * (1 / 448)
+    scale = scale.log2().ceil().exp2() if rounds_up else scale
+    if scaling.given_scale:
+        scale = at(
+            scaling.given_scale, torch.float32, scale.shape if by_segment else (1, 1), (0, 0)
+        )
+    at(scaling.scale, torch.float32, scale.shape, (1, scaling.scale_pitch)).copy_(scale)
+    scaled = (blocks * scale.reciprocal()[..., None]).flatten(1)[:, :columns]
+    at(data, E4M3, (rows, columns), (pitch, 1)).copy_(scaled.clamp(-448, 448))
+
+
+def gemm(kernel, g):
+    variant, micro = kernel.variant, MICRO_BLOCKS.get(kernel.variant.recipe)
+    assert not g.groups and g.batches == 1
+    assert not (variant.block_scaled and g.a.scale.data)
+    a = operand(g.a, g.k, variant.a_dtype, variant.block_rows[0], micro)
+
+    def product(weights, bias):
+        b = operand(weights, g.k, variant.b_dtype, variant.block_rows[1], micro)
+        return a @ b.T * real(g.alpha) + viewed(bias, (1, len(b)), 0.0)
+
+    result = product(g.b, g.bias)
+    if variant.gated:
+        result = GATES[g.gate.activation](result, product(g.gate.up, g.gate.up_bias))
+        write_tokens(result, g.out.data, g.out.row_stride, g.scaling, by_segment=True)
+        return
+    out, addend = (
+        matrix.data
+        and at(matrix.data, DTYPES[variant.out_dtype], result.shape, (matrix.row_stride, 1))
+        for matrix in (g.out, g.addend)
+    )
+    assert not g.out.aligned or (g.out.data | g.out.row_stride * out.itemsize) % 16 == 0
+    out.copy_(result + real(g.beta) * addend.float() if real(g.beta) else result)
+
+
+def quantize(_, job, before=lambda x: x):
+    x = at(job.x, TYPES[job.type], (job.rows, job.columns), (job.row_stride, job.column_stride))
+    by_segment = job.granularity == abi.GRANULARITIES["1x128"]
+    assert by_segment or job.granularity == abi.GRANULARITIES["rowwise"] or job.scaling.given_scale
+    rounds_up = job.rounding == abi.ROUNDINGS["rceil"]
+    write_tokens(before(x.float()), job.data, job.pitch, job.scaling, by_segment, rounds_up)
+
+
+def norm(unit, job):
+    weight = at(job.weight, TYPES[job.weight_type], (job.job.columns,), (1,)).float()
+    quantize(unit, job.job, lambda x: torch.rms_norm(x, weight.shape, weight, real(job.epsilon)))
+
+
+def activate(_, job):
+    assert not job.end
+    both = at(job.both.data, torch.bfloat16, (job.both.rows, job.both.columns), (job.both.pitch, 1))
+    values = GATES[job.activation](*both.float().chunk(2, 1))
+    write_tokens(values, job.out.data, job.out.pitch, job.out.scaling, True, job.out.rounds_up)
+
+
+class Emulator:
+    """CPU tensors pass for those of an H100. `launched` has the names of the steps run so far."""
+
+    def __init__(self, monkeypatch):
+        self.programs, self.launched = {}, []
+        target = Target(ARCHITECTURES["sm90"], "an emulator", 132)
+        for name, stand_in in {
+            "device_of": lambda tensor: None if tensor.is_meta else 0,
+            "current_device": lambda: 0,
+            "current_stream": lambda device: 0,
+            "empty": self.poisoned,
+            "context": lambda device: (1, target),
+        }.items():
+            monkeypatch.setattr(gpu, name, stand_in)
+        monkeypatch.setattr(library, "load", self.load)
+        monkeypatch.setattr(steps, "_product_step", steps._product_step.__wrapped__)
+        monkeypatch.setattr(first_use, "_has_passed", lambda subject: True)
+
+    @staticmethod
+    def poisoned(shape, strides, dtype):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    def load(self, unit):
+        def append(handle, arguments, _, name):
+            step = (unit, name, bytes(arguments._obj), type(arguments._obj))
+            self.programs.setdefault(id(handle._obj), []).append(step)
+
+        loaded = copy.copy(self)
+        loaded.append = {n: lambda *given, n=n: append(*given, n) for n in unit.steps}
+        return loaded
+
+    def destroy(self, handle):
+        self.programs.pop(id(handle._obj), None)
+
+    def run(self, handle, call):
+        words = struct.unpack(f"{len(call) // 8}Q", call)
+        for unit, name, fixed, kind in self.programs[id(handle._obj)]:
+            own = struct.unpack(f"{len(fixed) // 8}Q", fixed)
+            filled = (w % 2**56 + words[w >> 56] if w >> 56 else w for w in own)
+            self.launched.append("gated" if name == "gemm" and unit.variant.gated else name)
+            globals()[name](unit, kind.from_buffer_copy(struct.pack(f"{len(own)}Q", *filled)))

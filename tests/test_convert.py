@@ -1,0 +1,253 @@
+"""Converted models: what is converted, fused blocks, and the habits of other libraries."""
+
+import copy
+import io
+import logging
+
+import pytest
+import safetensors.torch
+import torch
+from cases import relative_error
+from model_cases import ACTIVATION_ERROR, logits, quantised_layers, tiny, transformers
+
+from fp8gemm.nn import convert, restore
+from fp8gemm.nn._fusion import GatedMlp, SharedProjections
+
+FP8_ERROR = 0.15  # Of logits, with weights and activations rounded in every product.
+
+
+def unfused(model):
+    """Any hook on a block's layers has it run as it was written."""
+    model = copy.deepcopy(model)
+    for layer in quantised_layers(model).values():
+        layer.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
+)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_a_fused_layer_is_four_products_and_three_quantisers(request, kind, recipe):
+    model = convert(tiny(kind), recipe, filter=lambda layer, name: name != "lm_head")
+    expected = logits(unfused(model))
+    assert 0 < relative_error(logits(model), expected) < 0.05
+    emulator = request.getfixturevalue("emulator")
+    found = logits(model.cpu())  # Moving it lays out its weights.
+    assert emulator.launched == ["quantize", "gemm"] * 3 + ["activate", "gemm"]
+    assert relative_error(found, expected) < 0.05
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp4", "nvfp4"])
+def test_other_recipes_and_weights_that_have_moved(request, recipe):
+    model = convert(tiny(intermediate_size=320), recipe)
+    expected = logits(unfused(model))
+    emulator = request.getfixturevalue("emulator")
+    assert relative_error(logits(model.cpu()), expected) < 0.06
+    assert emulator.launched.count("gemm") == (6 if recipe == "mxfp4" else 8)
+    emulator.launched.clear()
+    assert relative_error(logits(copy.deepcopy(model)), expected) < 0.06
+    assert emulator.launched.count("gemm") == 8
+
+
+def test_weights_that_lie_side_by_side_are_saved_and_updated_as_any(request, tmp_path):
+    model, other = (convert(tiny(), "rowwise") for _ in range(2))
+    request.getfixturevalue("emulator")
+    mlp = model.cpu().model.layers[0].mlp
+    assert mlp.up_proj.weight.data_ptr() == mlp.gate_proj.weight.data_ptr() + 384 * 256
+    safetensors.torch.save_model(other.cpu(), tmp_path / "model.safetensors")
+    safetensors.torch.load_model(model, tmp_path / "model.safetensors")
+    assert torch.equal(logits(model), logits(other))
+    mlp.up_proj.weight.data = torch.zeros_like(mlp.up_proj.weight)
+    assert not mlp(torch.ones(2, 256).bfloat16()).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_captured_graph_follows_new_weights(kind):
+    model, other = (convert(tiny(kind).cuda(), "blockwise").model.layers[0].mlp for _ in range(2))
+    x, graph = torch.randn(1, 8, 256, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            result = model(x)
+        model.load_state_dict(other.state_dict())
+        graph.replay()
+        assert torch.equal(result, other(x))
+
+
+def test_hooks_on_inner_layers_are_called():
+    model, calls = convert(tiny(), "rowwise"), []
+    block = model.model.layers[0]
+    for layer in (block.self_attn.k_proj, block.mlp.up_proj, block.mlp.act_fn):
+        with layer.register_forward_hook(lambda module, *_: calls.append(module)):
+            logits(model)
+        assert calls.pop() is layer
+    block.mlp.act_fn = torch.nn.ReLU()
+    assert torch.equal(block.mlp(x := torch.randn(3, 256).bfloat16()), unfused(block.mlp)(x))
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = (torch.nn.Linear(32, 32) for _ in range(3))
+        self.dropout, self.compute = torch.nn.Dropout(0.1), compute
+
+    def forward(self, x):
+        return self.compute(self, x, torch.nn.functional.silu)
+
+
+@pytest.mark.parametrize(
+    ("compute", "is_fused"),
+    [
+        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))), True),
+        (lambda m, x, f: m.down_proj(f(m.up_proj(x)) * m.gate_proj(x)), False),
+        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))) + x, False),
+        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))).mul_(2), False),
+        (lambda m, x, f: m.down_proj(m.up_proj(2 * x) * f(m.gate_proj(x))), False),
+        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x).clamp(max=50))), False),
+        (lambda m, x, f: m.dropout(m.down_proj(m.up_proj(x) * f(m.gate_proj(x)))), False),
+    ],
+)
+def test_only_a_block_that_is_a_gated_mlp_is_fused(compute, is_fused):
+    assert isinstance(convert(Mlp(compute).eval(), "rowwise"), GatedMlp) == is_fused
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
+def test_pickled_compiled_and_restored(kind):
+    torch._dynamo.reset()
+    wide = tiny(kind)
+    model = convert(copy.deepcopy(wide), "rowwise")
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    expected = logits(model)
+    assert relative_error(expected, logits(wide)) < FP8_ERROR
+    assert torch.equal(logits(torch.load(file, weights_only=False)), expected)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert relative_error(logits(compiled), expected) < 0.01
+    assert relative_error(logits(restore(model)), expected) < ACTIVATION_ERROR
+    assert list(map(type, model.modules())) == list(map(type, wide.modules()))
+    assert {k: (t.shape, t.dtype) for k, t in model.named_parameters()} == {
+        k: (t.shape, t.dtype) for k, t in wide.named_parameters()
+    }
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "deepseek_v3", "gpt_oss"])
+def test_nearly_everything_is_converted_and_counted(kind, caplog):
+    model, sizes = tiny(kind, max_position_embeddings=32), []
+    count = model.num_parameters()
+    with caplog.at_level(logging.INFO, "fp8gemm"):
+        convert(model, "blockwise", filter=lambda layer, _: not sizes.append(layer.in_features))
+    share = sum(p.numel() for p in model.parameters() if p.itemsize == 1) / count
+    assert model.num_parameters() == count and share > 0.9 and 256 in sizes
+    assert f"{100 * share:.0f}% of the parameters" in caplog.text
+    assert kind != "gpt2" or "such as lm_head, because their weights are tied" in caplog.text
+    with pytest.warns(UserWarning, match="converted nothing.*converted already"):
+        convert(model, "blockwise")
+
+
+def test_experts_with_a_gate_of_their_own():
+    wide = tiny("gpt_oss", swiglu_limit=0.2)
+    wide.model.layers[0].mlp.experts.limit = 0.2
+    model = convert(copy.deepcopy(wide), "rowwise")
+    assert model.model.layers[0].mlp.experts.activation is None
+    assert relative_error(logits(model), logits(wide)) < FP8_ERROR
+
+
+def test_a_model_that_reads_its_layers_weights():
+    config = transformers.T5Config(vocab_size=64, d_model=64, d_ff=128, num_layers=1, num_heads=2)
+    wide = transformers.T5Model(config).bfloat16().eval()
+    model, ids = convert(copy.deepcopy(wide), "rowwise"), torch.arange(16)[None]
+    found, expected = (m(ids, decoder_input_ids=ids)[0] for m in (model, wide))
+    assert quantised_layers(model) and relative_error(found, expected.double()) < FP8_ERROR
+
+
+def test_state_dicts_of_the_first_release_have_other_layers_converted():
+    wide = tiny("gpt2")
+    model = convert(tiny("gpt2"), "rowwise")
+    model.load_state_dict(wide.state_dict())
+    assert torch.equal(logits(model), logits(wide))
+
+    stored, fresh = (torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0) for _ in range(2))
+    for layer in (stored.linear1, stored.linear2):
+        convert(layer, "rowwise")
+    with pytest.warns(UserWarning, match="their owner reads their weights"):
+        convert(fresh, "rowwise").load_state_dict(stored.state_dict())
+    assert torch.equal(fresh(x := torch.randn(4, 2, 32)), stored(x))
+
+
+def test_a_model_that_was_trained_is_frozen():
+    wide = tiny()
+    model = convert(convert(copy.deepcopy(wide), "blockwise", training=True), "rowwise")
+    assert isinstance(model.model.layers[0].self_attn, SharedProjections)
+    assert torch.equal(logits(model), logits(convert(wide, "rowwise")))
+    with pytest.raises(ValueError, match="training takes"):
+        convert(tiny(), "mxfp4", training=True)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "nvfp4"])
+def test_types_and_inference_mode(recipe):
+    model = convert(tiny("qwen3_moe"), recipe)
+    expected = logits(model)
+    with torch.inference_mode():
+        model.to("cpu")
+        assert torch.equal(logits(model), expected)
+    model(torch.arange(8)[None]).logits.sum().backward()
+    assert model.model.embed_tokens.weight.grad.any()
+    assert relative_error(logits(model.type(torch.float32)), expected) < ACTIVATION_ERROR
+    with pytest.raises(ValueError, match=r"call fp8gemm\.nn\.restore"):
+        model.resize_token_embeddings(128)
+    restore(model.lm_head)
+    assert model.resize_token_embeddings(128).num_embeddings == model.lm_head.out_features
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("when", ["hooks before", "offloaded before", "offloaded after"])
+def test_accelerates_hooks(when, training):
+    accelerate = pytest.importorskip("accelerate")
+    model = tiny("qwen3_moe")
+    expected = logits(unfused(convert(copy.deepcopy(model), "rowwise", training=training)))
+    if when == "offloaded after":
+        convert(model, "rowwise", training=training)
+    if when == "hooks before":
+        accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
+    else:
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    if when != "offloaded after":
+        convert(model, "rowwise", training=training)
+    assert torch.equal(logits(model, "cpu"), expected)
+    assert all(p.is_meta for p in model.parameters()) == (when != "hooks before")
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize("dora", [False, True])
+def test_lora_trains_saves_and_merges(tmp_path, kind, convert_first, dora):
+    peft = pytest.importorskip("peft")
+    wide, ids = tiny(kind, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0), torch.arange(24)[None]
+    targets = ["c_attn"] if kind == "gpt2" else ["q_proj", "o_proj"]
+
+    def prepared(add):
+        model = copy.deepcopy(wide)
+        return add(convert(model, "rowwise")) if convert_first else convert(add(model), "rowwise")
+
+    model = prepared(
+        lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=targets, use_dora=dora))
+    )
+    adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    first = next(p for name, p in adapters.items() if "lora_A" in name)
+    assert all("lora" in name for name in adapters)
+    assert not torch.equal(first, first.to(torch.float8_e4m3fn).to(first.dtype))
+    before, optimiser = logits(model), torch.optim.Adam(adapters.values(), lr=1e-2)
+    assert relative_error(before, logits(wide)) < FP8_ERROR
+    for _ in range(4):
+        model(ids, labels=ids).loss.backward()
+        optimiser.step()
+    after = logits(model)
+    assert relative_error(after, before) > 0.3
+
+    model.save_pretrained(tmp_path)
+    assert torch.equal(
+        logits(prepared(lambda m: peft.PeftModel.from_pretrained(m, tmp_path))), after
+    )
+    assert relative_error(logits(model.merge_and_unload()), after) < ACTIVATION_ERROR
