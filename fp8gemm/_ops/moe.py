@@ -14,6 +14,7 @@ from .._problem.layout import is_row_major
 from .._runtime import copies
 from .._runtime.declaration import Input, Need, Option
 from .._runtime.experts import lower_experts
+from .._runtime.op import Op
 from .._runtime.program import Program, Replace
 from .._verify import experts_check, experts_reference
 from .dense import autocast, wants_gradient
@@ -101,12 +102,13 @@ def _pair(name: str, given: Pair | None) -> Pair:
     return given or (None, None)
 
 
-class _MoeOp(RegisteredOp[ExpertLayer]):
+class _MoeOp(Op[ExpertLayer]):
     def check(self, arguments: dict[str, Any]) -> ExpertLayer:
-        return check_experts(**arguments)
+        return check_experts(**{name: v for name, v in arguments.items() if name != "out"})
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
-        return experts_reference.evaluate(self.check(arguments))
+        result, out = experts_reference.evaluate(self.check(arguments)), arguments.get("out")
+        return result if out is None else out.copy_(result)
 
     def lower(self, checked: ExpertLayer, arguments: dict[str, Any], program: Program) -> None:
         if checked.x.numel() == 0:
@@ -117,9 +119,13 @@ class _MoeOp(RegisteredOp[ExpertLayer]):
         scales = (f"{name}_scale" for name in _PROJECTIONS)
         if narrow := [name for name in scales if arguments[name].itemsize == 2]:
             raise Replace(dict.fromkeys(narrow, Tensor.float))
+        if not program.results[0].is_contiguous():
+            raise ValueError("out must be contiguous")
         lower_experts(program, checked, x)
         experts_check.guard(program)
 
+
+class _RegisteredMoeOp(_MoeOp, RegisteredOp[ExpertLayer]):
     def dispatch(self, arguments: dict[str, Any]) -> Any:
         if not wants_gradient(*arguments.values()):
             return super().dispatch(arguments)
@@ -129,7 +135,7 @@ class _MoeOp(RegisteredOp[ExpertLayer]):
         )
 
 
-MOE = _MoeOp(
+MOE = _RegisteredMoeOp(
     "moe",
     Input("x", WIDE_DTYPES),
     Input("gate_up", PACKED_DTYPES, copies.K_LAST),
@@ -144,3 +150,6 @@ MOE = _MoeOp(
     Option("amax_cap", "float?", keyword_only=True),
     Option("scale_rounding", "str?", keyword_only=True),
 )
+# For engines that bring a buffer for the result.
+MOE_INTO = _MoeOp("moe", *MOE.parameters, Input("out", WIDE_DTYPES, written=True))
+MOE_INTO.has_gradient = False

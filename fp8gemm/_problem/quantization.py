@@ -12,12 +12,15 @@ from .._support.words import parse_word
 from .checks import check_dtype, check_rank, check_single
 from .formats import FP4, FP4_MAGNITUDES, FP8_DTYPES, SCALE_DTYPES, swizzled_size
 from .layout import Array, Result
+from .operand import Format, quantized_operand
 from .problem import BLOCK, MICRO_BLOCKS, ceil_div
 
 FP8_GRANULARITIES = ("tensorwise", "rowwise", "1x128", "128x128")
 GRANULARITIES = (*FP8_GRANULARITIES, *MICRO_BLOCKS)
 ROUNDINGS = ("floor", "ceil", "even", "rceil")
 SMALLEST_AMAX = 1e-12  # Keeps the scale of an all-zero block, and its inverse, finite.
+# Between them, these show every format of tokens: one row's scale may be read as another recipe's.
+TELLING_ROWS = (1, 2 * BLOCK)
 _MANTISSA = (1 << 23) - 1
 
 
@@ -55,6 +58,13 @@ class Request(NamedTuple):
         if self.granularity == "128x128":
             shape = (ceil_div(rows, BLOCK), ceil_div(k, BLOCK))
         return data, Result.contiguous(shape, torch.float32)
+
+
+def format_of(rows: int, k: int, granularity: str) -> Format:
+    """What a matrix of that size is taken for, once it is quantised."""
+    meta = torch.empty(0, device="meta")
+    data, scale = (result.like(meta) for result in Request(granularity).results(rows, k))
+    return quantized_operand(("data", "scale"), data, scale, None).format
 
 
 class Quantization(NamedTuple):

@@ -74,6 +74,12 @@ def gated_variant(gate_up: Format, down: Format, width: int) -> Variant | None:
     return replace(variant_for(gate_up), epilogue="gated", out_dtype="e4m3")
 
 
+def variants_for(gate_up: Format, down: Format, width: int) -> list[Variant]:
+    """All that a layer may run."""
+    gated = gated_variant(gate_up, down, width)
+    return [variant_for(gate_up), variant_for(down), *([gated] if gated else [])]
+
+
 def lower_experts(program: Program, layer: ExpertLayer, x: Layout) -> None:
     """`x` is the tokens as a matrix with contiguous rows."""
     tokens, hidden = x.shape

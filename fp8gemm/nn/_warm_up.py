@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._dispatch.layers import configs_in_tables
 from .._kernels.target import Target, device_target
@@ -15,18 +14,15 @@ from .._problem.checks import check_dtype
 from .._problem.dense import activation_granularity
 from .._problem.formats import WIDE_DTYPES, depth
 from .._problem.operand import Format, quantized_operand
-from .._problem.problem import BLOCK, Variant
+from .._problem.problem import Variant
 from .._problem.product import variant_of
-from .._problem.quantization import Request
+from .._problem.quantization import TELLING_ROWS, format_of
 from .._runtime import dense, experts
 from .._verify import experts_check, self_check
 from ._experts import PROJECTIONS, Experts
 from ._fusion import GatedMlp
 from ._layer import unpacked
 from ._linear import Linear
-
-# A scale with one row, or with one K block, may be read as another recipe's.
-_TOKENS = (1, 2 * BLOCK)
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -53,7 +49,7 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
 
 
 def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
-    for tokens in _TOKENS:
+    for tokens in TELLING_ROWS:
         if isinstance(layer, GatedMlp):
             yield from _of_mlp(layer, tokens, dtype, target)
         elif isinstance(layer, Experts):
@@ -62,9 +58,11 @@ def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> I
             yield _frozen(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
         elif isinstance(layer, Linear):
             (n, k), (fine, coarse) = layer.weight.shape, RECIPES[layer.recipe]
-            yield variant_of(_blank(tokens, k, fine), _blank(n, k, coarse), dtype)
-            yield variant_of(_blank(tokens, n, fine), _blank(k, n, coarse), dtype)
-            yield variant_of(_blank(n, tokens, fine), _blank(k, tokens, fine), layer.weight.dtype)
+            yield variant_of(format_of(tokens, k, fine), format_of(n, k, coarse), dtype)
+            yield variant_of(format_of(tokens, n, fine), format_of(k, n, coarse), dtype)
+            yield variant_of(
+                format_of(n, tokens, fine), format_of(k, tokens, fine), layer.weight.dtype
+            )
 
 
 def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
@@ -74,7 +72,7 @@ def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iter
     yield (first := _frozen(gate, tokens, torch.bfloat16))
     if gated := dense.gated_variant(first, _weights(gate), down.in_features):
         yield gated
-    second = variant_of(_blank(tokens, down.in_features, "1x128"), _weights(down), dtype)
+    second = variant_of(format_of(tokens, down.in_features, "1x128"), _weights(down), dtype)
     if not _weights(down).has_blocks:
         yield (mixed := dense.with_channel_scales(second))
         if all(target.arch.family(c).mixes_scales for c in configs_in_tables(target, mixed)):
@@ -84,32 +82,25 @@ def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iter
 
 def _of_experts(layer: Experts, tokens: int) -> Iterator[Variant]:
     gate_up, down = (layer.weights(name) for name in PROJECTIONS)
+    if layer.activation is not None:
+        yield from experts.variants_for(gate_up.format, down.format, depth(down.data))
+        return
     for weights in (gate_up, down):
-        if layer.activation is not None or weights.format.is_microscaled:
-            yield experts.variant_for(weights.format)
-        else:
-            rows = _blank(tokens, depth(weights.data), str(activation_granularity(weights.format)))
-            yield variant_of(rows, weights.format, torch.bfloat16, grouping="m")
-    gated = experts.gated_variant(gate_up.format, down.format, depth(down.data))
-    if gated and layer.activation is not None:
-        yield gated
+        rows = _tokens(tokens, depth(weights.data), weights.format)
+        yield variant_of(rows, weights.format, torch.bfloat16, grouping="m")
+
+
+def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:
+    granularity = activation_granularity(weights, static)
+    return Format("bf16") if granularity is None else format_of(rows, k, granularity)
 
 
 def _frozen(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
     weights = _weights(layer)
-    granularity = activation_granularity(weights, layer.input_scale is not None)
-    rows = Format("bf16") if granularity is None else _blank(tokens, layer.in_features, granularity)
+    rows = _tokens(tokens, layer.in_features, weights, layer.input_scale is not None)
     return variant_of(rows, weights, dtype)
 
 
 def _weights(layer: Any) -> Format:
-    return _format(unpacked(layer.weight), layer.weight_scale)
-
-
-def _blank(rows: int, k: int, granularity: str) -> Format:
-    meta = torch.empty(0, device="meta")
-    return _format(*(result.like(meta) for result in Request(granularity).results(rows, k)))
-
-
-def _format(data: Tensor, scale: Tensor) -> Format:
-    return quantized_operand(("weight", "weight_scale"), data, scale, None).format
+    names = ("weight", "weight_scale")
+    return quantized_operand(names, unpacked(layer.weight), layer.weight_scale, None).format

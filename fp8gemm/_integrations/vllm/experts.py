@@ -1,0 +1,132 @@
+"""vLLM's FP8 experts as one call of ours, from wide tokens to their sums."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from ..._ops.moe import MOE_INTO
+from ..._problem.checks import check_dtype
+from ..._problem.experts import MAX_EXPERTS
+from ..._problem.problem import BLOCK, Problem
+from ..._problem.quantization import format_of
+from ..._runtime.experts import variants_for
+from . import admission
+
+_SELECT = "select_fp8_moe_backend"
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_GATE_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
+_GRANULARITIES = {(-1, -1): "tensorwise", (1, -1): "rowwise", (-1, 1): "rowwise"}
+_GRANULARITIES[BLOCK, BLOCK] = "128x128"
+
+
+def _yes(*_: object) -> bool:
+    return True
+
+
+class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
+    # `_problems` has decided all this before the class is named.
+    _supports_current_device = _supports_quant_scheme = staticmethod(_yes)
+    _supports_activation = _supports_parallel_config = staticmethod(_yes)
+    _supports_batch_invariance = staticmethod(_yes)
+    expects_unquantized_inputs = True
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def activation_format() -> Any:
+        return modular_kernel.FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any, **__: Any) -> tuple[Any, ...]:
+        return (0,), (0,), (M, K)
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: Tensor | None,
+        a1q_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        workspace13: Tensor,
+        workspace2: Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        if expert_map is not None:
+            topk_ids = expert_map[topk_ids].where(topk_ids >= 0, -1)
+        if apply_router_weight_on_input:  # vLLM has done that.
+            topk_weights = torch.ones_like(topk_weights)
+        weights = (w1, self.w1_scale.float(), w2, self.w2_scale.float())
+        extras = (self.w1_bias, self.w2_bias, None, None, None, None)
+        MOE_INTO(
+            (hidden_states, *weights, topk_ids, topk_weights, *extras, output),
+            (activation.value, False, None, None),
+        )
+
+
+def register() -> None:
+    admission.check_overrides(Fp8GemmExperts, "apply")
+    theirs, plain_layout = getattr(oracle, _SELECT), oracle.Fp8MoeBackend.TRITON
+
+    @functools.wraps(theirs)
+    def select(config: Any, weight_key: Any, *given: Any, **named: Any) -> Any:
+        if not _only_loads() and admission.admit("FP8 experts", lambda: _problems(config, weight_key))[0]:
+            return plain_layout, Fp8GemmExperts
+        return theirs(config, weight_key, *given, **named)
+
+    # vLLM has no list to join, and its modules import the function by name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and vars(module).get(_SELECT) is theirs:
+            setattr(module, _SELECT, select)
+
+
+def _only_loads() -> bool:
+    """Newer versions can read FP8 weights just to quantise them in another way."""
+    kind = getattr(oracle, "Fp8MoEKernelOracle", None)
+    return bool(getattr(kind, "maybe_skip_for_requantization_source", bool)())
+
+
+def _problems(config: Any, weight_key: Any) -> Iterator[Problem]:
+    parallel, hidden = config.moe_parallel_config, config.hidden_dim
+    count, width = config.num_local_experts, config.intermediate_size_per_partition
+    blocks = tuple(weight_key.scale.group_shape)
+    check_dtype("the weights' type", weight_key.dtype, (torch.float8_e4m3fn,))
+    for is_so, reason in (
+        (config.moe_backend != "auto", f"the backend {config.moe_backend} was asked for"),
+        (config.activation.value not in _ACTIVATIONS, f"their gate is {config.activation.value}"),
+        (
+            any(getattr(config, name) is not None for name in _GATE_SETTINGS),
+            "their gate is clamped",
+        ),
+        (parallel.dp_size > 1 or parallel.use_all2all_kernels, "ranks exchange their tokens"),
+        (config.is_lora_enabled, "they have adapters"),
+        (count > MAX_EXPERTS, f"there are more than {MAX_EXPERTS}"),
+        (blocks not in _GRANULARITIES, f"their blocks are {blocks}"),
+        (blocks == (BLOCK, BLOCK) and width % BLOCK, "their width ends inside a block"),
+    ):
+        if is_so:
+            raise ValueError(reason)
+    sizes = (2 * width, hidden), (hidden, width)
+    gate_up, down = (format_of(n, k, _GRANULARITIES[blocks]) for n, k in sizes)
+    return (
+        admission.problem_of(width, hidden, v, count) for v in variants_for(gate_up, down, width)
+    )

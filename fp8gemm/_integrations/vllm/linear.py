@@ -1,0 +1,103 @@
+"""vLLM's FP8 linear kernels with our product. Its own quantisers stay, and so do their fusions.
+
+Both derive from its CUTLASS kernels, whose layouts they share and which it asks for by class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.kernels.linear.scaled_mm import cutlass
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import current_platform
+
+from ..._ops.products import scaled_mm
+from ..._problem.checks import check_dtype
+from ..._problem.formats import WIDE_DTYPES
+from ..._problem.problem import BLOCK, Problem
+from ..._problem.product import variant_of
+from ..._problem.quantization import TELLING_ROWS, format_of
+from . import admission
+
+
+class Fp8GemmLinear(cutlass.CutlassFP8ScaledMMLinearKernel):
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, c: Any) -> tuple[bool, str | None]:
+        # A fused layer's single scales may become rowwise ones as it loads.
+        kinds = ("tensorwise", "rowwise")
+        return admission.admit(
+            "tensorwise and rowwise linear layers", lambda: _problems(c, kinds, kinds)
+        )
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """CUTLASS would need the weights padded."""
+
+    def apply_scaled_mm(
+        self,
+        *,
+        A: Tensor,
+        B: Tensor,
+        out_dtype: torch.dtype,
+        As: Tensor,
+        Bs: Tensor,
+        bias: Tensor | None,
+        output_shape: list[int],
+    ) -> Tensor:
+        # vLLM's own kernels use fast accumulation too.
+        result = scaled_mm(A, B, As, Bs.reshape(1, -1), bias, None, out_dtype, True)
+        return result.view(*output_shape)
+
+
+class Fp8GemmBlockLinear(cutlass.CutlassFp8BlockScaledMMKernel):
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        def needs() -> Iterator[Problem]:
+            tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
+            blocks = tuple(tokens.group_shape), tuple(weights.group_shape)
+            if tokens.static or blocks != ((1, BLOCK), (BLOCK, BLOCK)):
+                raise ValueError(f"their blocks are {blocks}, or their tokens' scales are static")
+            return _problems(config, ("1x128",), ("128x128",))
+
+        return admission.admit("blockwise linear layers", needs)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        super().process_weights_after_loading(layer)
+        for name in ("weight_scale", "weight_scale_inv"):
+            scale = getattr(layer, name, None)
+            if scale is not None and scale.dtype != torch.float32:
+                replace_parameter(layer, name, scale.data.float())
+
+    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+        return scaled_mm(A, B.t(), As, Bs.t(), out_dtype=self.config.out_dtype)
+
+
+def register() -> None:
+    admission.check_overrides(Fp8GemmLinear, "apply_scaled_mm")
+    admission.check_overrides(Fp8GemmBlockLinear, "apply_block_scaled_mm")
+    # The public way to register a kernel puts it last, where it would never be chosen.
+    lists = kernels._POSSIBLE_FP8_KERNELS, kernels._POSSIBLE_FP8_BLOCK_KERNELS
+    for by_platform, ours in zip(lists, (Fp8GemmLinear, Fp8GemmBlockLinear), strict=True):
+        by_platform.setdefault(current_platform._enum, []).insert(0, ours)
+
+
+def _problems(config: Any, tokens: tuple[str, ...], weights: tuple[str, ...]) -> Iterator[Problem]:
+    for name in ("activation_quant_key", "weight_quant_key"):
+        check_dtype(name, getattr(config, name).dtype, (torch.float8_e4m3fn,))
+    check_dtype("out_dtype", config.out_dtype, WIDE_DTYPES)
+    n, k = config.weight_shape
+    for a in (format_of(rows, k, kind) for rows in TELLING_ROWS for kind in tokens):
+        for b in (format_of(n, k, kind) for kind in weights):
+            fast = tokens != ("1x128",)
+            yield admission.problem_of(n, k, variant_of(a, b, config.out_dtype, fast))

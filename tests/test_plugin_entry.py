@@ -1,0 +1,23 @@
+"""The entry point for vLLM. tests/plugin has the tests that need vLLM itself."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import os, sys, importlib.metadata
+os.environ["FP8GEMM_VLLM"] = sys.argv[1]
+sys.modules["vllm"] = None
+importlib.metadata.entry_points(group="vllm.general_plugins")["fp8gemm"].load()()
+print("torch" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize(("value", "is_on"), [("", False), ("0", False), ("1", True)])
+def test_it_imports_nothing_unless_asked_and_never_raises(tmp_path, value, is_on):
+    assert "fp8gemm" in importlib.metadata.entry_points(group="vllm.general_plugins").names
+    command = [sys.executable, "-c", PROGRAM, value]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (done.stdout.strip(), "serves nothing" in done.stderr) == (str(is_on), is_on)
