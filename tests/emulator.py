@@ -116,6 +116,16 @@ def norm(unit, job):
     quantize(unit, job.job, lambda x: torch.rms_norm(x, weight.shape, weight, real(job.epsilon)))
 
 
+def both_ways(unit, both):
+    job = both.job
+    for each in (job, both.transposed):
+        quantize(unit, each)
+    if both.sums:
+        x = at(job.x, TYPES[job.type], (job.rows, job.columns), (job.row_stride, job.column_stride))
+        sums = torch.stack([rows.float().sum(0) for rows in x.split(128)])
+        at(both.sums, torch.float32, sums.shape, (job.columns, 1)).copy_(sums)
+
+
 def activate(_, job):
     assert not job.end
     both = at(job.both.data, torch.bfloat16, (job.both.rows, job.both.columns), (job.both.pitch, 1))

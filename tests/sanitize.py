@@ -13,6 +13,7 @@ from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
+from fp8gemm._ops.both_ways import BOTH_WAYS
 from fp8gemm._problem.quantization import GRANULARITIES
 
 
@@ -76,6 +77,13 @@ def main():
                 found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))
                 assert torch.equal(found.cpu(), expected)
                 launches += 1
+    for shape in ((7, 101), (133, 1289), (256, 256)):
+        x = torch.randint(-99, 100, shape).bfloat16()
+        found, expected = (BOTH_WAYS((t,), (True,)) for t in (x.cuda(), x))
+        assert all(
+            torch.equal(a.cpu().float(), b.float()) for a, b in zip(found, expected, strict=True)
+        )
+        launches += 1
     for recipe in ("rowwise", "blockwise", *["mxfp4"] * bool(microscaled)):
         for tokens in (1, 11, 100, 400):
             layer = expert_layer(

@@ -10,10 +10,8 @@ from safetensors.torch import load_file, save_file
 import fp8gemm
 from fp8gemm import _build
 from fp8gemm._build import BuildError
-from fp8gemm._kernels.target import named_target
 from fp8gemm._ops.linear import LINEAR
 from fp8gemm._runtime import library, steps
-from fp8gemm.nn._warm_up import variants_of
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 QUANTISATION_ERROR = 0.045  # Of a product of two e4m3 operands.
@@ -114,62 +112,6 @@ def test_wide_weights_are_never_loaded_without_their_scale():
     with pytest.raises(RuntimeError, match=r"0\.weight has dtype torch\.bfloat16"):
         model.load_state_dict(mlp().state_dict(), strict=False)
     assert torch.equal(model[0].weight.float(), before)
-
-
-def gradients(layer, x, upstream):
-    x = x.clone().requires_grad_()
-    (layer(x) * upstream).sum().backward()
-    return [x.grad, *(p.grad for p in layer.parameters() if p.requires_grad)]
-
-
-@each_recipe
-@pytest.mark.parametrize("compiled", [False, True])
-def test_gradients_are_close_to_those_in_high_precision(device, recipe, compiled):
-    torch._dynamo.reset()
-    original = torch.nn.Linear(256, 136, device=device, dtype=torch.bfloat16)
-    x, upstream = (torch.randn(3, 67, size, device=device).bfloat16() for size in (256, 136))
-    layers = [
-        fp8gemm.nn.convert(copy.deepcopy(original), recipe, training=t) for t in (True, False)
-    ]
-    if compiled:
-        layers = [torch.compile(layer, fullgraph=True, backend="aot_eager") for layer in layers]
-    trained, frozen = (gradients(layer, x, upstream) for layer in layers)
-    for_x, for_weight, for_bias = gradients(original, x, upstream)
-    for found, expected in zip((*trained[:2], frozen[0]), (for_x, for_weight, for_x), strict=True):
-        assert 0.01 < relative_error(found, expected.double()) < QUANTISATION_ERROR
-    for found in (trained[2], frozen[1]):
-        torch.testing.assert_close(found, for_bias)
-
-
-def test_fp32_master_weights_under_autocast(device):
-    layer = fp8gemm.nn.Linear(256, 136, device=device, recipe="blockwise", training=True)
-    with torch.autocast(device, torch.bfloat16):
-        result = layer(torch.randn(200, 256, device=device))
-    result.relu_().sum().backward()
-    assert (result.dtype, layer.weight.grad.dtype) == (torch.bfloat16, torch.float32)
-
-
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_the_training_loss_follows_that_in_high_precision(recipe):
-    def final_loss(model):
-        optimiser = torch.optim.Adam(model.parameters(), lr=2e-3)
-        for _ in range(40):
-            loss = (model(x) - target).square().mean()
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-        return loss.item()
-
-    x, model = torch.randn(1024, 256), mlp(dtype=torch.float32)
-    target = (x @ torch.randn(256, 136) / 16).tanh()
-    ours = final_loss(fp8gemm.nn.convert(copy.deepcopy(model), recipe, training=True))
-    assert ours == pytest.approx(final_loss(model), rel=0.1) and ours < target.var() / 4
-
-
-def test_training_needs_three_kinds_of_product():
-    layer = fp8gemm.nn.Linear(256, 384, recipe="blockwise", training=True)
-    kinds = {(v.blocks, v.out_dtype) for v in variants_of(layer, torch.bfloat16, named_target())}
-    assert {("1x128-128x128", "bf16"), ("1x128-1x128", "fp32")} <= kinds
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import ACCURATE, BLOCKWISE, exact_case, relative_error
+from expert_cases import expert_layer
 
 import fp8gemm
 
@@ -88,6 +89,17 @@ def fully_sharded(mesh):
         for result in results:
             result.square().sum().backward()
         assert torch.allclose(sharded[0].bias.grad.full_tensor(), whole[0].bias.grad)
+    layer = expert_layer(40, 4, hidden=128, width=64)
+    experts = fp8gemm.nn.Experts.quantized(
+        *(w.float() for w in layer.exact), "blockwise", training=True
+    )
+    trained = fp8gemm.nn.convert(copy.deepcopy(wide), "blockwise", training=True)
+    for whole, inputs in ((experts, (layer.x, layer.ids, layer.shares)), (trained, (x,))):
+        sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
+        for model in (sharded, whole):
+            model(*inputs).square().sum().backward()
+        for ours, theirs in zip(sharded.parameters(), whole.parameters(), strict=True):
+            assert torch.equal(ours.grad.full_tensor(), theirs.grad)
     with pytest.raises(ValueError, match="before fully_shard"):
         fp8gemm.nn.convert(fully_shard(wide, mesh=mesh), "rowwise")
 

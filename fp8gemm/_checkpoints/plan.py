@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._problem.formats import depth
 from ..nn._convert import adopt
-from ..nn._experts import PROJECTIONS, Experts, WideForm
+from ..nn._experts import PROJECTIONS, WideForm
 from ..nn._gates import in_halves
 from ..nn._layer import unpacked
 from ..nn._linear import Linear
@@ -160,7 +160,7 @@ class Plan:
             kind = type(module).__name__
             raise source.error("data", f"is for a {kind}, whose experts are not supported")
         down = module.down_proj
-        down = down if isinstance(module, Experts) else form.to_ours("down_proj", down)
+        down = down if getattr(module, "is_frozen", False) else form.to_ours("down_proj", down)
         count, hidden, width = len(down), *_shape(down[0])
         shapes = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
         if beyond := [

@@ -136,6 +136,9 @@ QuantizerJob = _struct(
 NormJob = _struct(
     "quantize::NormJob", job=QuantizerJob, weight=_POINTER, weight_type="DataType", epsilon="float"
 )
+BothWaysJob = _struct(
+    "quantize::BothWaysJob", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER
+)
 
 Tokens = _struct(
     "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"

@@ -87,20 +87,23 @@ class Quantizers(Unit):
 
 
 @dataclass(frozen=True)
-class NormKernels(Unit):
-    """RMSNorm, with the quantiser that follows it."""
+class FusedQuantizers(Unit):
+    """Those that do more in their one pass: RMSNorm, or a second layout."""
 
     @property
     def name(self) -> str:
-        return f"{self.arch.name}_norm"
+        return f"{self.arch.name}_fused_quantize"
 
     @property
     def declarations(self) -> str:
-        return '#include "quantize/norm.cuh"\n'
+        return "".join(f'#include "quantize/{name}.cuh"\n' for name in self.steps)
 
     @property
     def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
-        return {"norm": ("quantize::NormStep", abi.NormJob)}
+        return {
+            "norm": ("quantize::NormStep", abi.NormJob),
+            "both_ways": ("quantize::BothWaysStep", abi.BothWaysJob),
+        }
 
 
 @dataclass(frozen=True)

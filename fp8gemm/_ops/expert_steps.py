@@ -5,20 +5,21 @@ Nothing here synchronises, and nothing is added atomically, so every run gives t
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._problem.dense import activation_granularity
-from .._problem.experts import ExpertLayer, Projection
+from .._problem.experts import ExpertLayer, Projection, check_routing
 from .._problem.operand import Operand
 from .._problem.problem import BLOCK
 from .._verify.reference import dequantized
 from .dense import as_rows
 from .products import scaled_grouped_mm
 from .quantizers import quantize
+from .training import trainable_groups
 
 
 class Routing(NamedTuple):
@@ -41,7 +42,8 @@ class Routing(NamedTuple):
         sorted_places = torch.arange(count, device=ids.device) + shifts[keys.clamp(max=experts - 1)]
         places = torch.empty_like(flat).scatter(0, order, sorted_places.where(keys < experts, -1))
 
-        most = (count + (alignment - 1) * (experts + 1)) // alignment * alignment
+        # At least two blocks, since a single one's scales would read as rowwise ones.
+        most = (count + (alignment - 1) * (experts + 2)) // alignment * alignment
         rows = torch.arange(most, device=ids.device)
         owners = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
         ranks = rows - shifts[owners]
@@ -53,13 +55,18 @@ class Routing(NamedTuple):
 Project = Callable[[Tensor, Routing], Tensor]
 
 
-def run_experts(
+def _run(
     x: Tensor,
-    routing: Routing,
+    ids: Tensor,
     shares: Tensor,
+    experts: int,
+    alignment: int,
     projections: tuple[Project, Project],
     gate: Callable[[Tensor], Tensor],
 ) -> Tensor:
+    if x.numel() == 0:
+        return x * shares.sum().to(x.dtype)
+    routing = Routing.of(ids, experts, alignment)
     places, top_k = routing.places, routing.places.shape[1]
     rows = _Take.apply(as_rows(x), routing.pairs // top_k, places)
     results = projections[1](gate(projections[0](rows, routing)), routing)
@@ -70,23 +77,37 @@ def run_experts(
 
 
 def run_frozen(layer: ExpertLayer, gate: Callable[[Tensor], Tensor]) -> Tensor:
-    if layer.x.numel() == 0:
-        empty: Tensor = layer.x * layer.shares.sum().to(layer.x.dtype)
-        return empty
-
     def project(projection: Projection) -> Project:
         def run(rows: Tensor, routing: Routing) -> Tensor:
             result = _Frozen.apply(rows, routing, projection, layer.options)
-            return with_bias(result, projection.bias, routing)
+            return _with_bias(result, projection.bias, routing)
 
         return run
 
-    routing = Routing.of(layer.ids, layer.sizes[0])
     projections = project(layer.gate_up), project(layer.down)
-    return run_experts(layer.x, routing, layer.shares, projections, gate)
+    return _run(layer.x, layer.ids, layer.shares, layer.sizes[0], 1, projections, gate)
 
 
-def with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
+def run_trainable(
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    weights: Sequence[tuple[Tensor, Tensor | None]],
+    gate: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`weights` are both projections' wide (experts, N, K) matrices, each with its bias."""
+    check_routing(x, ids, shares, weights[0][0].shape[2])
+
+    def project(matrices: Tensor, bias: Tensor | None) -> Project:
+        return lambda rows, routing: _with_bias(
+            trainable_groups(rows, matrices, routing.ends), bias, routing
+        )
+
+    projections = project(*weights[0]), project(*weights[1])
+    return _run(x, ids, shares, len(weights[0][0]), BLOCK, projections, gate)
+
+
+def _with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
     """As a product, whose gradient needs no atomic sums."""
     if bias is None:
         return rows

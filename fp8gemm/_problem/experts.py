@@ -88,6 +88,11 @@ def check_experts(
         )
     if experts > MAX_EXPERTS:
         raise ValueError(f"gate_up has {experts} experts; the limit is {MAX_EXPERTS}")
+    check_routing(x, expert_ids, expert_weights, hidden)
+    return layer
+
+
+def check_routing(x: Array, expert_ids: Array, expert_weights: Array, hidden: int) -> None:
     if x.dim() == 0 or x.shape[-1] != hidden:
         raise ValueError(f"x has shape {tuple(x.shape)}; use (..., {hidden})")
     leading, shape = tuple(x.shape[:-1]), tuple(expert_ids.shape)
@@ -102,7 +107,6 @@ def check_experts(
         )
     if tuple(expert_weights.shape) != shape:
         raise ValueError(f"expert_weights has shape {tuple(expert_weights.shape)}; use {shape}")
-    return layer
 
 
 def stacked_weights(name: str, data: Array, scale: Array, global_scale: Array | None) -> Operand:

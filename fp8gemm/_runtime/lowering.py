@@ -13,7 +13,7 @@ from .._problem.layout import Layout, is_row_major
 from .._problem.problem import BLOCK, Problem
 from .._problem.product import Product
 from .._problem.quantization import Quantization
-from .._verify import norm_check, self_check
+from .._verify import fused_check, self_check
 from . import copies, shape_log, steps
 from .program import ClusterTooLarge, Evaluate, Program, Replace
 
@@ -96,7 +96,7 @@ def lower_norm(
     if job.x.shape[1] > steps.LONGEST_NORMALISED_ROW:
         raise Evaluate
     steps.append_norm(program, norm, job, data, scale)
-    norm_check.guard(program)
+    fused_check.guard(program)
 
 
 def _append(

@@ -11,7 +11,7 @@ import torch
 from .._build import BuildError
 from .._dispatch.choice import coarse_m
 from .._kernels import abi
-from .._kernels.instance import Kernel, NormKernels, Quantizers, Unit
+from .._kernels.instance import FusedQuantizers, Kernel, Quantizers, Unit
 from .._kernels.target import Target
 from .._problem.config import Config
 from .._problem.dense import Norm
@@ -21,7 +21,7 @@ from .._problem.layout import ALIGNMENT, Layout, Result, batch_stride, is_aligne
 from .._problem.operand import Operand
 from .._problem.problem import MAX_DIMENSION, Problem, Variant
 from .._problem.product import Product
-from .._problem.quantization import Quantization
+from .._problem.quantization import BothWays, Quantization, Request
 from .._support import settings
 from . import library, shape_log
 from .library import Library
@@ -137,7 +137,17 @@ def append_norm(
 ) -> None:
     weight = (norm.weight.word, abi.DATA_TYPES[norm.weight.dtype])
     arguments = abi.NormJob(_describe_job(job, data, scale), *weight, abi.real(norm.epsilon))
-    append_simple(program, NormKernels(program.target.arch), "norm", arguments, _set_norm_rows)
+    append_simple(program, FusedQuantizers(program.target.arch), "norm", arguments, _set_norm_rows)
+
+
+def append_both_ways(program: Program, job: BothWays) -> None:
+    results, request = program.results, Request("1x128")
+    arguments = abi.BothWaysJob(
+        _describe_job(Quantization(job.x, None, request), *results[:2]),
+        _describe_job(Quantization(job.x.t(), None, request), *results[2:4]),
+        results[4].word if job.with_sums else 0,
+    )
+    append_simple(program, FusedQuantizers(program.target.arch), "both_ways", arguments)
 
 
 def append_simple(

@@ -87,6 +87,11 @@ def _form(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, holds_its_values(tensor)
 
 
+def version_of(tensor: Tensor) -> object:
+    """It differs after any write in place. Without the counter, it always differs."""
+    return getattr(tensor, "_version", object())
+
+
 def constant_under_dynamo(function: _Function) -> _Function:
     """Has Dynamo call a function rather than trace it. The public decorator would import Dynamo;
     if the mark is renamed, the function costs a graph break."""

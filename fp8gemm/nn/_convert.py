@@ -157,7 +157,7 @@ def _sizes(layer: Any) -> tuple[int, int] | None:
     down = getattr(layer, "down_proj", None)
     if not isinstance(down, torch.Tensor) or down.dim() != 3:
         return None
-    transposed = getattr(layer, "is_transposed", False) and not isinstance(layer, Experts)
+    transposed = getattr(layer, "is_transposed", False) and not getattr(layer, "is_frozen", False)
     hidden, width = (down.mT if transposed else down).shape[1:]
     return hidden, 2 * width
 
@@ -170,7 +170,7 @@ def _is_known(layer: torch.nn.Module, training: bool) -> bool:
     if type(layer) is torch.nn.Linear or is_conv1d(layer):
         return not training or not is_conv1d(layer)  # An optimiser may hold the old weights.
     is_split = any(hasattr(weight, "placements") for _, weight in weights_of(layer))
-    return WideForm.of(layer) is not None and not is_split and not training
+    return WideForm.of(layer) is not None and not is_split
 
 
 def _as_linear(layer: torch.nn.Module, sizes: tuple[int, int]) -> torch.nn.Module:

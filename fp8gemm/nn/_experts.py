@@ -11,13 +11,14 @@ from torch import Tensor
 
 from .._integrations import accelerate
 from .._ops.dense import autocast
-from .._ops.expert_steps import run_frozen
+from .._ops.expert_steps import run_frozen, run_trainable
 from .._ops.moe import MOE, Pair, extras_of
 from .._problem.checks import check_rank, check_tensor
 from .._problem.experts import ACTIVATIONS, check_experts, stacked_weights
 from .._problem.formats import WIDE_DTYPES
 from .._problem.operand import Operand
 from .._support.words import parse_word
+from .._verify.experts_reference import gated
 from .._verify.reference import dequantized
 from ._gates import activation_of, in_halves, interleaved
 from ._layer import Layer, unpacked
@@ -97,17 +98,43 @@ class Experts(Layer):
         self.hold(dict(zip(_EXTRAS, extras_of(biases, global_scales, input_scales), strict=True)))
 
     @classmethod
-    def quantized(cls, gate_up: Tensor, down: Tensor, recipe: str, **options: Any) -> Experts:
+    def quantized(
+        cls, gate_up: Tensor, down: Tensor, recipe: str, *, training: bool = False, **options: Any
+    ) -> Experts:
         """From wide (E, 2 I, H) and (E, H, I) weights. `recipe` is one of `nn.convert`'s, and
-        `options` are the constructor's keywords."""
-        recipe = parse_recipe(recipe)
+        `options` are the constructor's keywords. With `training` the weights and any biases are
+        wide parameters, and the only other option is `activation`."""
+        recipe = parse_recipe(recipe, training)
         for name, stack in (("gate_up", gate_up), ("down", down)):
             check_tensor(name, stack, WIDE_DTYPES)
             check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
+        if training:
+            return cls._trainable(gate_up, down, **options)
         first, second = quantize_stack(gate_up, recipe), quantize_stack(down, recipe)
         if recipe == "nvfp4":
             options["global_scales"] = first[2], second[2]
         return cls(*first[:2], *second[:2], **options)
+
+    @classmethod
+    def _trainable(
+        cls, gate_up: Tensor, down: Tensor, activation: str = "silu", biases: Pair | None = None
+    ) -> Experts:
+        experts, hidden, width = down.shape
+        if gate_up.shape != (experts, 2 * width, hidden):
+            raise ValueError(
+                f"gate_up has shape {tuple(gate_up.shape)}; use {(experts, 2 * width, hidden)}"
+            )
+        self = cls.__new__(cls)
+        Layer.__init__(self)
+        self.activation, self.num_experts = (
+            parse_word("activation", activation, ACTIVATIONS),
+            experts,
+        )
+        tensors = (gate_up, down, *extras_of(biases, None, None)[:2])
+        for name, tensor in zip((*PROJECTIONS, *_EXTRAS), tensors, strict=False):
+            if tensor is not None:
+                self.register_parameter(name, torch.nn.Parameter(tensor.detach()))
+        return self
 
     @staticmethod
     def adopt(module: Any) -> Experts:
@@ -121,17 +148,16 @@ class Experts(Layer):
             module.num_experts = len(module.down_proj)
             if form.activation is None:
                 module._gate = functools.partial(kind._apply_gate, module)
-            for name, tensor in [*module.named_parameters(recurse=False)]:
-                if name.startswith(PROJECTIONS):
-                    ours = form.to_ours(name, tensor.detach())
-                    setattr(module, name, torch.nn.Parameter(ours, tensor.requires_grad))
             accelerate.set_class(module, Experts)
         assert isinstance(module, Experts)
         return module
 
     def quantize(self, recipe: str, training: bool = False) -> None:
-        for name in PROJECTIONS:
-            self.take(name, *quantize_stack(getattr(self, name), recipe))
+        """For training they stay as they are, and always get block scales."""
+        for name in () if training else PROJECTIONS:
+            weights, bias = self._wide_projection(name)
+            self.take(name, *quantize_stack(weights, recipe))
+            self.hold({f"{name}_bias": None if bias is None else bias.detach().clone()})
 
     def take(
         self, name: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
@@ -146,6 +172,10 @@ class Experts(Layer):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         buffers, x = self._buffers, autocast(hidden_states)
+        if not self.is_frozen:
+            weights = [self._wide_projection(name) for name in PROJECTIONS]
+            sums = run_trainable(x, top_k_index, top_k_weights, weights, self._apply_own_gate)
+            return sums.to(hidden_states.dtype)
         tensors = (
             *(x, unpacked(self.gate_up_proj), buffers["gate_up_proj_scale"]),
             *(unpacked(self.down_proj), buffers["down_proj_scale"], top_k_index, top_k_weights),
@@ -159,8 +189,18 @@ class Experts(Layer):
             result = run_frozen(layer, lambda both: self._gate(both.to(x.dtype)))
         return result.to(hidden_states.dtype)
 
+    def _wide_projection(self, name: str) -> tuple[Tensor, Tensor | None]:
+        form, bias = self._wide_form, getattr(self, f"{name}_bias", None)
+        return form.to_ours(name, getattr(self, name)), None if bias is None else form.to_ours(
+            name, bias
+        )
+
+    def _apply_own_gate(self, both: Tensor) -> Tensor:
+        return self._gate(both) if self.activation is None else gated(both, self.activation)
+
     def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, activation={self.activation}"
+        words = f"num_experts={self.num_experts}, activation={self.activation}"
+        return f"{words}, training={not self.is_frozen}"
 
     def wide_tensors(self) -> dict[str, Tensor]:
         """As the class that it was made from holds them."""
@@ -177,6 +217,6 @@ class Experts(Layer):
 
     def widen(self) -> None:
         assert self._wide_class is not None
-        self._become_wide(self._wide_class, self.wide_tensors())
+        self._become_wide(self._wide_class, self.wide_tensors() if self.is_frozen else {})
         for name in ("activation", "_gate", "_wide_form"):
             vars(self).pop(name, None)

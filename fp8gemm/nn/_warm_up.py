@@ -14,11 +14,11 @@ from .._problem.checks import check_dtype
 from .._problem.dense import activation_granularity
 from .._problem.formats import WIDE_DTYPES, depth
 from .._problem.operand import Format, quantized_operand
-from .._problem.problem import Variant
+from .._problem.problem import BLOCK, Variant
 from .._problem.product import variant_of
 from .._problem.quantization import TELLING_ROWS, format_of
 from .._runtime import dense, experts
-from .._verify import experts_check, self_check
+from .._verify import experts_check, fused_check, self_check
 from ._experts import PROJECTIONS, Experts
 from ._fusion import GatedMlp
 from ._layer import unpacked
@@ -43,6 +43,8 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
             target = device_target(device.index)
             variants = {v for layer in own for v in variants_of(layer, dtype, target)}
             self_check.check_quantizers(target, device.index)
+            if not all(getattr(layer, "is_frozen", True) for layer in own):
+                fused_check.check(target, device.index)
             if not all(isinstance(layer, Linear) for layer in own):
                 experts_check.check(target, device.index)
             self_check.check_tables(target, sorted(variants), device.index)
@@ -53,7 +55,7 @@ def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> I
         if isinstance(layer, GatedMlp):
             yield from _of_mlp(layer, tokens, dtype, target)
         elif isinstance(layer, Experts):
-            yield from _of_experts(layer, tokens)
+            yield from _of_experts(layer, tokens) if layer.is_frozen else _trained(layer, dtype)
         elif isinstance(layer, Linear) and layer.is_frozen:
             yield _frozen(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
         elif isinstance(layer, Linear):
@@ -61,7 +63,7 @@ def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> I
             yield variant_of(format_of(tokens, k, fine), format_of(n, k, coarse), dtype)
             yield variant_of(format_of(tokens, n, fine), format_of(k, n, coarse), dtype)
             yield variant_of(
-                format_of(n, tokens, fine), format_of(k, tokens, fine), layer.weight.dtype
+                format_of(n, tokens, "1x128"), format_of(k, tokens, "1x128"), layer.weight.dtype
             )
 
 
@@ -88,6 +90,12 @@ def _of_experts(layer: Experts, tokens: int) -> Iterator[Variant]:
     for weights in (gate_up, down):
         rows = _tokens(tokens, depth(weights.data), weights.format)
         yield variant_of(rows, weights.format, torch.bfloat16, grouping="m")
+
+
+def _trained(layer: Experts, dtype: torch.dtype) -> Iterator[Variant]:
+    segments, blocks = Format("e4m3", 1, BLOCK), Format("e4m3", BLOCK, BLOCK)
+    yield variant_of(segments, blocks, dtype, grouping="m")
+    yield variant_of(segments, segments, layer.down_proj.dtype, grouping="k")
 
 
 def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:

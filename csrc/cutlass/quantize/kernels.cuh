@@ -38,16 +38,21 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ 
 }
 
 template <class Patch>
-__global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constant__ Job const job) {
-  Patch patch(job, blockIdx.x);
-  join_chain();
-  patch.load(job);
+__device__ __forceinline__ void store_segments(Job const& job, Patch const& patch) {
   float const scale = scale_for(job, patch.largest_in_own_row());
   patch.store_rows(job, scale);
   if (patch.reports(job)) {
     job.scaling.scale[patch.column / kScaleBlock * job.scaling.scale_pitch + patch.own_row()] =
         scale;
   }
+}
+
+template <class Patch>
+__global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constant__ Job const job) {
+  Patch patch(job, blockIdx.x);
+  join_chain();
+  patch.load(job);
+  store_segments(job, patch);
 }
 
 template <class Patch>

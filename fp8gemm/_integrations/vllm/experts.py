@@ -89,7 +89,10 @@ def register() -> None:
 
     @functools.wraps(theirs)
     def select(config: Any, weight_key: Any, *given: Any, **named: Any) -> Any:
-        if not _only_loads() and admission.admit("FP8 experts", lambda: _problems(config, weight_key))[0]:
+        if (
+            not _only_loads()
+            and admission.admit("FP8 experts", lambda: _problems(config, weight_key))[0]
+        ):
             return plain_layout, Fp8GemmExperts
         return theirs(config, weight_key, *given, **named)
 

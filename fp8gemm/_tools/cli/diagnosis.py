@@ -18,7 +18,7 @@ from ..._kernels.target import current_target, device_target, named_target
 from ..._problem.problem import RECIPES, Problem, Variant
 from ..._support import paths
 from ..._support.words import printable
-from ..._verify import norm_check, self_check
+from ..._verify import fused_check, self_check
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import Workload
@@ -106,7 +106,7 @@ def _gpus() -> Iterator[str]:
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
     yield "Blackwell's MX and NVFP4 collectives: compiled only"
-    yield "the norm kernel and the dense gated product, on every GPU: compiled only"
+    yield "the dense gated product, and the quantisers with a norm or two layouts: compiled only"
 
 
 def _compiler() -> Iterator[str]:
@@ -138,5 +138,5 @@ def _kernels() -> Iterator[str]:
     device = torch.cuda.current_device()
     count = self_check.check_tables(target, variants, device)
     self_check.check_quantizers(target, device)
-    norm_check.check(target, device)
+    fused_check.check(target, device)
     yield f"the quantisers and all {count} configurations in the tables gave exact results"

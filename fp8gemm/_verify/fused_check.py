@@ -1,23 +1,24 @@
-"""Checks the norm kernels against PyTorch's norm. They are compiled only, for every GPU."""
+"""Checks the fused quantisers. They are compiled only, for every GPU."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 
 import torch
 
-from .._kernels.instance import NormKernels
+from .._kernels.instance import FusedQuantizers
 from .._kernels.target import Target
 from .._problem.dense import Norm
 from .._problem.formats import WIDE_DTYPES
 from .._problem.layout import Result
 from .._problem.operand import operand_of
-from .._problem.quantization import Quantization, Request
+from .._problem.quantization import BothWays, Quantization, Request
 from .._runtime import gpu, steps
 from .._runtime.plan import layouts_of
 from .._runtime.program import Program
-from . import first_use, reference, self_check
+from . import first_use, quantizer_reference, reference, self_check
 
 _ROWS, _COLUMNS, _EPSILON = 5, 1303, 0.25
 
@@ -28,13 +29,32 @@ def guard(program: Program) -> None:
 
 
 def check(target: Target, device: int) -> None:
-    """Raises unless every value is near the reference's. It synchronises."""
+    """Raises unless every value is the reference's, or near it after a norm. It synchronises."""
+    counts = [*_check_norm(device), *_check_both_ways(device)]
+    first_use.record(_subject(target), *map(sum, zip(*counts, strict=True)))
+
+
+def _check_both_ways(device: int) -> Iterator[tuple[int, int]]:
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randint(-99, 100, (203, 333), generator=generator, device="cpu")
+    for x in map(values.to, WIDE_DTYPES):
+        tensors = (x.to(device),)
+        job = BothWays(layouts_of(tensors)[0], True)
+        with gpu.current(device):
+            program = Program(device, job.results, (), len(tensors))
+            steps.append_both_ways(program, job)
+        expected = quantizer_reference.quantize_both_ways(BothWays(x, True))
+        for ours, theirs in zip(self_check.run(program, tensors), expected, strict=True):
+            yield int((ours.cpu().float() != theirs.float()).sum()), theirs.numel()
+
+
+def _check_norm(device: int) -> Iterator[tuple[int, int]]:
+    """How many values are wrong, and how many there are."""
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(
         _ROWS + 1, _COLUMNS, generator=generator, device="cpu", dtype=torch.float32
     )
     forms = ("tensorwise", "rowwise", "1x128", None)
-    wrong = total = 0
     for dtype, wide_weight, granularity in itertools.product(WIDE_DTYPES, (False, True), forms):
         x, weight = values[1:].to(dtype), values[0].to(torch.float32 if wide_weight else dtype)
         tensors = tuple(t.to(device) for t in (x, weight, values.new_full((1,), 0.05)))
@@ -51,10 +71,8 @@ def check(target: Target, device: int) -> None:
         if granularity:
             found = reference.dequantized(operand_of(("data", "scale"), *found))[0]
         expected = torch.rms_norm(x.float(), (_COLUMNS,), weight.float(), _EPSILON)
-        wrong += self_check.count_far(found.cpu().float(), expected)
-        total += expected.numel()
-    first_use.record(_subject(target), wrong, total)
+        yield self_check.count_far(found.cpu().float(), expected), expected.numel()
 
 
 def _subject(target: Target) -> first_use.Subject:
-    return first_use.Subject(NormKernels(target.arch), target)
+    return first_use.Subject(FusedQuantizers(target.arch), target)
