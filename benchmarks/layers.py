@@ -118,7 +118,9 @@ def mlp_rows(timer: Timer, sizes: Sizes, tokens: Sequence[int]) -> Rows:
         return fp8gemm.gated_mlp(x, *weights, norm_weight=norm, residual=x, use_fast_accum=True)
 
     weights = copies((2 * sizes.width, sizes.hidden), (sizes.hidden, sizes.width))
-    theirs, plain = (functools.partial(compiled(apart), f) for f in (torch_linear, functional.linear))
+    theirs, plain = (
+        functools.partial(compiled(apart), f) for f in (torch_linear, functional.linear)
+    )
     for count in tokens:
         # A small residual leaves the layer's own error in sight.
         inputs = normal(count, sizes.hidden) / 16, 1 + normal(sizes.hidden) / 8
@@ -141,7 +143,9 @@ class Cache:
 
 def llama(sizes: Sizes, layers: int) -> Any:
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(sizes.config(layers), dtype=BF16).eval()
+        return transformers.AutoModelForCausalLM.from_config(
+            sizes.config(layers), dtype=BF16
+        ).eval()
 
 
 def decoder_rows(timer: Timer, sizes: Sizes, _: Sequence[int]) -> Rows:
@@ -151,7 +155,9 @@ def decoder_rows(timer: Timer, sizes: Sizes, _: Sequence[int]) -> Rows:
     for layer in wide.layers:
         layer.self_attn.layer_idx = 0  # So that all compile alike.
     models = {"bf16": wide, "torchao": copy.deepcopy(wide)}
-    rowwise = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+    rowwise = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=quantization.PerRow()
+    )
     quantization.quantize_(models["torchao"], rowwise)
     models |= {f"fp8gemm {r}": fp8gemm.nn.convert(copy.deepcopy(wide), r) for r in GRANULARITIES}
 
@@ -189,7 +195,9 @@ def generate_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
     wide, prompt, count = llama(sizes, 8), torch.arange(32, device="cuda")[None], 40
     models = {"bf16": wide, "fp8gemm rowwise": fp8gemm.nn.convert(copy.deepcopy(wide), "rowwise")}
     options = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    times = in_turns({n: functools.partial(m.generate, prompt, **options) for n, m in models.items()})
+    times = in_turns(
+        {n: functools.partial(m.generate, prompt, **options) for n, m in models.items()}
+    )
     yield "a token of 8 eager layers", 1, {name: span / count for name, span in times.items()}
 
 
@@ -202,7 +210,9 @@ def training_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
     models = {"bf16": wide}
     for recipe in ("tensorwise", "rowwise"):
         config = float8.Float8LinearConfig.from_recipe_name(recipe)
-        models[f"torchao {recipe}"] = float8.convert_to_float8_training(copy.deepcopy(wide), config=config)
+        models[f"torchao {recipe}"] = float8.convert_to_float8_training(
+            copy.deepcopy(wide), config=config
+        )
     for recipe in GRANULARITIES:
         models[f"fp8gemm {recipe}"] = fp8gemm.nn.convert(copy.deepcopy(wide), recipe, training=True)
     x, upstream = normal(count, sizes.hidden).requires_grad_(), normal(count, sizes.hidden)

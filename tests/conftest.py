@@ -4,7 +4,7 @@ import torch
 from cases import ARCH
 from emulator import Emulator
 
-from fp8gemm._dispatch import layers
+from fp8gemm._dispatch import choice, layers
 from fp8gemm._ops.both_ways import BOTH_WAYS
 from fp8gemm._ops.fused import GATED_MLP, QKV_LINEAR
 from fp8gemm._ops.linear import LINEAR
@@ -45,8 +45,9 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     yield
-    if layers._loaded:
+    if layers._loaded or choice._set_aside:
         layers._loaded.clear()
+        choice._set_aside.clear()
         settings.count("table_version", 1)
 
 

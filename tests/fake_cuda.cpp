@@ -11,7 +11,7 @@ extern "C" {
 struct Launch {
   char const* name;
   int64_t stream, blocks, cluster, overlaps;
-  int64_t words[192];  // The start of its parameters.
+  int64_t words[256];  // The start of its parameters.
 };
 
 Launch launches[64];
@@ -66,14 +66,18 @@ cudaError_t cudaDeviceGetAttribute(int* shared_bytes, cudaDeviceAttr, int) {
   return cudaSuccess;
 }
 
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+
 cudaError_t cudaSetDevice(int) {
   ++device_selections;
   return cudaSuccess;
 }
 
-// A tensor map becomes its address, its columns and its rows.
+// A tensor map becomes its address, its flags, its columns and its rows. All flags are set.
 static int encode(int64_t* map, int, int, void*, int64_t const* sizes) {
-  map[1] = sizes[0], map[2] = sizes[1];
+  map[1] = -1, map[2] = sizes[0], map[3] = sizes[1];
   return 0;
 }
 static int replace_address(int64_t* map, int64_t address) { return map[0] = address, address % 16; }
@@ -82,7 +86,9 @@ static int stream_context(void*, int64_t* context) { return *context = context_i
 static int id_of(int64_t context, int64_t* id) { return *id = context, 0; }
 
 cudaError_t cudaGetDriverEntryPointByVersion(char const* name, void** function, unsigned,
-                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+                                             unsigned long long,
+                                             cudaDriverEntryPointQueryResult* status) {
+  if (status != nullptr) *status = cudaDriverEntryPointSuccess;
   *function = std::map<std::string, void*>{{"cuTensorMapEncodeTiled", (void*)encode},
                                            {"cuTensorMapReplaceAddress", (void*)replace_address},
                                            {"cuCtxGetCurrent", (void*)current_context},

@@ -20,6 +20,8 @@ from fp8gemm._tools.bench import report
 from fp8gemm._tools.bench.measure import Result
 from fp8gemm._tools.cli import measuring, tables
 
+SMALL_KERNELS = ["sm90_quantize", "sm90_fused_quantize", "sm90_experts"]
+
 
 @pytest.fixture
 def command(monkeypatch, capsys):
@@ -136,8 +138,7 @@ def test_build_takes_exactly_what_a_log_names(command, built, tmp_path):
         "m,n,k,recipe,accumulation,a_dtype,out_dtype\n4,64,64,rowwise,fast,e5m2,fp32"
     )
     command("build", "--arch", "sm90", "--shapes", tmp_path / "log.csv")
-    product, quantizers = built
-    assert "fast_e5m2_e4m3_fp32" in product and quantizers == "sm90_quantize"
+    assert "fast_e5m2_e4m3_fp32" in built[0] and built[1:] == SMALL_KERNELS
 
 
 def test_build_covers_the_tables(command, built):
@@ -148,9 +149,9 @@ def test_build_covers_the_tables(command, built):
     )
 
 
-def test_the_command_that_a_missing_kernel_suggests_builds_one_kernel(command, built):
+def test_the_command_that_a_missing_kernel_suggests_builds_one_product(command, built):
     command(*build_command(Problem(5, 64, 64, FAST, groups=2), named_target("sm90")).split()[1:])
-    assert built[1:] == ["sm90_quantize"]
+    assert built[1:] == SMALL_KERNELS
 
 
 def test_reports_compare_with_the_fastest_peer(tmp_path):

@@ -12,7 +12,7 @@ from cases import ARCH, BLOCKWISE, exact_case
 from fp8gemm import _build
 from fp8gemm._dispatch import choose
 from fp8gemm._kernels import ARCHITECTURES, Evidence
-from fp8gemm._kernels.target import device_target
+from fp8gemm._kernels.target import device_target, named_target
 from fp8gemm._ops.products import SCALED_MM
 from fp8gemm._problem.problem import Problem
 from fp8gemm._runtime import gpu
@@ -79,12 +79,35 @@ def test_capture_puts_the_check_off(checks):
 
 
 @pytest.mark.gpu
-def test_a_mismatch_raises_every_time(checks, monkeypatch):
+def test_it_raises_if_no_kernel_passes(checks, monkeypatch):
     honest = self_check.run
     monkeypatch.setattr(self_check, "run", lambda *arguments: honest(*arguments).roll(1, -1))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="values wrong in a check"):
-            exact_case(16, 256, 256, device="cuda").run()
+    with pytest.warns(UserWarning, match="values wrong in a check"):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="gave wrong results in a check"):
+                exact_case(16, 256, 256, device="cuda").run()
+
+
+def test_a_kernel_that_fails_is_set_aside_for_the_next(emulator, monkeypatch):
+    def check(target, variant, config, device):
+        checked.append(config)
+        if len(checked) <= failures:
+            first_use.record(self_check.subject(target, variant, config), 1, 9)
+
+    checked, failures, case = [], 2, exact_case(16, 256, 256)
+    monkeypatch.setattr(gpu, "context", lambda device: (1, named_target("sm120")))
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(self_check, "check", check)
+    with pytest.warns(UserWarning, match="1 of 9 values wrong.*set aside") as warned:
+        for _ in range(3):
+            case.check()
+    assert (len(warned), len(set(checked)), emulator.launched) == (2, 3, ["gemm"] * 3)
+    with pytest.raises(ValueError, match="gave wrong results in a check"):
+        case.run(config=checked[0])
+    failures = 9
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="gave wrong results"):
+        exact_case(700, 256, 256).run()
 
 
 @pytest.mark.gpu

@@ -28,6 +28,7 @@ MMA = {
 }
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
+    ("sm89", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
     (
         "sm90",

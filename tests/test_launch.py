@@ -14,6 +14,7 @@ import pytest
 import torch
 from cases import ACCURATE, BLOCKWISE, FAST, exact_case
 from dense_cases import dense_layer
+from microscaled_cases import WEIGHT_ONLY, micro_case
 
 import fp8gemm
 from fp8gemm._build import BuildError, obtain
@@ -37,12 +38,17 @@ class Launch(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         *((name, ctypes.c_int64) for name in ("stream", "blocks", "cluster", "overlaps")),
-        ("words", ctypes.c_int64 * 192),
+        ("words", ctypes.c_int64 * 256),
     )
 
     def has_map(self, address, columns, rows):
         words = list(self.words)
-        return any(words[i : i + 3] == [address, columns, rows] for i in range(0, 128, 16))
+        return any(words[i : i + 4] == [address, -1, columns, rows] for i in range(0, 128, 16))
+
+    def may_touch_128_kib(self, address):
+        """The bit of a tensor's descriptor that Blackwell's drivers set too readily."""
+        flags = {self.words[i + 1] for i in range(0, 256, 8) if self.words[i] == address}
+        return -1 in flags or -1 - 2**21 not in flags
 
 
 class FakeGpu:
@@ -198,6 +204,24 @@ def test_loading_a_table_outdates_plans(fake, table_file):
     assert fake.run(case.run)[1][0].cluster == 1
     fp8gemm.load_table(table_file(f"[[rule]]\nconfig = {{ {TILE}, split_k = 2 }}", "split.toml"))
     assert fake.run(case.run)[1][0].cluster == 2
+
+
+@inside
+@pytest.mark.parametrize(("n", "k", "is_small"), [(136, 272, True), (4096, 512, False)])
+@pytest.mark.parametrize("family", ["collective", "dequantizing"])
+def test_blackwell_keeps_tma_inside_small_tensors(fake, monkeypatch, n, k, is_small, family):
+    monkeypatch.setattr(FakeGpu, "target", Target(ARCHITECTURES["sm120"], "a card", 170))
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: True)
+    if family == "collective":
+        case, tile = exact_case(20, n, k, BLOCKWISE), (128, 32)
+    else:
+        case, tile = micro_case(20, n, k + 16, WEIGHT_ONLY[0]), (128, 16, 256)
+    out, (launch,) = fake.run(
+        lambda: case.run(config={"family": family, "tile": tile, "transposed": True})
+    )
+    assert not launch.may_touch_128_kib(case.a.data_ptr())
+    for tensor in (case.b, out):
+        assert launch.may_touch_128_kib(tensor.data_ptr()) != is_small
 
 
 def arguments_of(launch):

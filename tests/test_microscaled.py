@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import ARCH, LAYOUTS, name_of, relative_error, shipped_configs
+from dense_cases import dense_layer
 from microscaled_cases import (
     E2M1,
     FP4,
@@ -200,7 +201,14 @@ def test_a_layout_is_never_guessed():
         fp8gemm.linear(case.a.float(), case.right.data, case.scale_b)
 
 
-def test_ada_refuses():
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])
+def test_every_architecture_takes_fp4_weights_in_a_layer(recipe):
+    for tokens in (3, 100):
+        dense_layer((tokens,), recipe, "cuda").check()
+
+
+def test_ada_refuses_quantised_tokens():
     with pytest.raises(RuntimeError, match="sm89 has no nvfp4 kernels"):
         fp8gemm.explain(16, 256, 256, "nvfp4", "sm89")
 

@@ -22,8 +22,6 @@ from cases import (
 
 import fp8gemm
 from fp8gemm._problem.problem import BLOCK_ROWS, Variant
-from fp8gemm._problem.product import check_batched
-from fp8gemm._runtime import copies
 
 each_recipe = pytest.mark.parametrize("variant", MAIN_VARIANTS, ids=name_of)
 
@@ -212,16 +210,3 @@ def test_agrees_with_torch(fast):
     case = exact_case(64, 256, 512, device="cuda").but(fast=fast)
     theirs = torch._scaled_mm(*case.arguments, None, torch.bfloat16, fast)
     assert torch.equal(bits(case.run()), bits(theirs))
-
-
-def test_blackwell_gets_no_batches_that_overlap_in_a_small_operand():
-    def needed(case):
-        product = check_batched(case.a, case.b, scale_a=case.scale_a, scale_b=case.scale_b)
-        return copies.for_separate_batches(product)
-
-    case = exact_case(20, 400, 400, batch=(24,))
-    assert not needed(case) and not needed(case.but(b=case.b[0]))
-    shared = case.but(a=case.a[0])
-    separate = shared.but(a=needed(shared)["input"](shared.a))
-    assert not needed(separate)
-    shared.assert_gives(separate.run())

@@ -186,7 +186,8 @@ def test_variables_name_tables_and_the_mode(table_file):
 @pytest.mark.parametrize("arch", ARCHITECTURES.values(), ids=ARCHITECTURES)
 @given(sizes, sizes, sizes, st.sampled_from(all_variants()), st.integers(1, 170), st.booleans())
 def test_every_problem_gets_a_legal_configuration(arch, m, n, k, variant, sm_count, invariant):
-    assume(arch.name != "sm89" or not variant.microscaled)
+    types = (variant.a_dtype, variant.b_dtype, variant.grouping)
+    assume(arch.name != "sm89" or not variant.microscaled or types == ("bf16", "e2m1", "none"))
     assume(not variant.gated)  # Layers do without, where no table has it.
     k += k % 2 * variant.microscaled
     problem, target = Problem(m, n, k, variant), Target(arch, "any card", sm_count)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .._kernels.instance import Kernel
 from .._kernels.target import Target
 from .._problem.config import Config
 from .._problem.problem import MAX_DIMENSION, Problem, Variant, round_up
@@ -18,6 +19,8 @@ from .cost_model import CostModel
 from .layers import tables_for
 from .table import ANY_SIZE, Table
 from .tile_order import with_tile_order
+
+_set_aside: set[Hashable] = set()
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,8 @@ def entry_for(weights: Weights, m: int) -> Entry:
         if entry.rows[0] <= m <= entry.rows[1]:
             return entry
     target, variant = weights.target, weights.variant
-    if variant.microscaled and not any(f.has_microscales for f in target.arch.families):
-        raise RuntimeError(f"{target.arch.name} has no {variant.recipe} kernels")
+    if variant.microscaled and not target.arch.search_space(variant):
+        raise RuntimeError(f"{target.arch.name} has no {variant.recipe} kernels for {variant}")
     named = [config for table in tables_for(target) for config in table.configs_for(variant)]
     reason = (objection(named[-1], weights) if named else None) or "no entry matches"
     raise RuntimeError(
@@ -127,6 +130,20 @@ def coarse_m(m: int) -> int:
     return min(round_up(m, step), MAX_DIMENSION)
 
 
+def set_aside(target: Target, variant: Variant, config: Config) -> None:
+    """No call of this process gets that kernel on such a card any more."""
+    _set_aside.add(_identity(target, variant, config))
+    settings.count("table_version", 1)
+
+
+def is_set_aside(target: Target, variant: Variant, config: Config) -> bool:
+    return _identity(target, variant, config) in _set_aside
+
+
+def _identity(target: Target, variant: Variant, config: Config) -> Hashable:
+    return target.card, Kernel.serving(target.arch, variant, config), config.stream_k
+
+
 def objection(config: Config, weights: Weights) -> str | None:
     """Why a configuration cannot serve them."""
     arch = weights.target.arch
@@ -136,6 +153,8 @@ def objection(config: Config, weights: Weights) -> str | None:
         return "its sums would depend on the batch, and batch-invariant mode is on"
     if config.cluster_size > weights.target.max_cluster:
         return "this context cannot hold its cluster"
+    if _set_aside and is_set_aside(weights.target, weights.variant, config):
+        return "its kernel gave wrong results in a check"
     return None
 
 

@@ -23,7 +23,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA GeForce RTX 4090",
             typical_sm_count=128,
-            families=(MmaSync(),),
+            families=(MmaSync(), Gemv()),
             evidence=Evidence.HOPPER,
         ),
         Architecture(

@@ -29,7 +29,6 @@ class Family(ABC):
     mixes_scales = False  # Whether it takes tokens with block scales and weights with rowwise ones.
     has_microscales = False
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
-    shares_small_operands = True  # Whether batches may overlap in less than 128 KiB.
     site = BASIC_SITE  # What it provides to an epilogue's operations.
 
     @abstractmethod

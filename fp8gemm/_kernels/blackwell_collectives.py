@@ -12,7 +12,6 @@ from .base import BuiltCollective, unused_field
 class _BlackwellCollective(BuiltCollective):
     has_fast_accumulation = False
     has_microscales = True
-    shares_small_operands = False
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.a_dtype == "bf16":

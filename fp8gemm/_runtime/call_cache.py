@@ -14,7 +14,7 @@ Tensors = tuple[Any, ...]  # Each is a tensor or None.
 Neighbours = tuple[tuple[int, int], ...]  # Pairs of places among them.
 
 # Takes a call's tensors, their addresses and its scalars. It returns None, and has done nothing, if
-# it was made for another CUDA context.
+# it was made for another CUDA context, or if one of its kernels has been set aside.
 Plan = Callable[[Tensors, list[int], tuple[float, ...]], Any]
 
 SKEW = 32  # Plans may depend on an address only modulo this.
@@ -64,6 +64,8 @@ class CallCache:
             self.entries[key] = ((guard(present), plan), *others)
             while len(self.entries) > _MAX_KEYS:
                 self.entries.popitem(last=False)
-        if (result := plan(tensors, addresses, scalars)) is None:
+        if (result := plan(tensors, addresses, scalars)) is not None:
+            return result
+        if settings.current is parts[1]:
             raise RuntimeError("the CUDA context changed during the call")
-        return result
+        return self.call(tensors, options, scalars)

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from .._problem.formats import depth, swizzle_scales, unswizzle_scales
-from .._problem.layout import ALIGNMENT, Array, Result, extent, is_aligned, pitch
+from .._problem.layout import ALIGNMENT, Array, Result, is_aligned, pitch
 from .._problem.problem import ceil_div, round_up
 from .._problem.product import Product
 from .declaration import Need
 
 Copies = dict[str, Callable[[Tensor], Any]]  # By the name of an input.
-_TOUCHED_BYTES = 128 << 10
 
 
 def aligned_copy(matrices: Tensor) -> Tensor:
@@ -82,25 +81,6 @@ def for_whole_atoms(product: Product) -> Copies:
         "scale_a": zero_padding(a.shape[1]),
         "scale_b": zero_padding(b.shape[1]),
     }
-
-
-def for_separate_batches(product: Product) -> Copies:
-    """For Blackwell's TMA. Drivers before CUDA 13.2 take a tensor to be as large as the product of
-    its sizes, and let TMA touch its first 128 KiB if that is more."""
-    batches = product.batches
-
-    def separated(operand: Tensor) -> Tensor:
-        return aligned_copy(operand.expand(batches, -1, -1))
-
-    def is_at_risk(data: Array) -> bool:
-        return bool(extent(data) < _TOUCHED_BYTES <= batches * data.shape[1] * data.shape[2])
-
-    copies: Copies = {}
-    if is_at_risk(product.a.data):
-        copies["input"] = separated
-    if is_at_risk(product.b.data):
-        copies["mat2"] = lambda b: separated(b.mT).mT
-    return copies
 
 
 def for_empty_sums() -> Copies:

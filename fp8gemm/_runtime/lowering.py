@@ -47,8 +47,6 @@ def choose_for(
     needs_atoms = problem.variant.microscaled and not family.reads_ragged_atoms
     if needs_atoms and (needed := copies.for_whole_atoms(product)):
         raise Replace(needed)
-    if not family.shares_small_operands and (needed := copies.for_separate_batches(product)):
-        raise Replace(needed)
     return problem, config
 
 

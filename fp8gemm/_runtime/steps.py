@@ -260,7 +260,7 @@ def _product_step(
     return library.load(Kernel.serving(target.arch, variant, config)), abi.Options(
         sm_count=target.sm_count,
         device=device,
-        dependent_launch=config.dependent_launch,
+        dependent_launch=config.dependent_launch and target.arch.has_dependent_launch,
         cluster_m=config.cluster[0],
         cluster_n=config.cluster[1],
         split_k=config.split_k,

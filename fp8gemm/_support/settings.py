@@ -23,7 +23,7 @@ def environment_flag(name: str, default: bool = False) -> bool:
 class Settings(NamedTuple):
     batch_invariant: int  # How many requests for the mode are open.
     dependent_launch: bool
-    table_version: int  # Counts calls to load_table, each of which outdates all plans.
+    table_version: int  # Counts changes in what tables may choose. Each outdates all plans.
 
 
 current = Settings(

@@ -19,6 +19,10 @@ from .._kernels.target import Target
 _Result = TypeVar("_Result")
 
 
+class WrongResult(RuntimeError):
+    pass
+
+
 class Subject(NamedTuple):
     """What one check vouches for."""
 
@@ -36,14 +40,14 @@ _passed: set[str] = set()
 
 
 def guarded(
-    run: Callable[..., _Result], subject: Subject, check: Callable[[], None]
-) -> Callable[..., _Result]:
-    """`run`, preceded by `check` until that has passed."""
+    run: Callable[..., _Result], subject: Subject, check: Callable[[], bool | None]
+) -> Callable[..., _Result | None]:
+    """`run`, preceded by `check` until that has passed. If that returns False, nothing is run."""
     if _has_passed(subject):
         return run
     checked = False
 
-    def checking_first(*arguments: Any) -> _Result:
+    def checking_first(*arguments: Any) -> _Result | None:
         nonlocal checked
         if not checked and torch.cuda.is_current_stream_capturing():
             warnings.warn(
@@ -52,7 +56,8 @@ def guarded(
                 stacklevel=2,
             )
         elif not checked:
-            check()
+            if check() is False:
+                return None
             checked = True
         return run(*arguments)
 
@@ -62,7 +67,7 @@ def guarded(
 def record(subject: Subject, wrong: int, total: int) -> None:
     """Remembers that a check found no wrong value, or else raises."""
     if wrong:
-        raise RuntimeError(
+        raise WrongResult(
             f"{subject.unit.name} got {wrong} of {total} values wrong in a check on "
             f"{subject.target}. Please report this"
         )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._dispatch.choice import is_set_aside, set_aside
 from .._dispatch.layers import configs_in_tables
 from .._dispatch.tile_order import with_tile_order
 from .._kernels import Evidence
@@ -51,7 +53,7 @@ def guard_product(program: Program, variant: Variant, config: Config) -> None:
     target, device = program.target, program.device
     dense_gate = variant.gated and variant.grouping == "none"  # Compiled only, on Hopper too.
     if target.arch.evidence is not Evidence.HARDWARE or dense_gate:
-        checking = functools.partial(check, target, variant, config, device)
+        checking = functools.partial(passes, target, variant, config, device)
         guard(program, subject(target, variant, config), checking)
 
 
@@ -62,13 +64,28 @@ def guard_quantizers(program: Program) -> None:
         guard(program, quantizers, functools.partial(check_quantizers, target, device))
 
 
-def guard(program: Program, checked: first_use.Subject, checking: Callable[[], None]) -> None:
+def guard(
+    program: Program, checked: first_use.Subject, checking: Callable[[], bool | None]
+) -> None:
     program.guards.append(functools.partial(first_use.guarded, subject=checked, check=checking))
 
 
 def subject(target: Target, variant: Variant, config: Config) -> first_use.Subject:
     kernel = Kernel.serving(target.arch, variant, config)
     return first_use.Subject(kernel, target, "stream-K" if config.stream_k else "")
+
+
+def passes(target: Target, variant: Variant, config: Config, device: int) -> bool:
+    """A kernel that fails its check is set aside, so that the tables choose another."""
+    if is_set_aside(target, variant, config):
+        return False
+    try:
+        check(target, variant, config, device)
+    except first_use.WrongResult as error:
+        set_aside(target, variant, config)
+        warnings.warn(f"{error}. That kernel is set aside", stacklevel=2)
+        return False
+    return True
 
 
 def check(target: Target, variant: Variant, config: Config, device: int) -> None:
@@ -93,15 +110,22 @@ def check(target: Target, variant: Variant, config: Config, device: int) -> None
     first_use.record(subject(target, variant, config), wrong, result.numel())
 
 
-def check_tables(target: Target, variants: Iterable[Variant], device: int) -> int:
-    """Builds and checks all that the tables can choose, and returns how many there were."""
+def check_tables(target: Target, variants: Iterable[Variant], device: int) -> dict[Kernel, bool]:
+    """Builds and checks all that the tables can choose, and says which passed. It raises if that
+    leaves a product with nothing."""
     from .._build.prebuild import build_all
 
-    entries = [(v, config) for v in variants for config in configs_in_tables(target, v)]
-    build_all(Kernel.serving(target.arch, *entry) for entry in entries)
-    for variant, config in entries:
-        check(target, variant, config, device)
-    return len(entries)
+    entries = {variant: configs_in_tables(target, variant) for variant in variants}
+    build_all(Kernel.serving(target.arch, v, c) for v, configs in entries.items() for c in configs)
+    verdicts: dict[Kernel, bool] = {}
+    for variant, configs in entries.items():
+        passed = [passes(target, variant, config, device) for config in configs]
+        if passed and not any(passed) and not variant.gated:
+            raise first_use.WrongResult(f"no kernel for {variant} passed its check on {target}")
+        for config, is_right in zip(configs, passed, strict=True):
+            kernel = Kernel.serving(target.arch, variant, config)
+            verdicts[kernel] = verdicts.get(kernel, True) and is_right
+    return verdicts
 
 
 def check_quantizers(target: Target, device: int) -> None:

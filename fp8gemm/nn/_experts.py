@@ -126,10 +126,8 @@ class Experts(Layer):
             )
         self = cls.__new__(cls)
         Layer.__init__(self)
-        self.activation, self.num_experts = (
-            parse_word("activation", activation, ACTIVATIONS),
-            experts,
-        )
+        self.activation = parse_word("activation", activation, ACTIVATIONS)
+        self.num_experts = experts
         tensors = (gate_up, down, *extras_of(biases, None, None)[:2])
         for name, tensor in zip((*PROJECTIONS, *_EXTRAS), tensors, strict=False):
             if tensor is not None:
@@ -191,9 +189,8 @@ class Experts(Layer):
 
     def _wide_projection(self, name: str) -> tuple[Tensor, Tensor | None]:
         form, bias = self._wide_form, getattr(self, f"{name}_bias", None)
-        return form.to_ours(name, getattr(self, name)), None if bias is None else form.to_ours(
-            name, bias
-        )
+        weights = form.to_ours(name, getattr(self, name))
+        return weights, None if bias is None else form.to_ours(name, bias)
 
     def _apply_own_gate(self, both: Tensor) -> Tensor:
         return self._gate(both) if self.activation is None else gated(both, self.activation)

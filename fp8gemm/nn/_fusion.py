@@ -60,9 +60,7 @@ class _Fused(torch.nn.Module):
 class GatedMlp(_Fused):
     together = ("gate_proj", "up_proj")
     _activation: str
-    _other_modules: dict[
-        str, type[torch.nn.Module]
-    ]  # Those that the activation was recognised with.
+    _other_modules: dict[str, type[torch.nn.Module]]  # As when the activation was recognised.
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         modules = self._modules

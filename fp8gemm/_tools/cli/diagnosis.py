@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -18,7 +20,7 @@ from ..._kernels.target import current_target, device_target, named_target
 from ..._problem.problem import RECIPES, Problem, Variant
 from ..._support import paths
 from ..._support.words import printable
-from ..._verify import fused_check, self_check
+from ..._verify import experts_check, fused_check, self_check
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import Workload
@@ -66,7 +68,9 @@ def _speed(problem: Problem) -> str:
 
 
 def doctor(
-    self_test: Annotated[bool, typer.Option(help="Also check every kernel in the tables.")] = False,
+    self_test: Annotated[
+        bool, typer.Option(help="Also check the kernels, and time some beside torch.")
+    ] = False,
 ) -> None:
     """Report on the GPU, compiler, CUTLASS, cache and tables, and how to fix what is missing."""
     checks: dict[str, Callable[[], Iterator[str]]] = {
@@ -136,7 +140,14 @@ def _kernels() -> Iterator[str]:
     variants = [Variant.of(accumulation="fast"), *(Variant.of(recipe=r) for r in RECIPES[1:])]
     variants += [Variant.of(recipe=recipe, a_dtype="bf16") for recipe in ("mxfp4", "nvfp4")]
     device = torch.cuda.current_device()
-    count = self_check.check_tables(target, variants, device)
-    self_check.check_quantizers(target, device)
-    fused_check.check(target, device)
-    yield f"the quantisers and all {count} configurations in the tables gave exact results"
+    for m, recipe in itertools.product((16, 512, 4096), ("rowwise", "blockwise")):
+        problem = Problem(m, 4096, 4096, Variant.of(recipe=recipe))
+        yield f"{problem.shape} {recipe}: {_speed(problem)}"
+    with warnings.catch_warnings(action="ignore"):  # The report names each failure.
+        verdicts = self_check.check_tables(target, variants, device)
+    yield from (f"{kernel.name} FAILED" for kernel, passed in verdicts.items() if not passed)
+    for check in (self_check.check_quantizers, fused_check.check, experts_check.check):
+        check(target, device)
+    if not all(verdicts.values()):
+        raise RuntimeError("calls go round the kernels that failed; please report all these lines")
+    yield f"all {len(verdicts)} products in the tables gave exact results, and the layers passed"

@@ -9,6 +9,7 @@
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
 #include "common/driver.cuh"
+#include "common/small_tensors.h"
 #include "epilogue/evt.cuh"
 
 namespace fp8gemm {
@@ -47,29 +48,6 @@ using Microscaled = cute::tuple<
 
 template <class T, class Tags>
 class CollectiveGemm {
- public:
-  using Arguments = Gemm;
-
-  Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
-    options_ = options;
-    FP8GEMM_TRY(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>,
-                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     Kernel::SharedStorageSize));
-    workspace = Kernel::get_workspace_size(arguments(T::orient(gemm)));
-    return nullptr;
-  }
-
-  // Kernel::can_implement is not asked: it takes K and N for the pitches, which the caller aligns.
-  Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
-    typename Kernel::Arguments const described = arguments(T::orient(gemm));
-    FP8GEMM_TRY(Kernel::initialize_workspace(described, workspace, stream));
-    typename Kernel::Params params = Kernel::to_underlying_arguments(described, workspace);
-    bool const overlap = Tags::kWaitsForPrecedingKernel && options_.dependent_launch;
-    return describe(
-        cutlass::gemm::device::GemmUniversalAdapter<Kernel>::run(params, stream, nullptr, overlap));
-  }
-
- private:
   using ElementA = typename T::ElementA;
   using ElementB = typename T::ElementB;
   using ElementOut = typename T::ElementOut;
@@ -114,12 +92,60 @@ class CollectiveGemm {
       ClusterShape,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Tags::MainloopSchedule>::CollectiveOp;
-  using Mainloop = typename Tags::template Mainloop<BuiltMainloop>;
 
+ public:
+  using Mainloop = typename Tags::template Mainloop<BuiltMainloop>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
                                                       Epilogue, typename Tags::TileScheduler>;
   static_assert(Kernel::SharedStorageSize <= Tags::kSharedBytes,
                 "The tile needs more shared memory than this architecture has.");
+
+  using Arguments = Gemm;
+
+  Error plan(Gemm const& gemm, Options const& options, int64_t& workspace) {
+    options_ = options;
+    FP8GEMM_TRY(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>,
+                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     Kernel::SharedStorageSize));
+    workspace = Kernel::get_workspace_size(arguments(T::orient(gemm)));
+    return nullptr;
+  }
+
+  // Kernel::can_implement is not asked: it takes K and N for the pitches, which the caller aligns.
+  Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
+    Gemm const oriented = T::orient(gemm);
+    typename Kernel::Arguments const described = arguments(oriented);
+    FP8GEMM_TRY(Kernel::initialize_workspace(described, workspace, stream));
+    typename Kernel::Params params = Kernel::to_underlying_arguments(described, workspace);
+    if constexpr (Tags::Arch::kMinComputeCapability >= 100)
+      keep_descriptors_inside(params, oriented);
+    bool const overlap = Tags::kWaitsForPrecedingKernel && options_.dependent_launch;
+    return describe(
+        cutlass::gemm::device::GemmUniversalAdapter<Kernel>::run(params, stream, nullptr, overlap));
+  }
+
+ private:
+  // CUTLASS does this itself from 4.4 on, but only for drivers before 13.2.
+  static void keep_descriptors_inside(typename Kernel::Params& params, Gemm const& gemm) {
+    auto const keep = [](auto const& copy, int64_t extent) {
+      keep_inside(const_cast<cute::TmaDescriptor*>(copy.get_tma_descriptor()), extent);
+    };
+    auto const extent = [&](Operand const& operand, int per_byte) {
+      return extent_of(gemm.batches, operand.batch_stride, operand.rows, operand.pitch,
+                       gemm.k / per_byte);
+    };
+    keep(params.mainloop.tma_load_a, extent(gemm.a, kPerByte<ElementA>));
+    keep(params.mainloop.tma_load_b, extent(gemm.b, kPerByte<ElementB>));
+    if constexpr (T::kMicroscaled) {
+      keep(params.mainloop.tma_load_sfa, gemm.a.rows * (gemm.k / T::kMicroBlock));
+      keep(params.mainloop.tma_load_sfb, gemm.b.rows * (gemm.k / T::kMicroBlock));
+    }
+    Output const& out = gemm.out;
+    int64_t const last = (gemm.b.rows - 1) * out.column_stride;
+    keep(params.epilogue.tma_store_d,
+         sizeof(ElementOut) *
+             extent_of(gemm.batches, out.batch_stride, gemm.a.rows, out.row_stride, last + 1));
+  }
 
   typename Kernel::Arguments arguments(Gemm const& gemm) const {
     typename Kernel::Arguments all{};

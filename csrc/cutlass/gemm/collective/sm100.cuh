@@ -6,6 +6,31 @@
 
 namespace fp8gemm::sm100 {
 
+// With strides known only at run time, CUTLASS copies block scales with a whole warp, bounded by
+// the tensor and not by the tile. Where a tile has fewer scales, the other lanes would fill the
+// next stage. This gives a mainloop copies with no more lanes than scales.
+template <class Mainloop, int kScalesA, int kScalesB>
+struct WithNarrowCopies;
+
+template <int kScales>
+using ScaleCopy = decltype(cute::make_tiled_copy(
+    cute::Copy_Atom<cute::SM80_CP_ASYNC_CACHEALWAYS<float>, float>{},
+    cute::Layout<cute::Shape<cute::Int<std::min(kScales, kWarpThreads)>>>{},
+    cute::Layout<cute::Shape<cute::_1>>{}));
+
+template <class Policy, class Tile, class A, class StridesA, class B, class StridesB, class Mma,
+          class CopyA, class WideA, class LayoutA, class CopyB, class WideB, class LayoutB,
+          int kScalesA, int kScalesB>
+struct WithNarrowCopies<
+    cutlass::gemm::collective::CollectiveMma<
+        Policy, Tile, A, StridesA, B, StridesB, Mma, cute::tuple<CopyA, WideA>, LayoutA, void,
+        cute::identity, cute::tuple<CopyB, WideB>, LayoutB, void, cute::identity>,
+    kScalesA, kScalesB> {
+  using type = cutlass::gemm::collective::CollectiveMma<
+      Policy, Tile, A, StridesA, B, StridesB, Mma, cute::tuple<CopyA, ScaleCopy<kScalesA>>, LayoutA,
+      void, cute::identity, cute::tuple<CopyB, ScaleCopy<kScalesB>>, LayoutB, void, cute::identity>;
+};
+
 template <class T>
 struct CollectiveTags : DefaultTags {
   // A tile of 256 rows spans a pair of SMs.
@@ -28,6 +53,13 @@ struct CollectiveTags : DefaultTags {
       BySms<cutlass::epilogue::TmaWarpSpecialized1Sm, cutlass::epilogue::TmaWarpSpecialized2Sm>;
   // The default scheduler launches a block per tile, and so cannot honour an SM carve-out.
   using TileScheduler = cutlass::gemm::StaticPersistentScheduler;
+
+  template <class BuiltMainloop>
+  using Mainloop = typename std::conditional_t<
+      T::kBlockScaled,
+      WithNarrowCopies<BuiltMainloop, std::min(T::kTileM, 128) / std::max(T::kBlockRowsA, 1),
+                       T::kTileN / std::max(T::kBlockRowsB, 1)>,
+      std::common_type<BuiltMainloop>>::type;
 };
 
 template <class Spec>

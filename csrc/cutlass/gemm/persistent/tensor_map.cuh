@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "common/driver.cuh"
+#include "common/small_tensors.h"
 
 namespace fp8gemm::persistent {
 
@@ -36,6 +37,9 @@ inline Error encode(CUtensorMap& map, BoxedTensor const& tensor) {
       FP8GEMM_DRIVER(cuTensorMapEncodeTiled, &map, type, 3, placeholder, sizes, strides, box, steps,
                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+#if __CUDA_ARCH_LIST__ >= 1000 || defined(FP8GEMM_ON_HOPPER)
+  keep_inside(&map, extent_of(sizes[2], strides[1], sizes[1], strides[0], sizes[0] * bytes));
+#endif
   return status == CUDA_SUCCESS ? nullptr : "TMA cannot describe a tensor of this size or pitch";
 }
 
