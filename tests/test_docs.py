@@ -58,6 +58,24 @@ def test_the_experts_example():
     assert relative_error(names["y"], exact.double()) < 0.1
 
 
+def test_the_dense_example():
+    names = {}
+    exec(example("docs/layers.md", "python"), names)
+    x = names["x"].double()
+    both = torch.nn.functional.rms_norm(x, (512,)) @ names["gate_up"].double().T
+    gate, up = both.chunk(2, -1)
+    added = (torch.nn.functional.silu(gate) * up) @ names["down"].double().T
+    assert relative_error(names["both"], both) < 0.05
+    assert relative_error(names["y"] - x, added) < 0.1
+
+
+def test_the_training_example():
+    names = {}
+    exec(example("docs/training.md", "python"), names)
+    assert isinstance(names["model"][0], fp8gemm.nn.Linear)
+    assert all(p.grad.abs().sum() > 0 for p in names["model"].parameters())
+
+
 def test_the_converted_model():
     names = {}
     exec(example("docs/models.md", "python"), names)
