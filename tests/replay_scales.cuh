@@ -21,7 +21,7 @@ void replay_copy() {
 
 template <class Spec>
 void replay() {
-  using Mainloop = typename fp8gemm::sm100::CollectiveGemm<Spec>::Mainloop;
+  using Mainloop = typename fp8gemm::sm100::CollectiveGemm<Spec>::Parts::Mainloop;
   replay_copy<typename Mainloop::GmemTiledCopySFA, typename Mainloop::SmemLayoutScaleA>();
   replay_copy<typename Mainloop::GmemTiledCopySFB, typename Mainloop::SmemLayoutScaleB>();
 }

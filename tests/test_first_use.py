@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import ARCH, BLOCKWISE, exact_case
+from cases import ARCH, BLOCKWISE, exact_case, name_of
+from microscaled_cases import MICRO_VARIANTS
 
 from fp8gemm import _build
 from fp8gemm._dispatch import choose
@@ -108,6 +109,25 @@ def test_a_kernel_that_fails_is_set_aside_for_the_next(emulator, monkeypatch):
     failures = 9
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="gave wrong results"):
         exact_case(700, 256, 256).run()
+
+
+def test_on_hopper_only_what_has_never_run_is_checked(emulator, monkeypatch):
+    checked, case = [], exact_case(16, 256, 256)
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(self_check, "check", lambda _, variant, config, __: checked.append(config))
+    case.run()
+    case.run(config={"family": "collective", "tile": (128, 128)})
+    assert [config.family for config in checked] == ["collective"]
+
+
+@pytest.mark.parametrize("variant", [BLOCKWISE, *MICRO_VARIANTS], ids=name_of)
+@pytest.mark.parametrize("grouping", ["none", "m"])
+def test_a_check_poses_a_product_of_its_kernels_variant(variant, grouping):
+    variant = replace(variant, grouping=grouping)
+    case, expected = self_check._exact_case(variant)
+    assert self_check._product(case, variant).problem().variant == variant
+    assert expected.isfinite().all() and len(expected.unique()) > 100
 
 
 @pytest.mark.gpu

@@ -11,10 +11,12 @@ from cases import (
     BLOCKWISE,
     FAST,
     MAIN_VARIANTS,
+    bits,
     exact_case,
     name_of,
     shipped_configs,
 )
+from microscaled_cases import MIXED, MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 
 import fp8gemm
 from fp8gemm._problem.problem import Variant
@@ -101,6 +103,43 @@ def test_every_grouped_configuration(variant, usable_sms):
             experts.assert_gives(experts.run(config={"tile": (128, 128), **change}))
 
 
+@pytest.mark.gpu
+@pytest.mark.sm90
+@each_recipe
+@pytest.mark.parametrize("transposed", [False, True])
+def test_collectives_get_their_groups_from_the_device(variant, transposed):
+    """Blackwell's run the same code for that."""
+    tile = (128, 32 if transposed else 128)
+    config = {"family": "collective", "tile": tile, "transposed": transposed}
+    for sizes in SIZES.values():
+        experts = Experts(sizes, variant, "cuda")
+        experts.assert_gives(experts.run(config=config))
+    experts = with_bad_offsets(variant, "cuda")
+    experts.assert_gives(experts.run(config=config))
+    check_masked(variant, "cuda", config)
+
+
+@pytest.mark.microscaled
+@pytest.mark.parametrize("variant", [MXFP8, NVFP4, MIXED[0], WEIGHT_ONLY[0]], ids=name_of)
+@pytest.mark.parametrize("k", [256, 416])
+def test_microscaled_groups(device, variant, k):
+    sizes = [100, 0, 131, 1, 300]
+    tokens = micro_case(sum(sizes), 1, k, variant, device)
+    cases = [micro_case(1, 264, k, variant, device).but(left=tokens.left) for _ in sizes]
+    weights, scales, bias = (
+        torch.stack([bits(t) for t in each]).view(each[0].dtype)
+        for each in zip(*((c.b.t(), c.scale_b, c.bias) for c in cases), strict=True)
+    )
+    expected = torch.cat([cases[group].exact()[rows] for group, rows in spans(sizes)])
+    arguments = [tokens.a, weights.mT, tokens.scale_a, scales, offsets(sizes, device), bias]
+    for config in configs(variant, "m", device):
+        tokens.assert_gives(fp8gemm.scaled_grouped_mm(*arguments, config=config), expected)
+    if variant.a_dtype != "bf16":  # As torch has them, they would mean something else.
+        arguments[2] = tokens.scale_a.view(640, -1)
+        with pytest.raises(ValueError, match="swizzled and flat"):
+            fp8gemm.scaled_grouped_mm(*arguments)
+
+
 @pytest.mark.parametrize(
     "variant", [FAST, Variant.of(recipe="blockwise", blocks="1x128-1x128")], ids=name_of
 )
@@ -152,27 +191,36 @@ def test_torchs_scale_shapes(device):
     )
 
 
-def test_bad_offsets_are_clamped(device):
-    experts = Experts([0, 40, 0, 0, 63, 0], ACCURATE, device)
+def with_bad_offsets(variant, device):
+    experts = Experts([0, 40, 0, 0, 63, 0], variant, device)
     experts.offs = torch.tensor(
         [-9, 40, 7, -(2**31), 2**31 - 1, 50], dtype=torch.int32, device=device
     )
     experts.sizes = [0, 40, 0, 0, 66, 0]
+    return experts
+
+
+def test_bad_offsets_are_clamped(device):
+    experts = with_bad_offsets(ACCURATE, device)
     experts.assert_gives(experts.run())
+
+
+def check_masked(variant, device, config, expected_m=None):
+    case = exact_case(200, 264, 400, variant, device, batch=(6,))
+    counts = torch.tensor([3, 0, 200, -5, 129, 999], dtype=torch.int32, device=device)
+    arguments = (*case.arguments[:4], counts, case.bias, None, case.fast)
+    valid = torch.arange(200, device=device) < counts[:, None]
+    out = torch.full((6, 200, 264), torch.nan, dtype=torch.bfloat16, device=device)
+    fp8gemm.masked_grouped_mm(*arguments, out=out, expected_m=expected_m, config=config)
+    case.assert_gives(out[valid], case.exact()[valid])
+    assert out[~valid].isnan().all()
 
 
 @each_recipe
 @pytest.mark.parametrize("expected_m", [None, 4])
 def test_masked_rows_are_left_alone(device, variant, expected_m):
-    case = exact_case(200, 264, 400, variant, device, batch=(6,))
-    counts = torch.tensor([3, 0, 200, -5, 129, 999], dtype=torch.int32, device=device)
-    arguments = (*case.arguments[:4], counts, case.bias, None, case.fast)
-    valid = torch.arange(200, device=device) < counts[:, None]
     for config in configs(variant, "masked", device):
-        out = torch.full((6, 200, 264), torch.nan, dtype=torch.bfloat16, device=device)
-        fp8gemm.masked_grouped_mm(*arguments, out=out, expected_m=expected_m, config=config)
-        case.assert_gives(out[valid], case.exact()[valid])
-        assert out[~valid].isnan().all()
+        check_masked(variant, device, config, expected_m)
 
 
 @pytest.mark.gpu

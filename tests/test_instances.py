@@ -37,11 +37,15 @@ ONE_PER_FAMILY = [
     ),
     ("sm90", Variant.of(accumulation="fast", epilogue="gated"), Config((128, 128, 128))),
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
-    ("sm90", ACCURATE, Config((64, 128, 128), "collective", schedule="pingpong")),
+    (
+        "sm90",
+        replace(ACCURATE, grouping="m"),
+        Config((128, 32, 128), "collective", transposed=True),
+    ),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
-    ("sm100", replace(ACCURATE, grouping="m"), Config((16, 64, 128), "mma_sync")),
+    ("sm100", replace(ACCURATE, grouping="k"), Config((16, 64, 128), "mma_sync")),
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),
-    ("sm120", NVFP4, Config((128, 128, 128), "collective")),
+    ("sm120", replace(NVFP4, grouping="m"), Config((128, 128, 128), "collective")),
     ("sm90", NVFP4, Config((128, 192, 128), "dequantizing", transposed=True)),
     ("sm90", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
     ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "dequantizing", transposed=True)),
@@ -51,7 +55,7 @@ ONE_PER_FAMILY = [
 def pytest_generate_tests(metafunc):
     entries = ONE_PER_FAMILY
     if metafunc.config.getoption("--all-kernels"):
-        grouped = [replace(variant, grouping="m") for variant in MAIN_VARIANTS]
+        grouped = [replace(variant, grouping="m") for variant in (*MAIN_VARIANTS, *MICRO_VARIANTS)]
         entries = [
             (name, variant, config)
             for name in ARCHITECTURES

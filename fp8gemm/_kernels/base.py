@@ -26,7 +26,9 @@ class Family(ABC):
     has_fast_accumulation = True  # Otherwise one kernel serves both modes.
     has_groups = False
     has_float_scales = True
-    mixes_scales = False  # Whether it takes tokens with block scales and weights with rowwise ones.
+    # Whether its dense kernels take tokens with block scales beside weights with rowwise ones.
+    # All grouped ones do.
+    mixes_scales = False
     has_microscales = False
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
     site = BASIC_SITE  # What it provides to an epilogue's operations.
@@ -71,8 +73,12 @@ class BuiltCollective(Family):
 
     name = "collective"
     compile_memory_gib = 3.0
+    has_groups = True
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        # Groups along N start at any address, and CUTLASS 4.2.0 takes no empty group along K.
+        if variant.grouping in ("n", "k"):
+            return "the collective family's groups have to divide M"
         if config.swizzle not in (0, 1, 2, 4, 8):
             return "swizzle must be 1, 2, 4 or 8"
         blocks = oriented_block_rows(config, variant)

@@ -36,6 +36,8 @@ class Sm100Collective(_BlackwellCollective):
             return "tile K must be 128, or 256 if both operands are FP4"
         if not set(config.cluster) <= {1, 2, 4} or config.cluster == (4, 4):
             return "cluster M and N must be 1, 2 or 4, and at most 8 together"
+        if variant.grouping != "none" and rows == 256:
+            return "groups take a tile M of 64 or 128"
         if rows == 256 and config.cluster[0] == 1:
             return "a tile of 256 rows spans two SMs, so cluster M must be even"
         if variant.block_scaled and columns > 128:
@@ -71,6 +73,8 @@ class Sm120Collective(_BlackwellCollective):
             return "two stages and the epilogue do not fit in the 99 KB of shared memory"
         if rows != 128 or columns not in (32, 64, 128) or depth != BLOCK:
             return "tile M must be 128, N 32, 64 or 128, and K 128"
+        if variant.grouping != "none" and not (variant.block_scaled or variant.microscaled):
+            return "CUTLASS 4.2.0 has groups here only with block scales or microscales"
         if config.schedule == "pingpong":
             return "the pingpong schedule can race before CUTLASS 4.4.0"
         return super().why_illegal(config, variant) or unused_field(config, "cluster", "stream_k")

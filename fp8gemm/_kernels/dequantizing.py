@@ -33,6 +33,8 @@ class Dequantizing(Persistent):
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.a_dtype == "bf16" and not config.transposed:
             return "bf16 has to lie along tile N, so the tile must be transposed"
+        if variant.grouping != "none" and not config.transposed:
+            return "groups have to lie along tile N, so the tile must be transposed"
         if (config.tile[0], config.tile[2]) not in _WIDTHS:
             return "tile M must be 128 with a K of 128 or 256, or 64 with a K of 256"
         if config.tile[::2] == (128, 256) and config.tile[1] < 32 and variant.a_dtype != "bf16":

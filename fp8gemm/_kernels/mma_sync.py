@@ -43,7 +43,7 @@ class MmaSync(Family):
 
 
 class MmaSyncForGroups(MmaSync):
-    """Blackwell has Ada's instruction too, and runs its grouped products on that kernel."""
+    """Blackwell has Ada's instruction too, for the groups that its collectives do not take."""
 
     has_fast_accumulation = False
 

@@ -28,6 +28,8 @@ class Sm90Collective(BuiltCollective):
             return "tile K must be 128, or 256 without block scales"
         if not set(config.cluster) <= {1, 2}:
             return "cluster M and N must be 1 or 2"
+        if variant.grouping != "none" and (config.stream_k or not cooperative):
+            return "groups need the cooperative schedule, without stream_k"
         if config.stream_k and not cooperative:
             return "stream_k needs the cooperative schedule"
         sums = rows * columns // (256 if cooperative else 128)
@@ -36,10 +38,6 @@ class Sm90Collective(BuiltCollective):
         if 2 * (rows + columns) * depth > _SHARED_BYTES:
             return "two stages do not fit in shared memory"
         return super().why_illegal(config, variant)
-
-    def flags(self, config: Config) -> tuple[str, ...]:
-        # Stream-K does not compile with dependent launch before CUTLASS 4.2.2.
-        return () if config.stream_k else ("-DCUTLASS_ENABLE_GDC_FOR_SM90",)
 
     def search_space(self, variant: Variant) -> Iterator[Config]:
         square = Config((128, 128, 128), self.name)

@@ -59,8 +59,8 @@ def _check(
         check_elements("input", a, FP8_DTYPES)
         scale_a = _batched_scale("scale_a", scale_a, a, count, grouping)
         scale_b = _batched_scale("scale_b", scale_b, b, count, grouping)
-    elif grouping != "m" or a.dtype != torch.bfloat16:
-        raise TypeError("a microscaled mat2 takes a bf16 input whose rows the groups divide")
+    elif grouping != "m":
+        raise TypeError("a microscaled mat2 takes only an input whose rows the groups divide")
     if out_dtype is None and rest.get("out") is None:
         out_dtype = torch.bfloat16
     product = check_product(a, b, scale_a, scale_b, out_dtype=out_dtype, **rest, batches=count)

@@ -79,11 +79,9 @@ class Variant:
             if words.setdefault(field, types[0]) not in types:
                 raise ValueError(f"{field} is {words[field]!r}; {recipe} takes {', '.join(types)}")
         variant = cls(**words)
-        groupings = GROUPINGS[: 2 if variant.a_dtype == "bf16" else 1]
-        if variant.microscaled and variant.grouping not in groupings:
+        if variant.microscaled and variant.grouping not in GROUPINGS[:2]:
             raise ValueError(
-                f"grouping is {variant.grouping!r}, but {recipe} has no groups except along m, "
-                "with an a_dtype of bf16"
+                f"grouping is {variant.grouping!r}, but {recipe} has no groups except along m"
             )
         if variant.gated:
             usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))

@@ -10,7 +10,7 @@ import torch
 from .checks import check_dtype, check_elements, check_rank, check_single
 from .formats import BLOCKS, DTYPE_NAMES, FP4, FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES, depth
 from .layout import Array, Result
-from .operand import Format, Operand, is_microscaled, operand_of, wide_operand
+from .operand import Format, Operand, is_microscaled, operand_of, quantized_operand, wide_operand
 from .problem import BLOCK, BLOCK_ROWS, NO_BLOCKS, Problem, Variant, ceil_div
 
 
@@ -111,7 +111,10 @@ def check_product(
         a = wide_operand("scale_a", input, global_a)
     else:
         check_elements("scale_a", scale_a, (scale_b.dtype,) if microscaled else WIDE_DTYPES)
-        a = operand_of(("input", "scale_a"), input, scale_a, global_a, batches=batches)
+        if microscaled and batches is not None:  # torch's matrix of them is padded group by group.
+            a = quantized_operand(("input", "scale_a"), input, scale_a, global_a)
+        else:
+            a = operand_of(("input", "scale_a"), input, scale_a, global_a, batches=batches)
     if depth(a.data) != depth(b.data):
         raise ValueError(
             f"input {tuple(input.shape)} has K = {depth(a.data)} and mat2 {tuple(mat2.shape)} has "

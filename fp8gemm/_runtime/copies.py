@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._problem.formats import depth, swizzle_scales, unswizzle_scales
-from .._problem.layout import ALIGNMENT, Array, Result, is_aligned, pitch
+from .._problem.formats import ATOM_ROWS, depth, swizzle_scales, unswizzle_scales
+from .._problem.layout import ALIGNMENT, Array, Result, batch_stride, is_aligned, pitch
 from .._problem.problem import ceil_div, round_up
 from .._problem.product import Product
 from .declaration import Need
@@ -62,24 +63,26 @@ def for_whole_atoms(product: Product) -> Copies:
     a, b = product.a.data, product.b.data
     block, k = product.b.format.block_depth, depth(a)
     padded_k = round_up(k, 4 * block)
-    steps = (step for x in (a, b) for step in (x.data_ptr(), pitch(x)))
+    steps = (step for x in (a, b) for step in (x.data_ptr(), pitch(x), batch_stride(x)))
     if padded_k == k and not (a.shape[2] != b.shape[2] and any(step % 32 for step in steps)):
         return {}
 
     def padded(operand: Tensor) -> Tensor:
-        rows, width = operand.shape
-        zeros = operand.new_zeros((rows, width * padded_k // k), dtype=torch.uint8)
-        zeros[:, :width] = operand.view(torch.uint8)
+        *leading, width = operand.shape
+        zeros = operand.new_zeros((*leading, width * padded_k // k), dtype=torch.uint8)
+        zeros[..., :width] = operand.view(torch.uint8)
         return zeros.view(operand.dtype)
 
-    def zero_padding(rows: int) -> Callable[[Tensor], Tensor]:
-        return lambda scale: swizzle_scales(unswizzle_scales(scale, rows, ceil_div(k, block)))
+    def zero_padding(operand: Array, scale: Tensor) -> Tensor:
+        (count, rows, _), columns = operand.shape, ceil_div(k, block)
+        tall = unswizzle_scales(scale.flatten(), count * round_up(rows, ATOM_ROWS), columns)
+        return swizzle_scales(tall).view(scale.shape)
 
     return {
         "input": padded,
-        "mat2": lambda b: padded(b.t()).t(),
-        "scale_a": zero_padding(a.shape[1]),
-        "scale_b": zero_padding(b.shape[1]),
+        "mat2": lambda b: padded(b.mT).mT,
+        "scale_a": functools.partial(zero_padding, a),
+        "scale_b": functools.partial(zero_padding, b),
     }
 
 

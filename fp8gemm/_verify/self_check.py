@@ -49,12 +49,20 @@ _Case = dict[str, Tensor]  # A product's tensors by name.
 
 
 def guard_product(program: Program, variant: Variant, config: Config) -> None:
-    """Has the kernel checked before the program first runs, unless its architecture is proven."""
+    """Has the kernel checked before the program first runs, unless it is proven on such a GPU."""
     target, device = program.target, program.device
-    dense_gate = variant.gated and variant.grouping == "none"  # Compiled only, on Hopper too.
-    if target.arch.evidence is not Evidence.HARDWARE or dense_gate:
+    if target.arch.evidence is not Evidence.HARDWARE or _is_compiled_only(variant, config):
         checking = functools.partial(passes, target, variant, config, device)
         guard(program, subject(target, variant, config), checking)
+
+
+def _is_compiled_only(variant: Variant, config: Config) -> bool:
+    """On Hopper too."""
+    if config.family == "collective":
+        return True
+    if variant.grouping == "none":
+        return variant.gated
+    return variant.microscaled and variant.a_dtype != "bf16"
 
 
 def guard_quantizers(program: Program) -> None:

@@ -16,7 +16,8 @@ struct Queue {
   Error launch(void (*kernel)(Job), Job const& job, int64_t blocks, dim3 threads,
                size_t shared_bytes = 0) const {
     if (blocks > INT_MAX) return "the tensor has too many tiles";
-    cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t const config{dim3(blocks), threads,    shared_bytes,
                                     stream,       &attribute, overlap};

@@ -76,10 +76,11 @@ struct VectorArguments {
   int64_t stride;
   float absent;  // The value of every element of an empty view.
   float factor;
+  int32_t const* starts = nullptr;  // Where each batch's part of the vector begins, for kInParts.
 };
 
 // A leaf: a vector along the tile's M (0) or N (1) axis, times a factor.
-template <int kAxis>
+template <int kAxis, bool kInParts = false>
 struct Vector : Node<VectorArguments> {
   using Node::Node;
 
@@ -106,8 +107,8 @@ struct Vector : Node<VectorArguments> {
     CUTLASS_DEVICE void fetch(Part&& part, Offsets const& all_offsets) const {
       auto distinct = cute::filter_zeros(part);
       auto const offsets = cute::filter_zeros(all_offsets, part.stride());
-      int64_t const first =
-          place.batch * vector.view.batch_stride + place.first[kAxis] * vector.stride;
+      int const start = place.first[kAxis] + (kInParts ? vector.starts[place.batch] : 0);
+      int64_t const first = place.batch * vector.view.batch_stride + start * vector.stride;
       float values[cute::size(decltype(distinct.layout()){})];
       gather(vector.view, vector.absent, values, [&](int i) {
         int const offset = cute::get<kAxis>(offsets(i));
@@ -212,21 +213,23 @@ struct Root : Node<Gemm> {
   }
 };
 
-template <class T>
+// With kGroupsApart, the kernel numbers each group's tokens from zero.
+template <class T, bool kGroupsApart = false>
 struct Epilogue {
-  using TokenVector = Vector<T::kTransposed ? 1 : 0>;
+  using TokenVector = Vector<T::kTransposed ? 1 : 0, kGroupsApart>;
   using ChannelVector = Vector<T::kTransposed ? 0 : 1>;
   template <class... TokenLeaf>
   using TreeWith = fusion::Sm90EVT<Root<T>, ChannelVector, ChannelVector, TokenLeaf...>;
   using Tree = std::conditional_t<T::kTokenScaled, TreeWith<TokenVector>, TreeWith<>>;
 
   // A tree's arguments are its children's, then its own.
-  static typename Tree::Arguments arguments(Gemm const& gemm) {
+  static typename Tree::Arguments arguments(Gemm const& gemm,
+                                            int32_t const* first_tokens = nullptr) {
     View const &tokens = T::tokens(gemm).scale, &channels = T::channels(gemm).scale;
     VectorArguments const scale{channels, channels.row_stride, 1.0f, gemm.alpha};
     VectorArguments const bias{gemm.bias, T::bias_stride(gemm), 0.0f, 1.0f};
     if constexpr (T::kTokenScaled) {
-      return {scale, bias, {tokens, tokens.row_stride, 1.0f, 1.0f}, gemm};
+      return {scale, bias, {tokens, tokens.row_stride, 1.0f, 1.0f, first_tokens}, gemm};
     } else {
       return {scale, bias, gemm};
     }

@@ -109,7 +109,7 @@ def _gpus() -> Iterator[str]:
     yield "tested so far: " + "; ".join(
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
-    yield "Blackwell's MX and NVFP4 collectives: compiled only"
+    yield "CUTLASS's collectives, and groups with MX or NVFP4 on both sides: compiled only"
     yield "the dense gated product, and the quantisers with a norm or two layouts: compiled only"
 
 

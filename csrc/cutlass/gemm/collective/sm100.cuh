@@ -6,6 +6,8 @@
 
 namespace fp8gemm::sm100 {
 
+namespace gemm = cutlass::gemm;
+
 // With strides known only at run time, CUTLASS copies block scales with a whole warp, bounded by
 // the tensor and not by the tile. Where a tile has fewer scales, the other lanes would fill the
 // next stage. This gives a mainloop copies with no more lanes than scales.
@@ -22,37 +24,41 @@ template <class Policy, class Tile, class A, class StridesA, class B, class Stri
           class CopyA, class WideA, class LayoutA, class CopyB, class WideB, class LayoutB,
           int kScalesA, int kScalesB>
 struct WithNarrowCopies<
-    cutlass::gemm::collective::CollectiveMma<
-        Policy, Tile, A, StridesA, B, StridesB, Mma, cute::tuple<CopyA, WideA>, LayoutA, void,
-        cute::identity, cute::tuple<CopyB, WideB>, LayoutB, void, cute::identity>,
+    gemm::collective::CollectiveMma<Policy, Tile, A, StridesA, B, StridesB, Mma,
+                                    cute::tuple<CopyA, WideA>, LayoutA, void, cute::identity,
+                                    cute::tuple<CopyB, WideB>, LayoutB, void, cute::identity>,
     kScalesA, kScalesB> {
-  using type = cutlass::gemm::collective::CollectiveMma<
+  using type = gemm::collective::CollectiveMma<
       Policy, Tile, A, StridesA, B, StridesB, Mma, cute::tuple<CopyA, ScaleCopy<kScalesA>>, LayoutA,
       void, cute::identity, cute::tuple<CopyB, ScaleCopy<kScalesB>>, LayoutB, void, cute::identity>;
 };
 
 template <class T>
-struct CollectiveTags : DefaultTags {
-  // A tile of 256 rows spans a pair of SMs.
-  template <class OneSm, class TwoSms>
-  using BySms = std::conditional_t<T::kTileM == 256, TwoSms, OneSm>;
+struct CollectiveTags : collective::DefaultTags {
+  // A tile of 256 rows spans a pair of SMs. Groups have none.
+  template <class OneSm, class TwoSms, class Grouped>
+  using Pick =
+      std::conditional_t<T::kGrouped, Grouped, std::conditional_t<T::kTileM == 256, TwoSms, OneSm>>;
 
   // FP32 block scales are applied by ordinary arithmetic, and so exactly.
-  using Blockwise = BySms<cutlass::gemm::KernelTmaWarpSpecializedBlockwise1SmSm100,
-                          cutlass::gemm::KernelTmaWarpSpecializedBlockwise2SmSm100>;
-  using Micro = BySms<cutlass::gemm::KernelTmaWarpSpecialized1SmBlockScaledSm100,
-                      cutlass::gemm::KernelTmaWarpSpecialized2SmBlockScaledSm100>;
-  using Plain = BySms<cutlass::gemm::KernelTmaWarpSpecialized1SmSm100,
-                      cutlass::gemm::KernelTmaWarpSpecialized2SmSm100>;
+  using Blockwise = Pick<gemm::KernelTmaWarpSpecializedBlockwise1SmSm100,
+                         gemm::KernelTmaWarpSpecializedBlockwise2SmSm100,
+                         gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100>;
+  using Micro = Pick<gemm::KernelTmaWarpSpecialized1SmBlockScaledSm100,
+                     gemm::KernelTmaWarpSpecialized2SmBlockScaledSm100,
+                     gemm::KernelPtrArrayTmaWarpSpecialized1SmBlockScaledSm100>;
+  using Plain = Pick<gemm::KernelTmaWarpSpecialized1SmSm100, gemm::KernelTmaWarpSpecialized2SmSm100,
+                     gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100>;
 
   using Arch = cutlass::arch::Sm100;
   static constexpr int kSharedBytes = 227 * 1024;
   using MainloopSchedule = std::conditional_t<T::kBlockScaled, Blockwise,
                                               std::conditional_t<T::kMicroscaled, Micro, Plain>>;
   using EpilogueSchedule =
-      BySms<cutlass::epilogue::TmaWarpSpecialized1Sm, cutlass::epilogue::TmaWarpSpecialized2Sm>;
+      Pick<cutlass::epilogue::TmaWarpSpecialized1Sm, cutlass::epilogue::TmaWarpSpecialized2Sm,
+           cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm>;
   // The default scheduler launches a block per tile, and so cannot honour an SM carve-out.
-  using TileScheduler = cutlass::gemm::StaticPersistentScheduler;
+  using TileScheduler = gemm::StaticPersistentScheduler;
 
   template <class BuiltMainloop>
   using Mainloop = typename std::conditional_t<
@@ -63,6 +69,6 @@ struct CollectiveTags : DefaultTags {
 };
 
 template <class Spec>
-using CollectiveGemm = fp8gemm::CollectiveGemm<Oriented<Spec>, CollectiveTags<Oriented<Spec>>>;
+using CollectiveGemm = collective::CollectiveGemm<Oriented<Spec>, CollectiveTags<Oriented<Spec>>>;
 
 }  // namespace fp8gemm::sm100

@@ -8,13 +8,13 @@ namespace fp8gemm::sm120 {
 
 // Cooperative only: the pingpong kernel lacks a scheduler fence before CUTLASS 4.4.0.
 template <class T>
-struct CollectiveTags : DefaultTags {
+struct CollectiveTags : collective::DefaultTags {
   using Arch = cutlass::arch::Sm120;
   static constexpr int kSharedBytes = 99 * 1024;
-  using MainloopSchedule =
-      std::conditional_t<T::kBlockScaled,
-                         cutlass::gemm::KernelTmaWarpSpecializedBlockwiseCooperativeSm120,
-                         cutlass::gemm::KernelTmaWarpSpecializedCooperative>;
+  using MainloopSchedule = std::conditional_t<
+      T::kBlockScaled, cutlass::gemm::KernelTmaWarpSpecializedBlockwiseCooperativeSm120,
+      std::conditional_t<T::kGrouped, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative,
+                         cutlass::gemm::KernelTmaWarpSpecializedCooperative>>;
   using EpilogueSchedule = cutlass::epilogue::collective::EpilogueScheduleAuto;
   // The default scheduler launches a block per tile, and so cannot honour an SM carve-out.
   using TileScheduler = cutlass::gemm::StaticPersistentScheduler;
@@ -26,6 +26,6 @@ struct CollectiveTags : DefaultTags {
 };
 
 template <class Spec>
-using CollectiveGemm = fp8gemm::CollectiveGemm<Oriented<Spec>, CollectiveTags<Oriented<Spec>>>;
+using CollectiveGemm = collective::CollectiveGemm<Oriented<Spec>, CollectiveTags<Oriented<Spec>>>;
 
 }  // namespace fp8gemm::sm120

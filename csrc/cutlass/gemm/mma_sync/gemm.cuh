@@ -1,9 +1,10 @@
-// The mma_sync family: a kernel on the warp-level FP8 MMA, for Ada and for groups on Blackwell.
-// It has run only on Hopper, which checks all but the precision of Ada's tensor cores.
+// The mma_sync family: a kernel on the warp-level FP8 MMA, for Ada and for some groups on
+// Blackwell. It has run only on Hopper, which checks all but the precision of Ada's tensor cores.
 #pragma once
 
 #include <climits>
 
+#include "common/dependent_launch.cuh"
 #include "common/launch.cuh"
 #include "gemm/mma_sync/epilogue.cuh"
 #include "gemm/mma_sync/mainloop.cuh"
@@ -24,6 +25,8 @@ __global__ void __launch_bounds__(T::kThreads, 1)
     gemm_kernel(__grid_constant__ Params<T> const params) {
   extern __shared__ __align__(128) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename T::Shared*>(memory);
+  wait_for_preceding_kernel();
+  release_following_kernel();
   Scheduler<T> scheduler(params.gemm, params.work);
   Tile tile;
   for (int shared_index; scheduler.next(tile, shared_index);) {
@@ -56,6 +59,7 @@ class MmaSyncGemm {
     work_.whole_tiles = tiles - streamed;
     work_.stretch = streamed ? std::min(std::max<int64_t>(stretch, kShortestStretch), k_blocks) : 0;
     blocks_ = streamed ? options.sm_count : std::min(tiles, options.sm_count);
+    overlap_ = options.dependent_launch;
     workspace = streamed ? Reducer<T>::partial_bytes(blocks_) + blocks_ * sizeof(unsigned) : 0;
     return describe(cudaFuncSetAttribute(gemm_kernel<Spec>,
                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -71,8 +75,8 @@ class MmaSyncGemm {
       params.reducer = {static_cast<float*>(workspace), reinterpret_cast<unsigned*>(arrivals)};
       FP8GEMM_TRY(cudaMemsetAsync(arrivals, 0, blocks_ * sizeof(unsigned), stream));
     }
-    return Queue{stream, false}.launch(gemm_kernel<Spec>, params, blocks_, T::kThreads,
-                                       sizeof(typename T::Shared));
+    return Queue{stream, overlap_}.launch(gemm_kernel<Spec>, params, blocks_, T::kThreads,
+                                          sizeof(typename T::Shared));
   }
 
  private:
@@ -81,6 +85,7 @@ class MmaSyncGemm {
 
   Work work_;
   int blocks_;
+  bool overlap_;
 };
 
 }  // namespace fp8gemm::mma_sync
