@@ -76,8 +76,8 @@ cudaError_t cudaSetDevice(int) {
 }
 
 // A tensor map becomes its address, its flags, its columns and its rows. All flags are set.
-static int encode(int64_t* map, int, int, void*, int64_t const* sizes) {
-  map[1] = -1, map[2] = sizes[0], map[3] = sizes[1];
+static int encode(int64_t* map, int, int, int64_t address, int64_t const* sizes) {
+  map[0] = address, map[1] = -1, map[2] = sizes[0], map[3] = sizes[1];
   return 0;
 }
 static int replace_address(int64_t* map, int64_t address) { return map[0] = address, address % 16; }

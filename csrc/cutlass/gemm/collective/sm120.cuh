@@ -11,9 +11,10 @@ template <class T>
 struct CollectiveTags : collective::DefaultTags {
   using Arch = cutlass::arch::Sm120;
   static constexpr int kSharedBytes = 99 * 1024;
+  // For groups of MXFP8 the builder takes no tag but the automatic one, which is cooperative.
   using MainloopSchedule = std::conditional_t<
       T::kBlockScaled, cutlass::gemm::KernelTmaWarpSpecializedBlockwiseCooperativeSm120,
-      std::conditional_t<T::kGrouped, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative,
+      std::conditional_t<T::kGrouped, cutlass::gemm::collective::KernelScheduleAuto,
                          cutlass::gemm::KernelTmaWarpSpecializedCooperative>>;
   using EpilogueSchedule = cutlass::epilogue::collective::EpilogueScheduleAuto;
   // The default scheduler launches a block per tile, and so cannot honour an SM carve-out.
