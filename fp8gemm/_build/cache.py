@@ -8,15 +8,12 @@ import stat
 import sys
 from pathlib import Path
 
+from .._kernels.instance import Unit
 from .._support import paths
 from .._support.settings import environment_flag
-from .compiler import compile_kernel
-from .compiler import is_intact
-from .._kernels.instance import Unit
+from .compiler import compile_kernel, is_intact
 from .fingerprint import stem
-from .toolchain import BuildError
-from .fingerprint import stem
-from .toolchain import find_compiler
+from .toolchain import BuildError, find_compiler
 
 _log = logging.getLogger("fp8gemm")
 

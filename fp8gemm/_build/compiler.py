@@ -8,11 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from .._kernels.instance import Unit
 from .._support import paths
 from . import toolchain
-from .._kernels.instance import Unit
-from .toolchain import BuildError
-from .toolchain import Compiler
+from .toolchain import BuildError, Compiler
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 

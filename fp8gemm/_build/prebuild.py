@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from .._kernels.instance import Unit
 from .._support.progress import progress_bar
 from . import cache
-from .._kernels.instance import Unit
 
 
 def build_all(kernels: Iterable[Unit], folder: Path | None = None, jobs: int = 0) -> int:
