@@ -5,7 +5,7 @@ from cases import ARCH
 from emulator import Emulator
 
 from fp8gemm._dispatch import choice, layers
-from fp8gemm._ops.both_ways import BOTH_WAYS
+from fp8gemm._ops.both_ways import BOTH_WAYS, GATE, GATE_GRADIENT
 from fp8gemm._ops.fused import GATED_MLP, QKV_LINEAR
 from fp8gemm._ops.linear import LINEAR
 from fp8gemm._ops.products import MICROSCALED_MM, SCALED_MM
@@ -74,7 +74,8 @@ def usable_sms():
 @pytest.fixture
 def emulator(monkeypatch):
     def forget_plans():
-        for op in (LINEAR, GATED_MLP, QKV_LINEAR, QUANTIZE, SCALED_MM, MICROSCALED_MM, BOTH_WAYS):
+        training = BOTH_WAYS, GATE, GATE_GRADIENT
+        for op in (LINEAR, GATED_MLP, QKV_LINEAR, QUANTIZE, SCALED_MM, MICROSCALED_MM, *training):
             op.plans.entries.clear()
             op.templates._programs.clear()
 

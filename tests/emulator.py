@@ -22,8 +22,9 @@ from fp8gemm._problem.formats import (
     values_of,
 )
 from fp8gemm._problem.problem import MICRO_BLOCKS
+from fp8gemm._problem.quantization import Request
 from fp8gemm._runtime import gpu, library, steps
-from fp8gemm._verify import first_use
+from fp8gemm._verify import first_use, quantizer_reference
 
 E4M3 = torch.float8_e4m3fn
 TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}
@@ -79,6 +80,23 @@ def write_tokens(values, data, pitch, scaling, by_segment, rounds_up=False):
     at(data, E4M3, (rows, columns), (pitch, 1)).copy_(scaled.clamp(-448, 448))
 
 
+def write_job(job, values):
+    if job.granularity == abi.GRANULARITIES["128x128"]:
+        data, scale = quantizer_reference.quantize(values, None, Request("128x128"))
+        at(job.data, E4M3, data.shape, (job.pitch, 1)).copy_(data)
+        at(job.scaling.scale, torch.float32, scale.shape, (scale.shape[1], 1)).copy_(scale)
+        return
+    by_segment = job.granularity == abi.GRANULARITIES["1x128"]
+    assert by_segment or job.granularity == abi.GRANULARITIES["rowwise"] or job.scaling.given_scale
+    rounds_up = job.rounding == abi.ROUNDINGS["rceil"]
+    write_tokens(values, job.data, job.pitch, job.scaling, by_segment, rounds_up)
+
+
+def input_of(job, rows=None):
+    shape = (job.rows if rows is None else rows, job.columns)
+    return at(job.x, TYPES[job.type], shape, (job.row_stride, job.column_stride)).float()
+
+
 def gemm(kernel, g):
     variant, micro = kernel.variant, MICRO_BLOCKS.get(kernel.variant.recipe)
     assert not g.groups and g.batches == 1
@@ -103,27 +121,51 @@ def gemm(kernel, g):
     out.copy_(result + real(g.beta) * addend.float() if real(g.beta) else result)
 
 
-def quantize(_, job, before=lambda x: x):
-    x = at(job.x, TYPES[job.type], (job.rows, job.columns), (job.row_stride, job.column_stride))
-    by_segment = job.granularity == abi.GRANULARITIES["1x128"]
-    assert by_segment or job.granularity == abi.GRANULARITIES["rowwise"] or job.scaling.given_scale
-    rounds_up = job.rounding == abi.ROUNDINGS["rceil"]
-    write_tokens(before(x.float()), job.data, job.pitch, job.scaling, by_segment, rounds_up)
+def quantize(_, job):
+    write_job(job, input_of(job))
 
 
-def norm(unit, job):
+def norm(_, job):
     weight = at(job.weight, TYPES[job.weight_type], (job.job.columns,), (1,)).float()
-    quantize(unit, job.job, lambda x: torch.rms_norm(x, weight.shape, weight, real(job.epsilon)))
+    write_job(job.job, torch.rms_norm(input_of(job.job), weight.shape, weight, real(job.epsilon)))
 
 
-def both_ways(unit, both):
-    job = both.job
-    for each in (job, both.transposed):
-        quantize(unit, each)
+def write_both_ways(both, values):
+    assert not both.end
+    write_job(both.job, values)
+    write_job(both.transposed, values.T)
     if both.sums:
-        x = at(job.x, TYPES[job.type], (job.rows, job.columns), (job.row_stride, job.column_stride))
-        sums = torch.stack([rows.float().sum(0) for rows in x.split(128)])
-        at(both.sums, torch.float32, sums.shape, (job.columns, 1)).copy_(sums)
+        sums = torch.stack([rows.sum(0) for rows in values.split(128)])
+        at(both.sums, torch.float32, sums.shape, (sums.shape[1], 1)).copy_(sums)
+
+
+def both_ways(_, job):
+    own = job.out.job
+    assert not job.sources and (own.x | 2 * own.row_stride) % 16 == 0 and own.column_stride == 1
+    write_both_ways(job.out, input_of(own, job.source_rows))
+
+
+def gate(unit, job):
+    assert not job.factors
+    for half in (job.gate, job.up):
+        quantize(unit, half)
+    write_both_ways(job.out, GATES[job.activation](input_of(job.gate), input_of(job.up)))
+
+
+def gate_gradient(_, job):
+    def stored(half):
+        shape, scaling = (half.rows, half.columns // 128), half.scaling
+        scale = at(scaling.scale, torch.float32, shape, (1, scaling.scale_pitch))
+        data = at(half.data, E4M3, (half.rows, half.columns), (half.pitch, 1))
+        return data.float() * scale.repeat_interleave(128, 1)
+
+    forward = job.forward
+    assert not forward.factors and not job.of_factors
+    halves = [stored(half).requires_grad_() for half in (forward.gate, forward.up)]
+    with torch.enable_grad():
+        gated = GATES[forward.activation](*halves)
+    gradients = torch.autograd.grad(gated, halves, input_of(forward.gate))
+    write_both_ways(forward.out, torch.cat(gradients, 1))
 
 
 def activate(_, job):

@@ -5,6 +5,7 @@ import itertools
 import sys
 from dataclasses import replace
 
+import test_training
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from dense_cases import dense_layer
@@ -13,7 +14,7 @@ from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
 from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
-from fp8gemm._ops.both_ways import BOTH_WAYS
+from fp8gemm._ops.both_ways import quantize_both_ways
 from fp8gemm._problem.quantization import GRANULARITIES
 
 
@@ -77,13 +78,15 @@ def main():
                 found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))
                 assert torch.equal(found.cpu(), expected)
                 launches += 1
-    for shape in ((7, 101), (133, 1289), (256, 256)):
+    for shape, form in itertools.product(((7, 104), (133, 1288), (256, 256)), test_training.FORMS):
         x = torch.randint(-99, 100, shape).bfloat16()
-        found, expected = (BOTH_WAYS((t,), (True,)) for t in (x.cuda(), x))
-        assert all(
-            torch.equal(a.cpu().float(), b.float()) for a, b in zip(found, expected, strict=True)
+        test_training.assert_quantises(
+            quantize_both_ways(x.cuda(), form, form == "gradient")[:2], x, form
         )
         launches += 1
+    test_training.test_it_gathers_rows_and_takes_any_other_index_for_zeros("cuda")
+    test_training.test_the_gate_and_its_gradient_inside_the_quantisers("cuda", "silu")
+    launches += 3
     for recipe in ("rowwise", "blockwise", *["mxfp4"] * bool(microscaled)):
         for tokens in (1, 11, 100, 400):
             layer = expert_layer(

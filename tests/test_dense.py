@@ -14,7 +14,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 import fp8gemm
 from fp8gemm._problem.config import Config
 from fp8gemm._runtime import gpu
-from fp8gemm._verify import first_use, fused_check, self_check
+from fp8gemm._verify import first_use, norm_check, self_check
 
 each_recipe = pytest.mark.parametrize(
     "recipe",
@@ -192,7 +192,7 @@ def test_the_checks_on_first_use_tell_right_from_wrong(emulator, monkeypatch, va
     monkeypatch.setattr(torch.Tensor, "to", lambda t, *a, **k: t if a == (0,) else move(t, *a, **k))
     monkeypatch.setattr(first_use, "record", lambda subject, wrong, total: found.append(wrong > 0))
     for _ in range(2):
-        fused_check.check(target, 0)
+        norm_check.check(target, 0)
         self_check.check(target, gated, Config((128, 128, 128)), 0)
         monkeypatch.setattr("emulator.real", lambda word, right=real: right(word) * 2)
     assert found == [False, False, True, True]

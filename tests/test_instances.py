@@ -13,7 +13,7 @@ from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
 from fp8gemm._build import obtain
 from fp8gemm._dispatch.layers import shipped_tables
 from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._kernels.instance import ExpertKernels, FusedQuantizers, Kernel, Quantizers
+from fp8gemm._kernels.instance import SMALL_UNITS, Kernel
 from fp8gemm._problem.config import Config
 from fp8gemm._problem.problem import Variant
 from fp8gemm._runtime.library import Library
@@ -103,7 +103,7 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     assert str(paths.SOURCES).encode() not in library.read_bytes()
 
 
-@pytest.mark.parametrize("kind", [Quantizers, FusedQuantizers, ExpertKernels])
+@pytest.mark.parametrize("kind", SMALL_UNITS)
 def test_the_other_kernels_compile_without_spills(arch, kind):
     library = obtain(unit := kind(ARCHITECTURES[arch]))
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}

@@ -108,7 +108,7 @@ Options = _struct(
     "Options",
     **_integers("sm_count device dependent_launch cluster_m cluster_n split_k stream_k swizzle"),
     raster="Raster",
-    **_integers("stages share_sm short_groups settled_groups"),
+    **_integers("stages share_sm short_groups settled_groups prefetch_bytes"),
 )
 Program = _struct(
     "Program",
@@ -136,9 +136,19 @@ QuantizerJob = _struct(
 NormJob = _struct(
     "quantize::NormJob", job=QuantizerJob, weight=_POINTER, weight_type="DataType", epsilon="float"
 )
-BothWaysJob = _struct(
-    "quantize::BothWaysJob", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER
+BothWays = _struct(
+    "quantize::BothWays", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER, end=_POINTER
 )
+BothWaysJob = _struct("quantize::BothWaysJob", out=BothWays, sources=_POINTER, source_rows="int")
+GateJob = _struct(
+    "quantize::GateJob",
+    out=BothWays,
+    gate=QuantizerJob,
+    up=QuantizerJob,
+    factors=_POINTER,
+    activation="Activation",
+)
+GateGradientJob = _struct("quantize::GateGradientJob", forward=GateJob, of_factors=_POINTER)
 
 Tokens = _struct(
     "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"

@@ -87,22 +87,40 @@ class Quantizers(Unit):
 
 
 @dataclass(frozen=True)
-class FusedQuantizers(Unit):
-    """Those that do more in their one pass: RMSNorm, or a second layout."""
+class NormKernel(Unit):
+    """The quantiser that applies RMSNorm in its one pass."""
 
     @property
     def name(self) -> str:
-        return f"{self.arch.name}_fused_quantize"
+        return f"{self.arch.name}_norm"
 
     @property
     def declarations(self) -> str:
-        return "".join(f'#include "quantize/{name}.cuh"\n' for name in self.steps)
+        return '#include "quantize/norm.cuh"\n'
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        return {"norm": ("quantize::NormStep", abi.NormJob)}
+
+
+@dataclass(frozen=True)
+class TrainingQuantizers(Unit):
+    """Those that write a matrix and its transpose."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch.name}_training"
+
+    @property
+    def declarations(self) -> str:
+        return '#include "quantize/gate.cuh"\n'
 
     @property
     def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
         return {
-            "norm": ("quantize::NormStep", abi.NormJob),
             "both_ways": ("quantize::BothWaysStep", abi.BothWaysJob),
+            "gate": ("quantize::GateStep", abi.GateJob),
+            "gate_gradient": ("quantize::GateGradientStep", abi.GateGradientJob),
         }
 
 
@@ -122,6 +140,10 @@ class ExpertKernels(Unit):
     def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
         structs = (abi.Scatter, abi.Activate, abi.Combine, abi.Direct)
         return {s.__name__.lower(): (f"{s.cpp_name}Step", s) for s in structs}
+
+
+# All libraries but the products'.
+SMALL_UNITS = (Quantizers, NormKernel, TrainingQuantizers, ExpertKernels)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ Nothing here synchronises, and nothing is added atomically, so every run gives t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,37 +19,9 @@ from .._verify.reference import dequantized
 from .dense import as_rows
 from .products import scaled_grouped_mm
 from .quantizers import quantize
+from .routing import Routing, Take
 from .training import trainable_groups
-
-
-class Routing(NamedTuple):
-    """Each pair of token and expert has a row, and an expert's rows lie together. -1 is none."""
-
-    places: Tensor  # (tokens, top-k): each pair's row.
-    pairs: Tensor  # Each row's pair.
-    experts: Tensor  # Each row's expert, and the last one's for rows that no product writes.
-    ends: Tensor  # Of each expert's rows.
-
-    @classmethod
-    def of(cls, ids: Tensor, experts: int, alignment: int = 1) -> Routing:
-        flat, count = ids.flatten().long(), ids.numel()
-        keys, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
-        bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
-        sizes = bounds[1:] - bounds[:-1]
-        padded = (sizes + alignment - 1) // alignment * alignment
-        ends = padded.cumsum(0)
-        shifts = ends - padded - bounds[:-1]
-        sorted_places = torch.arange(count, device=ids.device) + shifts[keys.clamp(max=experts - 1)]
-        places = torch.empty_like(flat).scatter(0, order, sorted_places.where(keys < experts, -1))
-
-        # At least two blocks, since a single one's scales would read as rowwise ones.
-        most = (count + (alignment - 1) * (experts + 2)) // alignment * alignment
-        rows = torch.arange(most, device=ids.device)
-        owners = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
-        ranks = rows - shifts[owners]
-        pairs = order[ranks.clamp(max=count - 1)].where(ranks < bounds[owners + 1], -1)
-        return cls(places.view(-1, ids.shape[-1]), pairs, owners, ends.int())
-
+from .training_mlp import trainable_mlp
 
 # Takes sorted rows and their routing, and multiplies each by its expert's weights.
 Project = Callable[[Tensor, Routing], Tensor]
@@ -67,10 +39,10 @@ def _run(
     if x.numel() == 0:
         return x * shares.sum().to(x.dtype)
     routing = Routing.of(ids, experts, alignment)
-    places, top_k = routing.places, routing.places.shape[1]
-    rows = _Take.apply(as_rows(x), routing.pairs // top_k, places)
+    places = routing.places
+    rows = Take.apply(as_rows(x), routing.tokens, places)
     results = projections[1](gate(projections[0](rows, routing)), routing)
-    by_pair = _Take.apply(results, places.flatten(), routing.pairs[:, None])
+    by_pair = Take.apply(results, places.flatten(), routing.pairs[:, None])
     weights = shares.reshape(places.shape).where(places >= 0, 0).float()
     sums: Tensor = (by_pair.unflatten(0, places.shape) * weights[..., None]).sum(1)
     return sums.to(x.dtype).view(x.shape)
@@ -94,9 +66,14 @@ def run_trainable(
     shares: Tensor,
     weights: Sequence[tuple[Tensor, Tensor | None]],
     gate: Callable[[Tensor], Tensor],
+    activation: str | None,
 ) -> Tensor:
-    """`weights` are both projections' wide (experts, N, K) matrices, each with its bias."""
+    """`weights` are both projections' wide (experts, N, K) matrices, each with its bias.
+    `activation` is the gate's name, if kernels have it."""
     check_routing(x, ids, shares, weights[0][0].shape[2])
+    _, hidden, width = weights[1][0].shape
+    if activation is not None and x.numel() != 0 and hidden % BLOCK == width % BLOCK == 0:
+        return _run_fused(x, ids, shares, weights, activation)
 
     def project(matrices: Tensor, bias: Tensor | None) -> Project:
         return lambda rows, routing: _with_bias(
@@ -107,31 +84,38 @@ def run_trainable(
     return _run(x, ids, shares, len(weights[0][0]), BLOCK, projections, gate)
 
 
+def _run_fused(
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    weights: Sequence[tuple[Tensor, Tensor | None]],
+    activation: str,
+) -> Tensor:
+    """A share scales its row before the second product, whose results then need not be saved."""
+    (gate_up, bias), (down, down_bias) = weights
+    routing, count = Routing.of(ids, len(down), BLOCK), len(down)
+    factors = Take.apply(shares.reshape(-1, 1).float(), routing.pairs, routing.places.view(-1, 1))
+    projections = (gate_up, None if bias is None else _by_expert(bias, count)), (down, None)
+    sums = trainable_mlp(as_rows(x), projections, "blockwise", activation, routing, factors[:, 0])
+    if down_bias is not None:
+        chosen = as_rows(ids)[..., None] == torch.arange(count, device=x.device)
+        by_expert = as_rows(shares)[..., None].where(chosen, 0).sum(1)
+        sums = sums + by_expert.to(down_bias.dtype) @ _by_expert(down_bias, count)
+    return sums.to(x.dtype).view(x.shape)
+
+
+def _by_expert(bias: Tensor, count: int) -> Tensor:
+    return bias.flatten(1).expand(count, -1)
+
+
 def _with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
     """As a product, whose gradient needs no atomic sums."""
     if bias is None:
         return rows
     count = len(routing.ends)
     chosen = routing.experts[:, None] == torch.arange(count, device=rows.device)
-    added = rows + chosen.to(bias.dtype) @ bias.flatten(1).expand(count, -1)
+    added = rows + chosen.to(bias.dtype) @ _by_expert(bias, count)
     return added.where(routing.pairs[:, None] >= 0, 0).to(rows.dtype)
-
-
-def _taken(x: Tensor, index: Tensor) -> Tensor:
-    return x[index.clamp(min=0)].where(index[..., None] >= 0, 0)
-
-
-class _Take(torch.autograd.Function):
-    """Rows by index, or zeros for -1. `takers` lists the rows that take each of x's."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, takers: Tensor) -> Tensor:
-        ctx.save_for_backward(takers)
-        return _taken(x, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _taken(grad, ctx.saved_tensors[0]).sum(1), None, None
 
 
 class _Frozen(torch.autograd.Function):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._support.torch_internals import version_of
 
-Quantize = Callable[[], tuple[Tensor, Tensor]]
+_Quantized = TypeVar("_Quantized")
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Entry:
     forward_passes: int = 0
     is_kept: bool = False
     stamp: Hashable = None
-    layouts: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    layouts: dict[Hashable, Any] = field(default_factory=dict)
 
 
 _entries: Any = WeakIdKeyDictionary()
@@ -48,17 +48,16 @@ def count_use(weight: Tensor) -> bool:
     return bool(entry.is_kept)
 
 
-def quantized(
-    weight: Tensor, layout: Hashable, make: Quantize, is_kept: bool
-) -> tuple[Tensor, Tensor]:
-    entry: _Entry | None = _entries.get(weight) if is_kept else None
+def quantized(weight: Tensor, layout: Hashable, make: Callable[[], _Quantized]) -> _Quantized:
+    entry: _Entry | None = _entries.get(weight)
     if entry is None:
         return make()
     if entry.stamp != (stamp := (weight.data_ptr(), weight.dtype, version_of(weight))):
         entry.stamp, entry.layouts = stamp, {}
     if layout not in entry.layouts:
         entry.layouts[layout] = make()
-    return entry.layouts[layout]
+    found: _Quantized = entry.layouts[layout]
+    return found
 
 
 @functools.cache

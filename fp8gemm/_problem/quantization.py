@@ -79,24 +79,6 @@ class Quantization(NamedTuple):
         return self.request.results(*self.x.shape)
 
 
-class BothWays(NamedTuple):
-    """A checked call of the quantiser that also writes the transpose."""
-
-    x: Array
-    with_sums: bool  # Of each 128 rows.
-
-    @property
-    def results(self) -> tuple[Result, ...]:
-        (rows, k), request = self.x.shape, Request("1x128")
-        sums = Result.contiguous((ceil_div(rows, BLOCK) if self.with_sums else 0, k), torch.float32)
-        return (*request.results(rows, k), *request.results(k, rows), sums)
-
-
-def check_both_ways(x: Array, with_sums: bool) -> BothWays:
-    check_rank("x", x, (2,), "a matrix")
-    return BothWays(x, with_sums)
-
-
 def check_quantization(
     x: Array,
     dtype: torch.dtype,

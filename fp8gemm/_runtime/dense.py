@@ -17,7 +17,7 @@ from .._problem.dense import DenseLayer, Weights
 from .._problem.experts import Projection
 from .._problem.layout import Layout, Result, is_row_major
 from .._problem.operand import Format
-from .._problem.problem import BLOCK, BLOCK_ROWS, Problem, Variant, ceil_div
+from .._problem.problem import BLOCK, Problem, Variant, ceil_div
 from .._problem.product import Product, check_product
 from .._problem.quantization import check_cap, check_quantization
 from .._support import settings
@@ -26,6 +26,7 @@ from . import copies, lowering, steps
 from .program import Evaluate, Program, Replace
 
 _E4M3 = torch.float8_e4m3fn
+_GAP_BYTES = steps.GAP_BYTES
 
 
 class _Tokens(NamedTuple):
@@ -58,11 +59,6 @@ def gated_variant(plain: Variant, weights: Format, width: int) -> Variant | None
     ):
         return None
     return replace(plain, epilogue="gated", out_dtype="e4m3")
-
-
-def with_channel_scales(variant: Variant) -> Variant:
-    """The kernel for 128x128 blocks also serves weights that its epilogue scales by channel."""
-    return replace(variant, blocks=next(iter(BLOCK_ROWS))) if variant.block_scaled else variant
 
 
 def _copies_for(layer: DenseLayer) -> copies.Copies:
@@ -135,25 +131,13 @@ class _Lowering:
         self, tokens: _Tokens, weights: Weights, out: Layout, residual: Layout | None
     ) -> None:
         program, product = self._program, self._product(tokens, weights, out.dtype)
-        problem, config, by_channel = self._choose(product)
+        problem, config = lowering.choose_for(program, product)
         if not lowering.can_store(program, config, out):
             raise Evaluate
-        gemm = steps.describe_product(program, product, out)
-        if by_channel:
-            gemm.b = steps.describe_operand(product.b, scaled_in_mainloop=False)
+        gemm = lowering.describe(program, product, problem, out)
         if residual is not None:
             gemm.addend, gemm.beta = steps.describe_output(residual), abi.real(1.0)
         self._append(gemm, product, problem, config)
-
-    def _choose(self, product: Product) -> tuple[Problem, Config, bool]:
-        """Also says whether the epilogue scales the weights, though the tokens have blocks."""
-        program, weights = self._program, product.b.format
-        if product.is_block_scaled and not weights.has_blocks:
-            problem = product.problem(with_channel_scales(product.variant))
-            config = _dispatch.choose(problem, program.target).config
-            if program.target.arch.family(config).mixes_scales:
-                return problem, config, True
-        return *lowering.choose_for(program, product), False
 
     def _gate(self, tokens: _Tokens, down: Weights) -> _Tokens:
         layer, program, width = self._layer, self._program, self._layer.channels // 2
@@ -202,7 +186,7 @@ class _Lowering:
         return True
 
     def _append(self, gemm: abi.Struct, product: Product, problem: Problem, config: Config) -> None:
-        lowering.lower_gemm(self._program, gemm, problem, config)
+        lowering.lower_gemm(self._program, gemm, problem, config, prefetch_bytes=_GAP_BYTES)
         self._served.append(lowering.rows_served(self._program, product, problem))
 
     def _product(self, tokens: _Tokens, weights: Weights, dtype: torch.dtype) -> Product:

@@ -10,10 +10,10 @@ from .._kernels import abi
 from .._problem.config import Config
 from .._problem.dense import Norm
 from .._problem.layout import Layout, is_row_major
-from .._problem.problem import BLOCK, Problem
+from .._problem.problem import BLOCK, BLOCK_ROWS, Problem, Variant
 from .._problem.product import Product
 from .._problem.quantization import Quantization
-from .._verify import fused_check, self_check
+from .._verify import norm_check, self_check
 from . import copies, shape_log, steps
 from .program import ClusterTooLarge, Evaluate, Program, Replace
 
@@ -27,7 +27,7 @@ def lower_product(program: Program, product: Product, forced: Config | None = No
     problem, config = choose_for(program, product, forced)
     if not can_store(program, config, program.results[0]):
         program.stage_result()
-    gemm = steps.describe_product(program, product, program.results[0])
+    gemm = describe(program, product, problem, program.results[0])
     if forced is None:
         lower_gemm(program, gemm, problem, config)
         program.rows_served = rows_served(program, product, problem)
@@ -41,6 +41,11 @@ def choose_for(
     """Raises Replace if the chosen kernel cannot read the operands."""
     if product.is_block_scaled and (needed := copies.for_block_scales(product)):
         raise Replace(needed)
+    if forced is None and _could_mix(product):
+        problem = product.problem(with_channel_scales(product.variant))
+        config = _dispatch.choose(problem, program.target).config
+        if program.target.arch.family(config).mixes_scales:
+            return problem, config
     problem = product.problem()
     config = _dispatch.choose(problem, program.target, forced).config
     family = program.target.arch.family(config)
@@ -48,6 +53,19 @@ def choose_for(
     if needs_atoms and (needed := copies.for_whole_atoms(product)):
         raise Replace(needed)
     return problem, config
+
+
+def with_channel_scales(variant: Variant) -> Variant:
+    """The kernel for 128x128 blocks also serves weights that its epilogue scales by channel."""
+    return replace(variant, blocks=next(iter(BLOCK_ROWS))) if variant.block_scaled else variant
+
+
+def describe(program: Program, product: Product, problem: Problem, out: Layout) -> abi.Struct:
+    """For the kernel of `problem`, which `choose_for` gave."""
+    gemm = steps.describe_product(program, product, out)
+    if problem.variant != product.variant:
+        gemm.b = steps.describe_operand(product.b, scaled_in_mainloop=False)
+    return gemm
 
 
 def can_store(program: Program, config: Config, out: Layout) -> bool:
@@ -65,7 +83,7 @@ def rows_served(program: Program, product: Product, problem: Problem) -> range:
 
 
 def lower_gemm(
-    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: int
 ) -> None:
     """Appends the tables' choice. Where the context cannot hold its cluster, they choose again."""
     try:
@@ -94,11 +112,19 @@ def lower_norm(
     if job.x.shape[1] > steps.LONGEST_NORMALISED_ROW:
         raise Evaluate
     steps.append_norm(program, norm, job, data, scale)
-    fused_check.guard(program)
+    norm_check.guard(program)
+
+
+def _could_mix(product: Product) -> bool:
+    """Whether the tokens have segments, and the weights a scale for each channel."""
+    tokens, weights = product.a.format, product.b.format
+    has_segments = tokens.has_blocks and tokens.block_rows != BLOCK
+    by_channel = not weights.has_blocks and weights.block_rows == 1
+    return has_segments and by_channel and product.grouping == "none"
 
 
 def _append(
-    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: int
 ) -> None:
     shape_log.record(problem)
     steps.append_product(program, gemm, problem, config, **hints)

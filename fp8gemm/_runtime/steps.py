@@ -11,7 +11,7 @@ import torch
 from .._build import BuildError
 from .._dispatch.choice import coarse_m
 from .._kernels import abi
-from .._kernels.instance import FusedQuantizers, Kernel, Quantizers, Unit
+from .._kernels.instance import Kernel, NormKernel, Quantizers, Unit
 from .._kernels.target import Target
 from .._problem.config import Config
 from .._problem.dense import Norm
@@ -21,7 +21,7 @@ from .._problem.layout import ALIGNMENT, Layout, Result, batch_stride, is_aligne
 from .._problem.operand import Operand
 from .._problem.problem import MAX_DIMENSION, Problem, Variant
 from .._problem.product import Product
-from .._problem.quantization import BothWays, Quantization, Request
+from .._problem.quantization import Quantization
 from .._support import settings
 from . import library, shape_log
 from .library import Library
@@ -29,6 +29,7 @@ from .program import Program, Step, is_input
 
 _LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its registers.
 LONGEST_NORMALISED_ROW = 16384
+GAP_BYTES = 5 << 20  # Memory idles for about a microsecond between two products.
 
 
 class _Launch(NamedTuple):
@@ -98,7 +99,7 @@ def describe_gated(tokens: Operand, projection: Projection, ends: Layout | None)
 
 
 def append_product(
-    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: bool
+    program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: int
 ) -> None:
     """`hints` are further fields of Options."""
     try:
@@ -125,7 +126,7 @@ def append_quantizer(program: Program, job: Quantization, data: Layout, scale: L
     one_pass = request.granularity not in ("tensorwise", "rowwise") or (
         whole_rows and k <= _LONGEST_ROW and (rows == 1 or x.strides[0] != 1)
     )
-    arguments = _describe_job(job, data, scale)
+    arguments = describe_job(job, data, scale)
     if not one_pass and given is None:
         magnitudes = Result.contiguous((coarse_m(scale.numel()),), torch.int32)
         arguments.magnitudes = program.scratch(magnitudes).word
@@ -136,18 +137,8 @@ def append_norm(
     program: Program, norm: Norm, job: Quantization, data: Layout, scale: Layout | None
 ) -> None:
     weight = (norm.weight.word, abi.DATA_TYPES[norm.weight.dtype])
-    arguments = abi.NormJob(_describe_job(job, data, scale), *weight, abi.real(norm.epsilon))
-    append_simple(program, FusedQuantizers(program.target.arch), "norm", arguments, _set_norm_rows)
-
-
-def append_both_ways(program: Program, job: BothWays) -> None:
-    results, request = program.results, Request("1x128")
-    arguments = abi.BothWaysJob(
-        _describe_job(Quantization(job.x, None, request), *results[:2]),
-        _describe_job(Quantization(job.x.t(), None, request), *results[2:4]),
-        results[4].word if job.with_sums else 0,
-    )
-    append_simple(program, FusedQuantizers(program.target.arch), "both_ways", arguments)
+    arguments = abi.NormJob(describe_job(job, data, scale), *weight, abi.real(norm.epsilon))
+    append_simple(program, NormKernel(program.target.arch), "norm", arguments, _set_norm_rows)
 
 
 def append_simple(
@@ -214,7 +205,7 @@ def describe_scaling(scale: Layout, given: Layout | None, largest_amax: float) -
     return abi.Scaling(scale.word, word_of(given), scale.strides[-1], abi.real(largest_amax))
 
 
-def _describe_job(job: Quantization, data: Layout, scale: Layout | None) -> abi.Struct:
+def describe_job(job: Quantization, data: Layout, scale: Layout | None) -> abi.Struct:
     x, given, request = job
     rows, k = x.shape
     if max(rows, k) > MAX_DIMENSION:
@@ -269,4 +260,5 @@ def _product_step(
         raster=abi.RASTERS[config.raster],
         stages=config.stages,
         share_sm=config.share_sm,
+        prefetch_bytes=GAP_BYTES,
     )

@@ -92,6 +92,29 @@ def version_of(tensor: Tensor) -> object:
     return getattr(tensor, "_version", object())
 
 
+_will_execute = _private("_C._will_engine_execute_node", lambda node: False)
+
+
+def running_gradient(parameter: Tensor) -> Tensor | None:
+    """Its `grad`, if the backward pass that is running would add to it with nothing watching.
+    Distributed wrappers watch in ways that cannot be seen."""
+    hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    if (
+        type(gradient := parameter.grad) is not Tensor
+        or gradient.dtype != parameter.dtype
+        or gradient.layout != torch.strided
+        or torch.is_grad_enabled()
+        or any(getattr(parameter, name, True) for name in hooks)
+        or (torch.distributed.is_available() and torch.distributed.is_initialized())
+    ):
+        return None
+    try:
+        adds = _will_execute(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:  # It is torch.autograd.grad that runs.
+        return None
+    return gradient if adds else None
+
+
 def constant_under_dynamo(function: _Function) -> _Function:
     """Has Dynamo call a function rather than trace it. The public decorator would import Dynamo;
     if the mark is renamed, the function costs a graph break."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
-from .._kernels import Evidence
 from .._kernels.instance import ExpertKernels
 from .._kernels.target import Target
 from .._problem.experts import ExpertLayer, Projection
@@ -24,11 +22,7 @@ _TOLERANCE = 0.1  # Of a row. It is above FP8's noise, and far below a wrong or 
 
 
 def guard(program: Program) -> None:
-    """Has them checked before the program first runs, unless its architecture is proven."""
-    target = program.target
-    if target.arch.evidence is not Evidence.HARDWARE:
-        checking = functools.partial(check, target, program.device)
-        self_check.guard(program, first_use.Subject(ExpertKernels(target.arch), target), checking)
+    self_check.guard_unit(program, ExpertKernels, check)
 
 
 def check(target: Target, device: int) -> None:

@@ -25,6 +25,22 @@ def gated(both: Tensor, activation: str) -> Tensor:
     return gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
+def slopes(both: Tensor, activation: str) -> Tensor:
+    """The derivatives of `gated`, in the places of its inputs."""
+    (gate, up), aten = both.chunk(2, dim=-1), torch.ops.aten
+    if activation == "swiglu_oai":
+        scaled = _OAI_SLOPE * gate.clamp(max=_OAI_LIMIT)
+        by_gate = aten.silu_backward(up.clamp(-_OAI_LIMIT, _OAI_LIMIT) + 1, scaled)
+        by_up = silu(scaled) / _OAI_SLOPE
+        return torch.cat([by_gate * (gate <= _OAI_LIMIT), by_up * (up.abs() <= _OAI_LIMIT)], -1)
+    if activation == "silu":
+        return torch.cat([aten.silu_backward(up, gate), silu(gate)], -1)
+    kind = "tanh" if activation == "gelu_tanh" else "none"
+    return torch.cat(
+        [aten.gelu_backward(up, gate, approximate=kind), gelu(gate, approximate=kind)], -1
+    )
+
+
 @torch.no_grad()
 def evaluate(layer: ExpertLayer) -> Tensor:
     experts, hidden, _ = layer.sizes

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._problem.problem import BLOCK, MICRO_BLOCKS
-from .._problem.quantization import BothWays, Request
+from .._problem.problem import MICRO_BLOCKS
+from .._problem.quantization import Request
 from . import microscale_reference
 from .reference import saturating_cast, spread
 
@@ -23,14 +23,6 @@ def quantize(x: Tensor, given: Tensor | None, request: Request) -> tuple[Tensor,
         scale.copy_(request.scale_for(amax))
     scaled = x.float() * spread(scale.reciprocal(), *request.block(*x.shape), *x.shape)
     return data.copy_(saturating_cast(scaled, request.dtype)), scale
-
-
-def quantize_both_ways(job: BothWays) -> tuple[Tensor, ...]:
-    x, request, sums = job.x, Request("1x128"), job.results[-1].like(job.x)
-    if job.with_sums:
-        padded = torch.nn.functional.pad(x.float(), (0, 0, 0, -len(x) % BLOCK))
-        sums.copy_(padded.reshape(len(sums), BLOCK, x.shape[1]).sum(1))
-    return (*quantize(x, None, request), *quantize(x.t(), None, request), sums)
 
 
 def _largest_magnitudes(x: Tensor, request: Request) -> Tensor:

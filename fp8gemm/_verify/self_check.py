@@ -16,7 +16,7 @@ from .._dispatch.choice import is_set_aside, set_aside
 from .._dispatch.layers import configs_in_tables
 from .._dispatch.tile_order import with_tile_order
 from .._kernels import Evidence
-from .._kernels.instance import Kernel, Quantizers
+from .._kernels.instance import Kernel, Quantizers, Unit
 from .._kernels.target import Target
 from .._problem.config import Config
 from .._problem.experts import Projection
@@ -65,11 +65,16 @@ def _is_compiled_only(variant: Variant, config: Config) -> bool:
     return variant.microscaled and variant.a_dtype != "bf16"
 
 
-def guard_quantizers(program: Program) -> None:
-    target, device = program.target, program.device
+def guard_unit(program: Program, kind: type[Unit], check: Callable[[Target, int], None]) -> None:
+    """The same for a library that is no product's."""
+    target = program.target
     if target.arch.evidence is not Evidence.HARDWARE:
-        quantizers = first_use.Subject(Quantizers(target.arch), target)
-        guard(program, quantizers, functools.partial(check_quantizers, target, device))
+        checking = functools.partial(check, target, program.device)
+        guard(program, first_use.Subject(kind(target.arch), target), checking)
+
+
+def guard_quantizers(program: Program) -> None:
+    guard_unit(program, Quantizers, check_quantizers)
 
 
 def guard(
@@ -198,9 +203,10 @@ def _check_gated(target: Target, variant: Variant, config: Config, device: int) 
     first_use.record(subject(target, variant, config), wrong, expected.numel())
 
 
-def count_far(found: Tensor, expected: Tensor) -> int:
-    """How many values are further off than rounding to e4m3 and fast accumulation explain."""
-    allowed = 0.07 * expected.abs() + 0.01 * expected.abs().amax(dim=1, keepdim=True)
+def count_far(found: Tensor, expected: Tensor, roundings: int = 1) -> int:
+    """How many values are further off than fast accumulation and so many roundings to e4m3
+    explain."""
+    allowed = roundings * 0.07 * expected.abs() + 0.01 * expected.abs().amax(dim=1, keepdim=True)
     return int((~((found - expected).abs() <= allowed)).sum())
 
 

@@ -172,7 +172,8 @@ class Experts(Layer):
         buffers, x = self._buffers, autocast(hidden_states)
         if not self.is_frozen:
             weights = [self._wide_projection(name) for name in PROJECTIONS]
-            sums = run_trainable(x, top_k_index, top_k_weights, weights, self._apply_own_gate)
+            gate = self._apply_own_gate, self.activation
+            sums = run_trainable(x, top_k_index, top_k_weights, weights, *gate)
             return sums.to(hidden_states.dtype)
         tensors = (
             *(x, unpacked(self.gate_up_proj), buffers["gate_up_proj_scale"]),

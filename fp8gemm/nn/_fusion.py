@@ -18,10 +18,15 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from .._integrations import accelerate
-from .._ops.dense import autocast
+from .._ops.dense import as_rows, autocast, like
 from .._ops.fused import GATED_MLP, QKV_LINEAR
 from .._ops.linear import RECIPES
+from .._ops.training_mlp import trainable_mlp
+from .._problem.checks import check_tensor
+from .._problem.dense import check_depths
+from .._problem.formats import WIDE_DTYPES
 from .._problem.layout import ALIGNMENT
+from .._problem.problem import BLOCK
 from .._runtime import gpu
 from .._support.torch_internals import runs_only_its_forward
 from ._gates import activation_of
@@ -69,7 +74,12 @@ class GatedMlp(_Fused):
             return super().forward(*arguments, **keywords)
         x, (gate, up, down) = autocast(arguments[0]), layers
         if not _can_fuse(x, layers):
-            return super().forward(*arguments)
+            if not _can_train_fused(x, layers):
+                return super().forward(*arguments)
+            check_tensor("x", x, WIDE_DTYPES)
+            check_depths(x, gate.weight)
+            projections = [(layer.weight, layer.bias) for layer in layers]
+            return like(x, trainable_mlp(as_rows(x), projections, gate.recipe, self._activation))
         (*first, bias, factor), (*second, down_bias, down_factor) = _tensors(gate), _tensors(down)
         return GATED_MLP(
             (
@@ -109,7 +119,7 @@ def fuse(model: torch.nn.Module) -> None:
     """Also takes apart the blocks that have no quantised layers any more."""
     for block in model.modules():
         if isinstance(block, _Fused):
-            if _has_frozen(block, block.together):
+            if _has_ours(block, block.together):
                 block.lay_out()
             else:
                 accelerate.set_class(block, type(block).__bases__[1])
@@ -123,10 +133,10 @@ def fuse(model: torch.nn.Module) -> None:
 
 def _fusion_for(block: Any) -> type[_Fused] | None:
     kind, names = type(block), (*GatedMlp.together, "down_proj")
-    if _has_frozen(block, SharedProjections.together):
+    if _has_ours(block, SharedProjections.together):
         known = _ATTENTION.fullmatch(f"{kind.__module__}.{kind.__name__}")
         return SharedProjections if known else None
-    if not _has_frozen(block, names):
+    if not _has_ours(block, names):
         return None
     found = {activation_of(functools.partial(_gate_of, block, mode)) for mode in (False, True)}
     if len(found) != 1 or None in found:
@@ -166,9 +176,8 @@ def _gate_of(block: torch.nn.Module, training: bool, both: Tensor) -> Tensor:
     return found
 
 
-def _has_frozen(block: torch.nn.Module, names: Sequence[str]) -> bool:
-    layers = (block._modules.get(name) for name in names)
-    return all(isinstance(layer, Linear) and layer.is_frozen for layer in layers)
+def _has_ours(block: torch.nn.Module, names: Sequence[str]) -> bool:
+    return all(isinstance(block._modules.get(name), Linear) for name in names)
 
 
 def _can_fuse(x: Any, layers: list[Any]) -> bool:
@@ -186,6 +195,25 @@ def _can_fuse(x: Any, layers: list[Any]) -> bool:
         ):
             return False
     return isinstance(x, Tensor) and (first.recipe in RECIPES or x.dtype == torch.bfloat16)
+
+
+def _can_train_fused(x: Any, layers: list[Any]) -> bool:
+    """The weights may not be split over GPUs, and neither may the tokens."""
+    return (
+        isinstance(x, Tensor)
+        and x.numel() != 0
+        and all(
+            type(layer) is Linear
+            and runs_only_its_forward(layer)
+            and not layer.is_frozen
+            and layer.recipe == layers[0].recipe
+            and not hasattr(layer.weight, "placements")
+            for layer in layers
+        )
+        and not hasattr(x, "placements")
+        and layers[0].weight.shape == layers[1].weight.shape
+        and len(layers[0].weight) % BLOCK == 0
+    )
 
 
 def _tensors(layer: Linear) -> tuple[Any, ...]:

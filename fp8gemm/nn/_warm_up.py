@@ -17,8 +17,8 @@ from .._problem.operand import Format, quantized_operand
 from .._problem.problem import BLOCK, Variant
 from .._problem.product import variant_of
 from .._problem.quantization import TELLING_ROWS, format_of
-from .._runtime import dense, experts
-from .._verify import experts_check, fused_check, self_check
+from .._runtime import dense, experts, lowering
+from .._verify import experts_check, self_check, training_check
 from ._experts import PROJECTIONS, Experts
 from ._fusion import GatedMlp
 from ._layer import unpacked
@@ -44,7 +44,7 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
             variants = {v for layer in own for v in variants_of(layer, dtype, target)}
             self_check.check_quantizers(target, device.index)
             if not all(getattr(layer, "is_frozen", True) for layer in own):
-                fused_check.check(target, device.index)
+                training_check.check(target, device.index)
             if not all(isinstance(layer, Linear) for layer in own):
                 experts_check.check(target, device.index)
             self_check.check_tables(target, sorted(variants), device.index)
@@ -56,27 +56,26 @@ def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> I
             yield from _of_mlp(layer, tokens, dtype, target)
         elif isinstance(layer, Experts):
             yield from _of_experts(layer, tokens) if layer.is_frozen else _trained(layer, dtype)
-        elif isinstance(layer, Linear) and layer.is_frozen:
-            yield _frozen(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
         elif isinstance(layer, Linear):
-            (n, k), (fine, coarse) = layer.weight.shape, RECIPES[layer.recipe]
-            yield variant_of(format_of(tokens, k, fine), format_of(n, k, coarse), dtype)
-            yield variant_of(format_of(tokens, n, fine), format_of(k, n, coarse), dtype)
-            yield variant_of(
-                format_of(n, tokens, "1x128"), format_of(k, tokens, "1x128"), layer.weight.dtype
-            )
+            yield _forward(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
+            if not layer.is_frozen:
+                yield _input_gradient(layer, tokens, dtype)
+                yield _in_blocks(layer.out_features, layer.in_features, tokens, layer.weight.dtype)
 
 
 def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
     gate, down = block.gate_proj, block.down_proj
     if not all(type(layer) is Linear and layer.recipe in RECIPES for layer in (gate, down)):
         return
-    yield (first := _frozen(gate, tokens, torch.bfloat16))
-    if gated := dense.gated_variant(first, _weights(gate), down.in_features):
+    width, bf16 = down.in_features, torch.bfloat16
+    yield (first := _forward(gate, tokens, bf16))
+    if not gate.is_frozen:
+        yield _input_gradient(down, tokens, bf16)
+    elif gated := dense.gated_variant(first, _weights(gate), width):
         yield gated
-    second = variant_of(format_of(tokens, down.in_features, "1x128"), _weights(down), dtype)
+    second = variant_of(format_of(tokens, width, "1x128"), _weights(down), dtype)
     if not _weights(down).has_blocks:
-        yield (mixed := dense.with_channel_scales(second))
+        yield (mixed := lowering.with_channel_scales(second))
         if all(target.arch.family(c).mixes_scales for c in configs_in_tables(target, mixed)):
             return
     yield second
@@ -94,8 +93,8 @@ def _of_experts(layer: Experts, tokens: int) -> Iterator[Variant]:
 
 def _trained(layer: Experts, dtype: torch.dtype) -> Iterator[Variant]:
     segments, blocks = Format("e4m3", 1, BLOCK), Format("e4m3", BLOCK, BLOCK)
-    yield variant_of(segments, blocks, dtype, grouping="m")
-    yield variant_of(segments, segments, layer.down_proj.dtype, grouping="k")
+    yield from (variant_of(segments, blocks, t, grouping="m") for t in (dtype, torch.bfloat16))
+    yield variant_of(segments, blocks, layer.down_proj.dtype, grouping="k")
 
 
 def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:
@@ -103,12 +102,22 @@ def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:
     return Format("bf16") if granularity is None else format_of(rows, k, granularity)
 
 
-def _frozen(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
+def _in_blocks(m: int, n: int, k: int, dtype: torch.dtype) -> Variant:
+    return variant_of(format_of(m, k, "1x128"), format_of(n, k, "128x128"), dtype)
+
+
+def _input_gradient(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
+    return _in_blocks(tokens, layer.in_features, layer.out_features, dtype)
+
+
+def _forward(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
     weights = _weights(layer)
     rows = _tokens(tokens, layer.in_features, weights, layer.input_scale is not None)
     return variant_of(rows, weights, dtype)
 
 
 def _weights(layer: Any) -> Format:
+    if not layer.is_frozen:
+        return format_of(layer.out_features, layer.in_features, RECIPES[layer.recipe].weights)
     names = ("weight", "weight_scale")
     return quantized_operand(names, unpacked(layer.weight), layer.weight_scale, None).format

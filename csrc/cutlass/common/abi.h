@@ -83,6 +83,7 @@ struct Options {
   int64_t share_sm;        // Leave half of an SM's shared memory to the next kernel.
   int64_t short_groups;    // Most groups fit one row of tiles, so their weights are read once.
   int64_t settled_groups;  // Gemm::groups was complete before the preceding kernel began its work.
+  int64_t prefetch_bytes;  // What memory could have delivered while it idles before this kernel.
 };
 
 class Step;

@@ -1,37 +1,49 @@
-// A matrix and its transpose, each with 1 x 128 scales, from one read. Training multiplies every
-// activation and gradient both ways.
+// A matrix and its transpose from one read. Training multiplies every activation, gradient and
+// weight both ways.
 #pragma once
 
-#include "common/launch.cuh"
 #include "quantize/kernels.cuh"
 
 namespace fp8gemm::quantize {
 
-// The arguments, under the rules of common/abi.h.
-struct BothWaysJob {
+// The arguments, under the rules of common/abi.h. Each job has segments or blocks, and the first
+// has blocks only if the second has.
+struct BothWays {
   Job job;
-  Job transposed;  // Its input is not read.
-  float* sums;     // If not null, each tile's sums of columns: a row for every 128 of x's.
+  Job transposed;  // Its input is not read, and the first job's has whole, aligned vectors.
+  // If not null, each tile's sums of columns: a row for every 128 of x's. It needs segments.
+  float* sums;
+  int32_t const* end;  // If not null, tiles that start at or beyond this row are left unwritten.
 };
+
+struct BothWaysJob {
+  BothWays out;
+  int64_t const* sources;  // If not null, the rows of x to take: see Patch::load_whole.
+  alignas(8) int source_rows;
+};
+
+template <class Element>
+using Square = Patch<Element, false, kWidth>;
 
 // A tile's columns. Each lies in the patches of sixteen threads, two to a warp.
 class Columns {
  public:
-  template <class Square>
-  __device__ __forceinline__ void run(BothWaysJob const& both, Square const& patch) {
-    int const first_row = patch.row - own_band() * kWidth;
-    int const first_column = patch.column - own_strip() * kWidth;
-    measure(patch);
+  template <class Element>
+  __device__ __forceinline__ void store_as_segments(BothWays const& both,
+                                                    Square<Element> const& patch) {
+    measure(patch, both.sums != nullptr);
     __syncthreads();
-    if (threadIdx.x < kScaleBlock) find_scale(both, first_row / kScaleBlock, first_column);
+    if (threadIdx.x < kScaleBlock) find_scale(both, patch.row / kScaleBlock, first_column(patch));
     __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      int const column = own_strip() * kWidth + j;
-      staged(column, own_band()) = to_fp8(__NV_E4M3, inverses_[column], values_of(patch, j));
-    }
-    __syncthreads();
-    store_staged(both.transposed, first_column, first_row);
+    store(both.transposed, patch, [&](int column) { return inverses_[column]; });
+  }
+
+  template <class Element>
+  __device__ __forceinline__ void store_as_block(Job const& job, Square<Element> const& patch,
+                                                 float scale) {
+    float const inverse = 1.0f / scale;
+    store_block_scale(job, patch.column, patch.row, scale);
+    store(job, patch, [=](int) { return inverse; });
   }
 
  private:
@@ -40,8 +52,13 @@ class Columns {
   __device__ __forceinline__ static int own_band() { return threadIdx.x / kPatchesAcross; }
   __device__ __forceinline__ static int own_strip() { return threadIdx.x % kPatchesAcross; }
 
-  template <class Square>
-  __device__ __forceinline__ static auto values_of(Square const& patch, int j) {
+  template <class Patch>
+  __device__ __forceinline__ static int first_column(Patch const& patch) {
+    return patch.column - own_strip() * kWidth;
+  }
+
+  template <class Patch>
+  __device__ __forceinline__ static auto values_of(Patch const& patch, int j) {
     return [&patch, j](int i) { return patch.values_of(i)(j); };
   }
 
@@ -50,49 +67,59 @@ class Columns {
     return staged_[column][band ^ column / kWidth];
   }
 
-  template <class Square>
-  __device__ __forceinline__ void measure(Square const& patch) {
+  template <class Patch>
+  __device__ __forceinline__ void measure(Patch const& patch, bool with_sums) {
+    bool const reports = own_band() % 2 == 0;
+    auto const by_column = patch.largest_by_column();
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
-      Magnitude largest = largest_of(values_of(patch, j));
+      Magnitude largest = __float_as_uint(by_column[j]) << 1 >> 1;
+      largest = max(largest, __shfl_xor_sync(~0u, largest, kPatchesAcross));
+      if (reports) largest_[own_band() / 2][own_strip() * kWidth + j] = largest;
+    }
+    if (!with_sums) return;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) {
       float sum = 0.0f;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) sum += values_of(patch, j)(i);
-      largest = max(largest, __shfl_xor_sync(~0u, largest, kPatchesAcross));
       sum += __shfl_xor_sync(~0u, sum, kPatchesAcross);
-      if (own_band() % 2 == 0) {
-        largest_[own_band() / 2][own_strip() * kWidth + j] = largest;
-        sums_[own_band() / 2][own_strip() * kWidth + j] = sum;
-      }
+      if (reports) sums_[own_band() / 2][own_strip() * kWidth + j] = sum;
     }
   }
 
-  __device__ __forceinline__ void find_scale(BothWaysJob const& both, int tile_row,
-                                             int first_column) {
+  __device__ __forceinline__ void find_scale(BothWays const& both, int tile_row, int first) {
     Magnitude largest = 0;
-    float sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      largest = max(largest, largest_[warp][threadIdx.x]);
-      sum += sums_[warp][threadIdx.x];
-    }
+    for (int warp = 0; warp < kWarps; ++warp) largest = max(largest, largest_[warp][threadIdx.x]);
     Job const& job = both.transposed;
     float const scale = scale_for(job, largest);
     inverses_[threadIdx.x] = 1.0f / scale;
-    int const column = first_column + threadIdx.x;
+    int const column = first + threadIdx.x;
     if (column >= job.rows) return;
     job.scaling.scale[tile_row * job.scaling.scale_pitch + column] = scale;
-    if (both.sums != nullptr) both.sums[int64_t(tile_row) * job.rows + column] = sum;
+    if (both.sums == nullptr) return;
+    float sum = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += sums_[warp][threadIdx.x];
+    both.sums[int64_t(tile_row) * job.rows + column] = sum;
   }
 
-  // Half a warp writes a row of the transpose.
-  __device__ __forceinline__ void store_staged(Job const& job, int first_row, int first_column) {
-    int const column = first_column + own_strip() * kWidth;
+  // Through shared memory, so that half a warp writes a row of the transpose.
+  template <class Patch, class InverseOf>
+  __device__ __forceinline__ void store(Job const& job, Patch const& patch, InverseOf inverse_of) {
 #pragma unroll
-    for (int i = own_band(); i < kScaleBlock; i += kPatchesAcross) {
-      if (first_row + i >= job.rows || column >= job.columns) return;
-      *reinterpret_cast<uint2*>(job.data + (first_row + i) * job.pitch + column) =
-          staged(i, own_strip());
+    for (int j = 0; j < kWidth; ++j) {
+      int const column = own_strip() * kWidth + j;
+      staged(column, own_band()) = to_fp8(__NV_E4M3, inverse_of(column), values_of(patch, j));
+    }
+    __syncthreads();
+    int const column = patch.row + (own_strip() - own_band()) * kWidth;
+#pragma unroll
+    for (int step = 0; step < kScaleBlock; step += kPatchesAcross) {
+      int const line = step + own_band(), row = first_column(patch) + line;
+      if (row >= job.rows || column >= job.columns) return;
+      *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) = staged(line, own_strip());
     }
   }
 
@@ -102,24 +129,54 @@ class Columns {
   float inverses_[kScaleBlock];
 };
 
+// The same for a whole block.
 template <class Element>
-__global__ void __launch_bounds__(kTileThreads)
-    quantize_both_ways(__grid_constant__ BothWaysJob const both) {
-  __shared__ Columns columns;
-  Patch<Element, false, kWidth> patch(both.job, blockIdx.x);
-  join_chain();
-  patch.load(both.job);
-  store_segments(both.job, patch);
-  columns.run(both, patch);
+__device__ __forceinline__ bool is_wanted(BothWays const& both, Square<Element> const& patch) {
+  return both.end == nullptr || patch.row / kScaleBlock * kScaleBlock < *both.end;
 }
 
-inline Error launch_both_ways(BothWaysJob const& both, Queue queue) {
-  using Square = Patch<float, false, kWidth>;
+template <class Element>
+__device__ __forceinline__ void store_with_segments(BothWays const& both,
+                                                    Square<Element> const& patch,
+                                                    Columns& columns) {
+  store_segments(both.job, patch);
+  columns.store_as_segments(both, patch);
+}
+
+// A kernel may call this once.
+template <class Element>
+__device__ __forceinline__ void store_with_block(BothWays const& both, Square<Element> const& patch,
+                                                 Columns& columns) {
+  float const scale = block_scale(both.transposed, patch);
+  if (both.job.granularity == Granularity::kBlock) {
+    store_block(both.job, patch, scale);
+  } else {
+    store_segments(both.job, patch);
+  }
+  columns.store_as_block(both.transposed, patch, scale);
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kTileThreads, sizeof(Element) == 2 ? 3 : 2)
+    quantize_both_ways(__grid_constant__ BothWaysJob const job) {
+  __shared__ Columns columns;
+  BothWays const& out = job.out;
+  Square<Element> patch(out.job, blockIdx.x);
+  join_chain();
+  if (!is_wanted(out, patch)) return;
+  patch.load_whole(out.job, job.source_rows, job.sources);
+  if (out.transposed.granularity == Granularity::kBlock) {
+    store_with_block(out, patch, columns);
+  } else {
+    store_with_segments(out, patch, columns);
+  }
+}
+
+inline Error launch_both_ways(BothWaysJob const& job, Queue queue) {
   auto* kernel = quantize_both_ways<float>;
-  if (both.job.type == DataType::kFloat16) kernel = quantize_both_ways<__half>;
-  if (both.job.type == DataType::kBFloat16) kernel = quantize_both_ways<__nv_bfloat16>;
-  int64_t const tiles = int64_t(Square::tiles_down(both.job)) * Square::tiles_across(both.job);
-  return queue.launch(kernel, both, tiles, kTileThreads);
+  if (job.out.job.type == DataType::kFloat16) kernel = quantize_both_ways<__half>;
+  if (job.out.job.type == DataType::kBFloat16) kernel = quantize_both_ways<__nv_bfloat16>;
+  return launch_tiles<Square<float>>(kernel, job, job.out.job, queue);
 }
 
 using BothWaysStep = SimpleStep<BothWaysJob, launch_both_ways>;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/dependent_launch.cuh"
+#include "common/launch.cuh"
 #include "quantize/patch.cuh"
 
 namespace fp8gemm::quantize {
@@ -37,6 +38,13 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ 
   if (threadIdx.x == 0) job.scaling.scale[row] = scale;
 }
 
+template <class Patch, class Arguments>
+Error launch_tiles(void (*kernel)(Arguments), Arguments const& arguments, Job const& job,
+                   Queue queue) {
+  int64_t const tiles = int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
+  return queue.launch(kernel, arguments, tiles, kTileThreads);
+}
+
 template <class Patch>
 __device__ __forceinline__ void store_segments(Job const& job, Patch const& patch) {
   float const scale = scale_for(job, patch.largest_in_own_row());
@@ -55,20 +63,35 @@ __global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constan
   store_segments(job, patch);
 }
 
+// The scale of a whole tile. A kernel may call this once.
+template <class Patch>
+__device__ __forceinline__ float block_scale(Job const& job, Patch const& patch) {
+  static_assert(Patch::kTileRows == kScaleBlock);
+  return scale_for(job, largest_along_x(patch.largest()));
+}
+
+// `row` and `column` are any in the block.
+__device__ __forceinline__ void store_block_scale(Job const& job, int row, int column,
+                                                  float scale) {
+  int const across = (job.columns + kScaleBlock - 1) / kScaleBlock;
+  if (threadIdx.x == 0)
+    job.scaling.scale[row / kScaleBlock * across + column / kScaleBlock] = scale;
+}
+
+template <class Patch>
+__device__ __forceinline__ void store_block(Job const& job, Patch const& patch, float scale) {
+  float const inverse = 1.0f / scale;
+#pragma unroll
+  for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
+  store_block_scale(job, patch.row, patch.column, scale);
+}
+
 template <class Patch>
 __global__ void __launch_bounds__(kTileThreads) quantize_blocks(__grid_constant__ Job const job) {
-  static_assert(Patch::kTileRows == kScaleBlock);
   Patch patch(job, blockIdx.x);
   join_chain();
   patch.load(job);
-  float const scale = scale_for(job, largest_along_x(patch.largest())), inverse = 1.0f / scale;
-#pragma unroll
-  for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
-  if (threadIdx.x == 0) {
-    job.scaling
-        .scale[patch.row / kScaleBlock * Patch::tiles_across(job) + patch.column / kScaleBlock] =
-        scale;
-  }
+  store_block(job, patch, block_scale(job, patch));
 }
 
 }  // namespace fp8gemm::quantize

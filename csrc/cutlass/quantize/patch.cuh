@@ -46,18 +46,54 @@ class Patch {
     }
   }
 
+  // For an input of whole, aligned vectors, which takes fewer registers. With `sources`, row r is
+  // the input's row sources[r]. It is zeros if that is none of the first `count`.
+  __device__ __forceinline__ void load_whole(Job const& job, int count,
+                                             int64_t const* sources = nullptr) {
+    static_assert(!kColumnMajor);
+    int places[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      int64_t place = row + i < job.rows && column < job.columns ? row + i : -1;
+      if (sources != nullptr && place >= 0) place = sources[place];
+      places[i] = place >= 0 && place < count ? place : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      auto const* const first = static_cast<Element const*>(job.x) + places[i] * job.row_stride;
+      vectors_[i] = {};
+      if (places[i] >= 0) vectors_[i] = *reinterpret_cast<Vector<Element> const*>(first + column);
+    }
+  }
+
+  // Columns j and j + 1 of row i.
+  __device__ __forceinline__ void set_pair(int i, int j, float first, float second) {
+    static_assert(!kColumnMajor && std::is_same_v<Element, __nv_bfloat16>);
+    reinterpret_cast<__nv_bfloat162*>(vectors_[i].words)[j / 2] =
+        __floats2bfloat162_rn(first, second);
+  }
+
   // Over this thread's values.
   __device__ __forceinline__ Magnitude largest() const {
     Magnitude found = 0;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) found = max(found, largest_of(values_of(i)));
+    for (int i = 0; i < kRows; ++i) found = max(found, largest_of_row(i));
+    return found;
+  }
+
+  // Value j has the magnitude of the largest in this thread's column j.
+  __device__ __forceinline__ Vector<Element> largest_by_column() const {
+    static_assert(!kColumnMajor);
+    Vector<Element> found = vectors_[0];
+#pragma unroll
+    for (int i = 1; i < kRows; ++i) found.keep_larger(vectors_[i]);
     return found;
   }
 
   // Over the kColumns values of a row that this thread's lie among.
   template <int kColumns>
   __device__ __forceinline__ Magnitude largest_in_row(int i) const {
-    Magnitude found = largest_of(values_of(i));
+    Magnitude found = largest_of_row(i);
 #pragma unroll
     for (int distance = 1; distance < kColumns / kWidth; distance *= 2) {
       found = max(found, __shfl_xor_sync(~0u, found, distance));
@@ -70,7 +106,7 @@ class Patch {
   __device__ __forceinline__ Magnitude largest_in_own_row() const {
     Magnitude found[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) found[i] = largest_of(values_of(i));
+    for (int i = 0; i < kRows; ++i) found[i] = largest_of_row(i);
 #pragma unroll
     for (int distance = 1; distance < kPatchesAcross; distance *= 2) {
       bool const odd = distance < kRows && threadIdx.x & distance;
@@ -107,6 +143,10 @@ class Patch {
   }
 
  private:
+  __device__ __forceinline__ Magnitude largest_of_row(int i) const {
+    return kColumnMajor ? largest_of(values_of(i)) : vectors_[i].largest();
+  }
+
   Vector<Element> vectors_[kRows];
 };
 

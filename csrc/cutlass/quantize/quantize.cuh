@@ -20,8 +20,7 @@ Error run_by_rows(Job const& job, Queue queue) {
 
 template <class Patch>
 Error launch_tiles(void (*kernel)(Job), Job const& job, Queue queue) {
-  int64_t const tiles = int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
-  return queue.launch(kernel, job, tiles, kTileThreads);
+  return launch_tiles<Patch>(kernel, job, job, queue);
 }
 
 template <class Element, bool kColumnMajor>

@@ -32,6 +32,40 @@ struct alignas(16) Vector {
       return static_cast<float>(reinterpret_cast<Element const*>(words)[i]);
     }
   }
+
+  // Value by value, by magnitude. The signs that result mean nothing.
+  __device__ __forceinline__ void keep_larger(Vector const& other) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      reinterpret_cast<unsigned*>(words)[i] = larger(pack(i), other.pack(i));
+    }
+  }
+
+  __device__ __forceinline__ Magnitude largest() const {
+    unsigned found = pack(0);
+#pragma unroll
+    for (int i = 1; i < kPacks; ++i) found = larger(found, pack(i));
+    Vector const last{{{found}}};
+    return __float_as_uint(larger_magnitude(fabsf(last[0]), last[1]));
+  }
+
+ private:
+  static constexpr int kPacks = sizeof(words) / sizeof(unsigned);
+
+  __device__ __forceinline__ unsigned pack(int i) const {
+    return reinterpret_cast<unsigned const*>(words)[i];
+  }
+
+  __device__ __forceinline__ static unsigned larger(unsigned a, unsigned b) {
+    if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else if constexpr (std::is_same_v<Element, __half>) {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      a = __float_as_uint(larger_magnitude(fabsf(__uint_as_float(a)), __uint_as_float(b)));
+    }
+    return a;
+  }
 };
 
 // Fills vectors that start `step` elements apart. Vector i has count_of(i) values, and then zeros.

@@ -20,7 +20,7 @@ from ..._kernels.target import current_target, device_target, named_target
 from ..._problem.problem import RECIPES, Problem, Variant
 from ..._support import paths
 from ..._support.words import printable
-from ..._verify import experts_check, fused_check, self_check
+from ..._verify import experts_check, norm_check, self_check, training_check
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import Workload
@@ -146,7 +146,12 @@ def _kernels() -> Iterator[str]:
     with warnings.catch_warnings(action="ignore"):  # The report names each failure.
         verdicts = self_check.check_tables(target, variants, device)
     yield from (f"{kernel.name} FAILED" for kernel, passed in verdicts.items() if not passed)
-    for check in (self_check.check_quantizers, fused_check.check, experts_check.check):
+    for check in (
+        self_check.check_quantizers,
+        norm_check.check,
+        training_check.check,
+        experts_check.check,
+    ):
         check(target, device)
     if not all(verdicts.values()):
         raise RuntimeError("calls go round the kernels that failed; please report all these lines")

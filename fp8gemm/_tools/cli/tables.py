@@ -15,7 +15,7 @@ from ..._dispatch.layers import shipped_tables, user_tables
 from ..._dispatch.networks import path_beside
 from ..._dispatch.table import Table
 from ..._dispatch.table_file import read_table
-from ..._kernels.instance import ExpertKernels, FusedQuantizers, Kernel, Quantizers
+from ..._kernels.instance import SMALL_UNITS, Kernel
 from ..._kernels.target import named_target
 from ..._support.words import printable
 from ..tune.run import refit
@@ -60,7 +60,7 @@ def build(
         ]
         needed = [(v, config) for v in variants for t in tables for config in t.configs_for(v)]
     products = (Kernel.serving(target.arch, *pair) for pair in needed)
-    others = (unit(target.arch) for unit in (Quantizers, FusedQuantizers, ExpertKernels))
+    others = (unit(target.arch) for unit in SMALL_UNITS)
     kernels = dict.fromkeys([*products, *others])
     start = time.monotonic()
     built = build_all(kernels, jobs=jobs)

@@ -64,7 +64,7 @@ class PersistentGemm {
     if ((T::kWeightsAreA ? clusters_n : clusters_m) == 1 || options.short_groups) {
       weights().policy = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);  // They are read once.
     }
-    plan_overlap(blocks_each);
+    plan_overlap(blocks_each, options.prefetch_bytes);
     return nullptr;
   }
 
@@ -104,16 +104,15 @@ class PersistentGemm {
     params_.groups.band = params_.groups.band_width * even_clusters;
   }
 
-  // Memory idles for about a microsecond between two kernels. The next one is released while two
-  // rings of stages are still to come, so that its prefetch starts as that gap opens and fills it.
-  void plan_overlap(int64_t blocks_each) {
-    constexpr int kGapBytes = 5 << 20;
+  // Memory idles between two kernels. The next one is released while two rings of stages are still
+  // to come, so that its prefetch starts as that gap opens and fills it.
+  void plan_overlap(int64_t blocks_each, int64_t gap_bytes) {
     constexpr int kRowBytes = T::kWeightSets * T::kRowBytesA;  // FP8 has the same in both operands.
-    constexpr int kMostBlocks = 1536 / kRowBytes;  // Prefetches queue ahead of the first loads.
-    int const step_bytes =
-        params_.grid.clusters * cluster_size() * weights().slice_rows * kRowBytes;
+    // Prefetches queue ahead of the first loads, so a narrow grid does not try to fill the gap.
+    constexpr int kFewestRows = 3400;
+    int const rows = params_.grid.clusters * cluster_size() * weights().slice_rows;
     bool const known = dependent_launch_ && (!T::kGrouped || params_.settled_groups);
-    params_.prefetch = known ? std::min(kGapBytes / step_bytes, kMostBlocks) : 0;
+    params_.prefetch = known ? gap_bytes / (std::max(rows, kFewestRows) * kRowBytes) : 0;
     params_.release = std::clamp<int64_t>(blocks_each - params_.shared.stages, 1, INT_MAX);
   }
 

@@ -1,51 +1,35 @@
-"""Checks the fused quantisers. They are compiled only, for every GPU."""
+"""Checks the quantiser with a norm against the reference."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 import torch
 
-from .._kernels.instance import FusedQuantizers
+from .._kernels.instance import NormKernel
 from .._kernels.target import Target
 from .._problem.dense import Norm
 from .._problem.formats import WIDE_DTYPES
 from .._problem.layout import Result
 from .._problem.operand import operand_of
-from .._problem.quantization import BothWays, Quantization, Request
+from .._problem.quantization import Quantization, Request
 from .._runtime import gpu, steps
 from .._runtime.plan import layouts_of
 from .._runtime.program import Program
-from . import first_use, quantizer_reference, reference, self_check
+from . import first_use, reference, self_check
 
 _ROWS, _COLUMNS, _EPSILON = 5, 1303, 0.25
 
 
 def guard(program: Program) -> None:
-    checking = functools.partial(check, program.target, program.device)
-    self_check.guard(program, _subject(program.target), checking)
+    self_check.guard_unit(program, NormKernel, check)
 
 
 def check(target: Target, device: int) -> None:
-    """Raises unless every value is the reference's, or near it after a norm. It synchronises."""
-    counts = [*_check_norm(device), *_check_both_ways(device)]
-    first_use.record(_subject(target), *map(sum, zip(*counts, strict=True)))
-
-
-def _check_both_ways(device: int) -> Iterator[tuple[int, int]]:
-    generator = torch.Generator().manual_seed(0)
-    values = torch.randint(-99, 100, (203, 333), generator=generator, device="cpu")
-    for x in map(values.to, WIDE_DTYPES):
-        tensors = (x.to(device),)
-        job = BothWays(layouts_of(tensors)[0], True)
-        with gpu.current(device):
-            program = Program(device, job.results, (), len(tensors))
-            steps.append_both_ways(program, job)
-        expected = quantizer_reference.quantize_both_ways(BothWays(x, True))
-        for ours, theirs in zip(self_check.run(program, tensors), expected, strict=True):
-            yield int((ours.cpu().float() != theirs.float()).sum()), theirs.numel()
+    """Raises unless every value is near the reference's. It synchronises."""
+    counts = map(sum, zip(*_check_norm(device), strict=True))
+    first_use.record(first_use.Subject(NormKernel(target.arch), target), *counts)
 
 
 def _check_norm(device: int) -> Iterator[tuple[int, int]]:
@@ -72,7 +56,3 @@ def _check_norm(device: int) -> Iterator[tuple[int, int]]:
             found = reference.dequantized(operand_of(("data", "scale"), *found))[0]
         expected = torch.rms_norm(x.float(), (_COLUMNS,), weight.float(), _EPSILON)
         yield self_check.count_far(found.cpu().float(), expected), expected.numel()
-
-
-def _subject(target: Target) -> first_use.Subject:
-    return first_use.Subject(FusedQuantizers(target.arch), target)
