@@ -201,43 +201,11 @@ def generate_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
     yield "a token of 8 eager layers", 1, {name: span / count for name, span in times.items()}
 
 
-@torch.enable_grad()
-def training_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
-    from torchao import float8
-
-    layer, count, steps = llama(sizes, 1).model.layers[0], 8192, 4
-    wide = torch.nn.Sequential(layer.post_attention_layernorm, layer.mlp)
-    models = {"bf16": wide}
-    for recipe in ("tensorwise", "rowwise"):
-        config = float8.Float8LinearConfig.from_recipe_name(recipe)
-        models[f"torchao {recipe}"] = float8.convert_to_float8_training(
-            copy.deepcopy(wide), config=config
-        )
-    for recipe in GRANULARITIES:
-        models[f"fp8gemm {recipe}"] = fp8gemm.nn.convert(copy.deepcopy(wide), recipe, training=True)
-    x, upstream = normal(count, sizes.hidden).requires_grad_(), normal(count, sizes.hidden)
-    forward = compiled(lambda model: x + model(x))
-
-    def run(model: torch.nn.Module) -> None:
-        for _ in range(steps):
-            torch.autograd.grad(forward(model), [x, *model.parameters()], upstream)
-
-    def peak(model: torch.nn.Module) -> float:
-        torch.cuda.reset_peak_memory_stats()
-        run(model)
-        return (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20
-
-    times = in_turns({name: functools.partial(run, model) for name, model in models.items()})
-    yield "a step of an mlp", count, {name: span / steps for name, span in times.items()}
-    yield "its peak, in MiB", count, {name: peak(model) for name, model in models.items()}
-
-
 SUITES = {
     "linear": linear_rows,
     "mlp": mlp_rows,
     "decoder": decoder_rows,
     "generate": generate_rows,
-    "training": training_rows,
 }
 
 

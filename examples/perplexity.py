@@ -21,6 +21,14 @@ def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
     return float(torch.stack([model(w, labels=w).loss for w in windows]).mean().exp())
 
 
+def unfuse(model: torch.nn.Module) -> torch.nn.Module:
+    """A block whose layers have hooks calls them one by one."""
+    for layer in model.modules():
+        if isinstance(layer, fp8gemm.nn.Linear):
+            layer.register_forward_hook(lambda *_: None)
+    return model
+
+
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(topics.values())).input_ids
     windows = torch.tensor(tokens[: WINDOWS * LENGTH], device=DEVICE).view(WINDOWS, 1, LENGTH)
@@ -28,8 +36,9 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     baseline = perplexity(wide, windows)
     print(f"{'bf16':10}{baseline:.3f}")
     for recipe in ("rowwise", "blockwise"):
-        found = perplexity(fp8gemm.nn.convert(copy.deepcopy(wide), recipe), windows)
-        print(f"{recipe:10}{found:.3f} ({found / baseline - 1:+.1%})")
+        model = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
+        fused, unfused = perplexity(model, windows), perplexity(unfuse(model), windows)
+        print(f"{recipe:10}{fused:.3f} ({fused / baseline - 1:+.1%}); unfused {unfused:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""Trains a small Llama on the bytes of Python's standard library, in bf16 and in FP8.
+"""Trains a small Llama and a small mixture of experts on the bytes of Python's standard library, in
+bf16 and in FP8.
 
 It needs transformers, and is slow without a GPU.
 """
 
+import itertools
 import statistics
 import sysconfig
 from pathlib import Path
@@ -14,18 +16,24 @@ import fp8gemm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS, BATCH, LENGTH = 300, 16, 128
-CONFIG = transformers.LlamaConfig(
-    vocab_size=256,
-    hidden_size=256,
-    intermediate_size=768,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-)
+SIZES = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+MODELS = {
+    "dense": transformers.LlamaConfig(**SIZES, intermediate_size=768),
+    "experts": transformers.Qwen3MoeConfig(
+        **SIZES,
+        num_key_value_heads=4,
+        moe_intermediate_size=256,
+        num_experts=8,
+        num_experts_per_tok=2,
+    ),
+}
 
 
-def losses(text: torch.Tensor, recipe: str | None) -> list[float]:
+def losses(
+    config: transformers.PreTrainedConfig, text: torch.Tensor, recipe: str | None
+) -> list[float]:
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(CONFIG).to(DEVICE)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE)
     if recipe is not None:
         fp8gemm.nn.convert(model, recipe, training=True)
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
@@ -46,10 +54,10 @@ def main() -> None:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray().join(map(Path.read_bytes, files)), dtype=torch.uint8)
     print("mean loss over each 50 steps")
-    for recipe in (None, "rowwise", "blockwise"):
-        curve = losses(text, recipe)
+    for name, recipe in itertools.product(MODELS, (None, "rowwise", "blockwise")):
+        curve = losses(MODELS[name], text, recipe)
         means = (statistics.mean(curve[start : start + 50]) for start in range(0, STEPS, 50))
-        print(f"{recipe or 'bf16':10}", *(f"{mean:.3f}" for mean in means))
+        print(f"{name:10}{recipe or 'bf16':10}", *(f"{mean:.3f}" for mean in means))
 
 
 if __name__ == "__main__":
