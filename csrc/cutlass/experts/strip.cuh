@@ -62,8 +62,9 @@ class Packed {
       }
       scale_ = e4m3_scale(rows.scaling, __uint_as_float(largest));
       if (rows.rounds_up) scale_ = quantize::rounded_up(scale_);
-      uint2 const low = quantize::to_fp8(__NV_E4M3, 1.0f / scale_, half(0));
-      uint2 const high = quantize::to_fp8(__NV_E4M3, 1.0f / scale_, half(quantize::kWidth));
+      uint2 const low = quantize::to_fp8(quantize::Format::kE4m3, 1.0f / scale_, half(0));
+      uint2 const high =
+          quantize::to_fp8(quantize::Format::kE4m3, 1.0f / scale_, half(quantize::kWidth));
       words_[0] = {low.x, low.y, high.x, high.y};
     } else {
 #pragma unroll

@@ -35,7 +35,7 @@ class Columns {
     __syncthreads();
     if (threadIdx.x < kScaleBlock) find_scale(both, patch.row / kScaleBlock, first_column(patch));
     __syncthreads();
-    store(both.transposed, patch, [&](int column) { return inverses_[column]; });
+    store(both.transposed, patch.afresh(), [&](int column) { return inverses_[column]; });
   }
 
   template <class Element>
@@ -111,15 +111,17 @@ class Columns {
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
       int const column = own_strip() * kWidth + j;
-      staged(column, own_band()) = to_fp8(__NV_E4M3, inverse_of(column), values_of(patch, j));
+      staged(column, own_band()) = to_fp8(Format::kE4m3, inverse_of(column), values_of(patch, j));
     }
     __syncthreads();
     int const column = patch.row + (own_strip() - own_band()) * kWidth;
+    int const row = first_column(patch) + own_band();
+    int const rows = column < job.columns ? job.rows - row : 0;
+    uint8_t* place = job.data + row * job.pitch + column;
 #pragma unroll
     for (int step = 0; step < kScaleBlock; step += kPatchesAcross) {
-      int const line = step + own_band(), row = first_column(patch) + line;
-      if (row >= job.rows || column >= job.columns) return;
-      *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) = staged(line, own_strip());
+      store_if(step < rows, place, staged(step + own_band(), own_strip()));
+      place += kPatchesAcross * job.pitch;
     }
   }
 
@@ -139,8 +141,8 @@ template <class Element>
 __device__ __forceinline__ void store_with_segments(BothWays const& both,
                                                     Square<Element> const& patch,
                                                     Columns& columns) {
-  store_segments(both.job, patch);
   columns.store_as_segments(both, patch);
+  store_segments(both.job, Format::kE4m3, patch.afresh());
 }
 
 // A kernel may call this once.
@@ -149,11 +151,11 @@ __device__ __forceinline__ void store_with_block(BothWays const& both, Square<El
                                                  Columns& columns) {
   float const scale = block_scale(both.transposed, patch);
   if (both.job.granularity == Granularity::kBlock) {
-    store_block(both.job, patch, scale);
+    store_block(both.job, Format::kE4m3, patch.afresh(), scale);
   } else {
-    store_segments(both.job, patch);
+    store_segments(both.job, Format::kE4m3, patch.afresh());
   }
-  columns.store_as_block(both.transposed, patch, scale);
+  columns.store_as_block(both.transposed, patch.afresh(), scale);
 }
 
 template <class Element>
@@ -164,7 +166,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Element) == 2 ? 3 : 2)
   Square<Element> patch(out.job, blockIdx.x);
   join_chain();
   if (!is_wanted(out, patch)) return;
-  patch.load_whole(out.job, job.source_rows, job.sources);
+  patch.load_whole(out.job, job.sources, job.source_rows);
   if (out.transposed.granularity == Granularity::kBlock) {
     store_with_block(out, patch, columns);
   } else {

@@ -25,10 +25,49 @@ struct GateGradientJob {
 
 using WideSquare = Square<__nv_bfloat16>;
 
-template <class Visit>
-__device__ __forceinline__ void for_each_pair(Visit visit) {
+using WideRow = Vector<__nv_bfloat16>;
+
+// `pair_at(j)` gives columns j and j + 1.
+template <class PairAt>
+__device__ __forceinline__ WideRow row_of(PairAt pair_at) {
+  WideRow row;
 #pragma unroll
-  for (int j = 0; j < kWidth; j += 2) visit(j);
+  for (int j = 0; j < kWidth; j += 2) {
+    reinterpret_cast<__nv_bfloat162*>(row.words)[j / 2] = __float22bfloat162_rn(pair_at(j));
+  }
+  return row;
+}
+
+// Each thread's patch, where a loop can index its rows. Unrolled over registers, the gates would
+// not fit the instruction cache.
+class Shelf {
+ public:
+  __device__ __forceinline__ WideRow& operator[](int i) { return rows_[i][threadIdx.x]; }
+
+  __device__ __forceinline__ void put(WideSquare& patch) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) (*this)[i] = patch[i];
+  }
+
+  __device__ __forceinline__ void take(WideSquare& patch) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) patch[i] = (*this)[i];
+  }
+
+ private:
+  WideRow rows_[kWidth][kTileThreads];
+};
+
+// The columns take the first shelf's place, once every thread has emptied it.
+union GateStorage {
+  Shelf shelves[2];
+  Columns columns;
+};
+static_assert(sizeof(Columns) <= sizeof(Shelf));
+
+__device__ __forceinline__ GateStorage& gate_storage() {
+  extern __shared__ uint4 words[];
+  return *reinterpret_cast<GateStorage*>(words);
 }
 
 // A value for each of a patch's rows. The threads across a tile hold one each.
@@ -45,58 +84,70 @@ class ByRow {
   float own_;
 };
 
-// A patch of what store_segments wrote.
-class StoredSquare {
+// A patch of the copies of gate and up. A row has eight bytes of each.
+class StoredHalves {
  public:
-  __device__ __forceinline__ StoredSquare(Job const& job, WideSquare const& place)
-      : scales_(job.scaling.scale + place.column / kScaleBlock * job.scaling.scale_pitch, job.rows,
-                place) {
+  __device__ __forceinline__ StoredHalves(GateJob const& job, WideSquare const& place)
+      : gate_scales_(scales_of(job.gate, place)), up_scales_(scales_of(job.up, place)) {}
+
+  __device__ __forceinline__ static void load(GateJob const& job, WideSquare& patch) {
+    auto const fetch = [&](Job const& half, int i) {
+      auto const* const place = half.data + patch.row * half.pitch + patch.column + i * half.pitch;
+      return i < patch.rows_inside(job.gate) ? *reinterpret_cast<uint2 const*>(place) : uint2{};
+    };
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      bits_[i] = {};
-      if (place.row + i >= job.rows) continue;
-      bits_[i] =
-          *reinterpret_cast<uint2 const*>(job.data + (place.row + i) * job.pitch + place.column);
+      uint2 const gate = fetch(job.gate, i), up = fetch(job.up, i);
+      patch[i] = {{{gate.x, gate.y, up.x, up.y}}};
     }
   }
 
-  // A function of j that gives columns j and j + 1 of row i.
-  __device__ __forceinline__ auto pairs_of(int i) const {
-    return [bits = bits_[i], scale = scales_[i]](int j) {
-      auto const pair = __nv_fp8x2_storage_t((j < 4 ? bits.x : bits.y) >> j % 4 * 8);
-      float2 const values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-      return float2{values.x * scale, values.y * scale};
+  // A function of j that gives columns j and j + 1 of row i: the gate's two, then the other two.
+  __device__ __forceinline__ auto pairs_of(WideRow row, int i) const {
+    return [row, gate_scale = gate_scales_[i], up_scale = up_scales_[i]](int j) {
+      auto const widened = [&](int at) -> float2 {
+        auto const pair = reinterpret_cast<__nv_fp8x2_storage_t const*>(row.words)[at / 2];
+        return __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+      };
+      float2 const gate = widened(j), up = widened(kWidth + j);
+      return float4{gate.x * gate_scale, gate.y * gate_scale, up.x * up_scale, up.y * up_scale};
     };
   }
 
  private:
-  uint2 bits_[kWidth];
-  ByRow scales_;
+  __device__ __forceinline__ static ByRow scales_of(Job const& half, WideSquare const& place) {
+    Scaling const& scaling = half.scaling;
+    return {scaling.scale + place.column / kScaleBlock * scaling.scale_pitch, half.rows, place};
+  }
+
+  ByRow gate_scales_, up_scales_;
 };
 
-__global__ void __launch_bounds__(kTileThreads, 2) apply_gate(__grid_constant__ GateJob const job) {
-  __shared__ Columns columns;
-  WideSquare gate(job.gate, blockIdx.x), up = gate, gated = gate;
+__global__ void __launch_bounds__(kTileThreads, 3) apply_gate(__grid_constant__ GateJob const job) {
+  Shelf &gates = gate_storage().shelves[0], &ups = gate_storage().shelves[1];
+  WideSquare patch(job.gate, blockIdx.x), up = patch;
   join_chain();
-  if (!is_wanted(job.out, gate)) return;
-  gate.load_whole(job.gate, job.gate.rows);
-  up.load_whole(job.up, job.up.rows);
-  ByRow const factors(job.factors, job.gate.rows, gate);
-  store_segments(job.gate, gate);
-  store_segments(job.up, up);
-  // The gate is chosen anew for each row, which keeps the compiler from interleaving all rows and
-  // running out of registers.
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    float const factor = factors[i];
-    epilogue::with_gate(job.activation, [&](auto function) {
-      auto value = [&](int j) {
-        return function(gate.values_of(i)(j), up.values_of(i)(j)) * factor;
-      };
-      for_each_pair([&](int j) { gated.set_pair(i, j, value(j), value(j + 1)); });
-    });
-  }
-  store_with_block(job.out, gated, columns);
+  if (!is_wanted(job.out, patch)) return;
+  up.load_whole(job.up);
+  patch.load_whole(job.gate);
+  ByRow const factors(job.factors, job.gate.rows, patch);
+  ups.put(up);
+  gates.put(patch);
+  store_segments(job.gate, Format::kE4m3, patch);
+  ups.take(patch);
+  store_segments(job.up, Format::kE4m3, patch);
+  epilogue::with_gate(job.activation, [&](auto function) {
+#pragma unroll 2
+    for (int i = 0; i < kWidth; ++i) {
+      WideRow const gate = gates[i], up = ups[i];
+      float const factor = factors[i];
+      auto const value = [&](int j) { return function(gate[j], up[j]) * factor; };
+      gates[i] = row_of([&](int j) { return float2{value(j), value(j + 1)}; });
+    }
+  });
+  gates.take(patch);
+  __syncthreads();
+  store_with_block(job.out, patch, gate_storage().columns);
 }
 
 // Adds up the threads across a tile, for the patch's row i.
@@ -111,50 +162,64 @@ __device__ __forceinline__ void store_row_sum(float* sums, int rows, WideSquare 
   }
 }
 
-__global__ void __launch_bounds__(kTileThreads, 2)
+__global__ void __launch_bounds__(kTileThreads, 3)
     differentiate_gate(__grid_constant__ GateGradientJob const job) {
-  __shared__ Columns columns;
+  Shelf* const shelves = gate_storage().shelves;
   GateJob const& forward = job.forward;
-  WideSquare given(forward.gate, blockIdx.x), of_gate = given, of_up = given;
-  of_up.column += forward.gate.columns;
+  WideSquare patch(forward.gate, blockIdx.x), copies = patch;
   join_chain();
-  if (!is_wanted(forward.out, given)) return;
-  StoredSquare const gate(forward.gate, given), up(forward.up, given);
-  given.load_whole(forward.gate, forward.gate.rows);
-  ByRow const factors(forward.factors, forward.gate.rows, given);
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    auto const gate_pair = gate.pairs_of(i), up_pair = up.pairs_of(i);
-    float const factor = factors[i];
-    float of_factor = 0.0f;
-    epilogue::with_slopes(forward.activation, [&](auto first_factor, auto second_factor) {
-      auto slopes = [&](float gate, float up, float gradient) {
+  if (!is_wanted(forward.out, patch)) return;
+  patch.load_whole(forward.gate);
+  StoredHalves::load(forward, copies);
+  StoredHalves const halves(forward, patch);
+  ByRow const factors(forward.factors, forward.gate.rows, patch);
+  shelves[0].put(patch);
+  shelves[1].put(copies);
+  epilogue::with_slopes(forward.activation, [&](auto first_factor, auto second_factor) {
+#pragma unroll 1
+    for (int i = 0; i < kWidth; ++i) {
+      WideRow const given = shelves[0][i];
+      auto const pairs = halves.pairs_of(shelves[1][i], i);
+      float const factor = factors[i];
+      float of_factor = 0.0f, of_up[kWidth];
+      auto const of_gate = [&](int j, float gate, float up) {
         epilogue::Sloped const first = first_factor(gate), second = second_factor(up);
-        of_factor = fmaf(gradient * first.value, second.value, of_factor);
-        gradient *= factor;
-        return float2{gradient * first.slope * second.value, gradient * first.value * second.slope};
+        of_factor = fmaf(given[j] * first.value, second.value, of_factor);
+        of_up[j] = given[j] * factor * first.value * second.slope;
+        return given[j] * factor * first.slope * second.value;
       };
-      for_each_pair([&](int j) {
-        float2 const gates = gate_pair(j), ups = up_pair(j);
-        float2 const even = slopes(gates.x, ups.x, given.values_of(i)(j));
-        float2 const odd = slopes(gates.y, ups.y, given.values_of(i)(j + 1));
-        of_gate.set_pair(i, j, even.x, odd.x);
-        of_up.set_pair(i, j, even.y, odd.y);
+      shelves[0][i] = row_of([&](int j) {
+        float4 const both = pairs(j);
+        return float2{of_gate(j, both.x, both.z), of_gate(j + 1, both.y, both.w)};
       });
-    });
-    if (job.of_factors != nullptr)
-      store_row_sum(job.of_factors, forward.gate.rows, given, i, of_factor);
+      shelves[1][i] = row_of([&](int j) { return float2{of_up[j], of_up[j + 1]}; });
+      if (job.of_factors != nullptr) {
+        store_row_sum(job.of_factors, forward.gate.rows, patch, i, of_factor);
+      }
+    }
+  });
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half, patch.column += forward.gate.columns) {
+    shelves[half].take(patch);
+    __syncthreads();
+    store_with_segments(forward.out, patch, gate_storage().columns);
   }
-  store_with_segments(forward.out, of_gate, columns);
-  store_with_segments(forward.out, of_up, columns);
+}
+
+template <class Arguments>
+Error launch_with_shelves(void (*kernel)(Arguments), Arguments const& arguments, Job const& job,
+                          Queue queue) {
+  FP8GEMM_TRY(describe(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            sizeof(GateStorage))));
+  return launch_tiles<WideSquare>(kernel, arguments, job, queue, sizeof(GateStorage));
 }
 
 inline Error launch_gate(GateJob const& job, Queue queue) {
-  return launch_tiles<WideSquare>(apply_gate, job, job.gate, queue);
+  return launch_with_shelves(apply_gate, job, job.gate, queue);
 }
 
 inline Error launch_gate_gradient(GateGradientJob const& job, Queue queue) {
-  return launch_tiles<WideSquare>(differentiate_gate, job, job.forward.gate, queue);
+  return launch_with_shelves(differentiate_gate, job, job.forward.gate, queue);
 }
 
 using GateStep = SimpleStep<GateJob, launch_gate>;

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ 
        blockDim.x * kWidth * job.column_stride, [&](int i) { return job.columns - column_of(i); });
   Magnitude largest = 0;
 #pragma unroll
-  for (int i = 0; i < kRowVectors; ++i) largest = max(largest, largest_of(values_of(i)));
+  for (int i = 0; i < kRowVectors; ++i) largest = max(largest, vectors[i].largest());
   float const scale = scale_for(job, largest_along_x(largest)), inverse = 1.0f / scale;
 #pragma unroll
   for (int i = 0; i < kRowVectors; ++i) store(job, row, column_of(i), inverse, values_of(i));
@@ -40,15 +40,15 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(__grid_constant__ 
 
 template <class Patch, class Arguments>
 Error launch_tiles(void (*kernel)(Arguments), Arguments const& arguments, Job const& job,
-                   Queue queue) {
+                   Queue queue, size_t shared_bytes = 0) {
   int64_t const tiles = int64_t(Patch::tiles_down(job)) * Patch::tiles_across(job);
-  return queue.launch(kernel, arguments, tiles, kTileThreads);
+  return queue.launch(kernel, arguments, tiles, kTileThreads, shared_bytes);
 }
 
 template <class Patch>
-__device__ __forceinline__ void store_segments(Job const& job, Patch const& patch) {
+__device__ __forceinline__ void store_segments(Job const& job, Format format, Patch const& patch) {
   float const scale = scale_for(job, patch.largest_in_own_row());
-  patch.store_rows(job, scale);
+  patch.store_rows(job, format, scale);
   if (patch.reports(job)) {
     job.scaling.scale[patch.column / kScaleBlock * job.scaling.scale_pitch + patch.own_row()] =
         scale;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kTileThreads) quantize_segments(__grid_constan
   Patch patch(job, blockIdx.x);
   join_chain();
   patch.load(job);
-  store_segments(job, patch);
+  store_segments(job, job.format, patch);
 }
 
 // The scale of a whole tile. A kernel may call this once.
@@ -79,10 +79,10 @@ __device__ __forceinline__ void store_block_scale(Job const& job, int row, int c
 }
 
 template <class Patch>
-__device__ __forceinline__ void store_block(Job const& job, Patch const& patch, float scale) {
+__device__ __forceinline__ void store_block(Job const& job, Format format, Patch const& patch,
+                                            float scale) {
   float const inverse = 1.0f / scale;
-#pragma unroll
-  for (int i = 0; i < Patch::kRows; ++i) patch.store_row(job, i, inverse);
+  patch.store_all(job, format, [=](int) { return inverse; });
   store_block_scale(job, patch.row, patch.column, scale);
 }
 
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kTileThreads) quantize_blocks(__grid_constant_
   Patch patch(job, blockIdx.x);
   join_chain();
   patch.load(job);
-  store_block(job, patch, block_scale(job, patch));
+  store_block(job, job.format, patch, block_scale(job, patch));
 }
 
 }  // namespace fp8gemm::quantize

@@ -48,29 +48,46 @@ class Patch {
 
   // For an input of whole, aligned vectors, which takes fewer registers. With `sources`, row r is
   // the input's row sources[r]. It is zeros if that is none of the first `count`.
-  __device__ __forceinline__ void load_whole(Job const& job, int count,
-                                             int64_t const* sources = nullptr) {
+  __device__ __forceinline__ void load_whole(Job const& job, int64_t const* sources = nullptr,
+                                             unsigned count = 0) {
     static_assert(!kColumnMajor);
-    int places[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      int64_t place = row + i < job.rows && column < job.columns ? row + i : -1;
-      if (sources != nullptr && place >= 0) place = sources[place];
-      places[i] = place >= 0 && place < count ? place : -1;
-    }
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      auto const* const first = static_cast<Element const*>(job.x) + places[i] * job.row_stride;
+    auto const* const first = static_cast<Element const*>(job.x) + column;
+    int const rows = rows_inside(job);
+    auto const fetch = [&](int i, bool wanted, Element const* place) {
       vectors_[i] = {};
-      if (places[i] >= 0) vectors_[i] = *reinterpret_cast<Vector<Element> const*>(first + column);
+      if (wanted) vectors_[i] = *reinterpret_cast<Vector<Element> const*>(place);
+    };
+    if (sources == nullptr) {
+      auto const* place = first + row * job.row_stride;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, place += job.row_stride) fetch(i, i < rows, place);
+      return;
+    }
+    int64_t taken[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) taken[i] = i < rows ? sources[row + i] : -1;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      fetch(i, uint64_t(taken[i]) < count, first + unsigned(taken[i]) * job.row_stride);
     }
   }
 
-  // Columns j and j + 1 of row i.
-  __device__ __forceinline__ void set_pair(int i, int j, float first, float second) {
-    static_assert(!kColumnMajor && std::is_same_v<Element, __nv_bfloat16>);
-    reinterpret_cast<__nv_bfloat162*>(vectors_[i].words)[j / 2] =
-        __floats2bfloat162_rn(first, second);
+  // A row, or in a column-major patch a column.
+  __device__ __forceinline__ Vector<Element>& operator[](int i) { return vectors_[i]; }
+
+  // For a second pass, whose values the compiler would otherwise keep unpacked from the first.
+  __device__ __forceinline__ Patch afresh() const {
+    Patch copy = *this;
+#pragma unroll
+    for (int i = 0; i < sizeof(vectors_) / sizeof(unsigned); ++i) {
+      asm volatile("" : "+r"(reinterpret_cast<unsigned*>(copy.vectors_)[i]));
+    }
+    return copy;
+  }
+
+  // How many of this thread's rows the matrix has, if that is under kRows.
+  __device__ __forceinline__ int rows_inside(Job const& job) const {
+    return column < job.columns ? job.rows - row : 0;
   }
 
   // Over this thread's values.
@@ -128,10 +145,20 @@ class Patch {
   }
 
   // `scale` is that of this thread's own row.
-  __device__ __forceinline__ void store_rows(Job const& job, float scale) const {
+  __device__ __forceinline__ void store_rows(Job const& job, Format format, float scale) const {
     float const inverse = 1.0f / scale;
+    store_all(job, format, [=](int i) { return __shfl_sync(~0u, inverse, i, kPatchesAcross); });
+  }
+
+  // The format is the job's, given apart so that it can be a constant.
+  template <class InverseOf>
+  __device__ __forceinline__ void store_all(Job const& job, Format format,
+                                            InverseOf inverse_of) const {
+    uint8_t* place = job.data + row * job.pitch + column;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) store_row(job, i, __shfl_sync(~0u, inverse, i, kPatchesAcross));
+    for (int i = 0; i < kRows; ++i, place += job.pitch) {
+      store_if(i < rows_inside(job), place, to_fp8(format, inverse_of(i), values_of(i)));
+    }
   }
 
   __device__ __forceinline__ void store_row(Job const& job, int i, float inverse) const {

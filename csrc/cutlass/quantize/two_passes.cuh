@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kTileThreads) apply_scales(__grid_constant__ J
   int const index = by_row ? min(patch.own_row(), job.rows - 1) : 0;
   float const scale = job.scaling.given_scale ? job.scaling.given_scale[index]
                                               : scale_for(job, job.magnitudes[index]);
-  patch.store_rows(job, scale);
+  patch.store_rows(job, job.format, scale);
   if (patch.column < kScaleBlock && patch.reports(job) && index == patch.own_row()) {
     job.scaling.scale[index] = scale;
   }

@@ -121,13 +121,23 @@ __device__ __forceinline__ float scale_for(Job const& job, Magnitude largest) {
 
 // Rounds to nearest even, and saturates.
 template <class ValueAt>
-__device__ __forceinline__ uint2 to_fp8(__nv_fp8_interpretation_t format, float inverse,
-                                        ValueAt value_at) {
-  auto pair = [&](int i) -> unsigned {
-    float2 const scaled{value_at(i) * inverse, value_at(i + 1) * inverse};
-    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, format);
+__device__ __forceinline__ uint2 to_fp8(Format format, float inverse, ValueAt value_at) {
+  auto const convert = [&](__nv_fp8_interpretation_t kind) -> uint2 {
+    auto const pair = [&](int i) -> unsigned {
+      float2 const scaled{value_at(i) * inverse, value_at(i + 1) * inverse};
+      return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, kind);
+    };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   };
-  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  return format == Format::kE5m2 ? convert(__NV_E5M2) : convert(__NV_E4M3);
+}
+
+// With a plain `if`, the compiler branches around each row's conversions as well.
+__device__ __forceinline__ void store_if(bool wanted, uint8_t* place, uint2 bits) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
+                   int(wanted)),
+               "l"(place), "r"(bits.x), "r"(bits.y)
+               : "memory");
 }
 
 // The pitch leaves room for all eight.
@@ -136,8 +146,7 @@ __device__ __forceinline__ void store(Job const& job, int row, int column, float
                                       ValueAt value_at) {
   if (row >= job.rows || column >= job.columns) return;
   *reinterpret_cast<uint2*>(job.data + row * job.pitch + column) =
-      job.format == Format::kE5m2 ? to_fp8(__NV_E5M2, inverse, value_at)
-                                  : to_fp8(__NV_E4M3, inverse, value_at);
+      to_fp8(job.format, inverse, value_at);
 }
 
 // The largest magnitude among the threads that share threadIdx.y. Those are whole warps, and if
