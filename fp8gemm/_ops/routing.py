@@ -24,7 +24,10 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, ids: Tensor, experts: int, alignment: int = 1) -> Routing:
         flat, count = ids.flatten().long(), ids.numel()
-        keys, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
+        keys = flat.where((flat >= 0) & (flat < experts), experts)
+        # A sort takes a pass for each byte.
+        keys, order = keys.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
+        keys = keys.long()
         bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
         sizes = bounds[1:] - bounds[:-1]
         padded = (sizes + alignment - 1) // alignment * alignment
@@ -48,7 +51,10 @@ def _taken(x: Tensor, index: Tensor) -> Tensor:
 
 def summed(rows: Tensor, places: Tensor) -> Tensor:
     """For each row of `places`, the sum of the rows that it names."""
-    return _taken(rows, places).sum(1)
+    total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
+    for column in places.unbind(1):  # Inductor's kernel for `sum` is four times slower.
+        total += _taken(rows, column)
+    return total.to(rows.dtype)
 
 
 class Take(torch.autograd.Function):
