@@ -99,10 +99,10 @@ def main():
             layer.ids[0, 0] = -1
             layer.check()
             launches += 1
-        for tokens, gated in itertools.product((1, 11, 150, 530), (False, True)):
-            dense_layer(
-                (tokens,), recipe, "cuda", 1042, 128 if recipe == "blockwise" else 202, gated
-            ).check()
+        for tokens, gated in itertools.product((1, 11, 300, 530), (False, True)):
+            width = 128 if recipe == "blockwise" else 202
+            layer = dense_layer((tokens,), recipe, "cuda", 1042, width, gated)
+            layer.but(use_fast_accum=tokens == 300).check()
             launches += 1
     print(f"{launches} calls on {ARCH.name} were right")
 

@@ -39,13 +39,13 @@ def test_against_the_oracle(device, recipe, gated, extras):
         ((2, 0), 272, 256),
         ((2, 5), 130, 202),
         ((3,), 64, 48),
-        ((150,), 272, 256),
+        ((300,), 272, 256),
         ((530,), 400, 144),
     ):
         dense_layer(leading, recipe, device, hidden, width, gated, extras).check()
 
 
-@pytest.mark.parametrize("tokens", [7, 200])
+@pytest.mark.parametrize("tokens", [7, 300])
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_options(device, recipe, tokens):
     layer = dense_layer((tokens,), recipe, device)
@@ -85,7 +85,7 @@ def test_any_strides_and_the_residual_is_left_alone(device, recipe, gated):
 @each_layer
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_batch_sizes_that_share_a_plan(device, recipe, gated):
-    layer = dense_layer((200,), recipe, device, gated=gated)
+    layer = dense_layer((300,), recipe, device, gated=gated)
     residual = layer.options["residual"]
     for m in (41, 48, 45, 128, 127, 129, 144, 130):
         layer.but(layer.x[:m], residual=residual[:m]).check()
@@ -109,7 +109,7 @@ def test_a_token_does_not_depend_on_its_batch(recipe):
     [
         (False, 4, ["norm", "gemm"]),
         (True, 4, ["norm", "gemm", "activate", "gemm"]),
-        (True, 200, ["norm", "gated", "gemm"]),
+        (True, 300, ["norm", "gated", "gemm"]),
     ],
 )
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
