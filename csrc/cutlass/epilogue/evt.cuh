@@ -142,9 +142,14 @@ struct Vector : Node<VectorArguments> {
   }
 };
 
+struct RootArguments {
+  Gemm gemm;
+  int32_t const* first_tokens;  // Of each group, for kGroupsApart.
+};
+
 // The root: runs the chain on a fragment of sums, and rounds. FP8 saturates.
-template <class T>
-struct Root : Node<Gemm> {
+template <class T, bool kGroupsApart>
+struct Root : Node<RootArguments> {
   using Node::Node;
   using Element = typename T::ElementOut;
 
@@ -208,8 +213,9 @@ struct Root : Node<Gemm> {
 
   template <bool kReferenceSource, class StoreArguments>
   CUTLASS_DEVICE auto get_consumer_store_callbacks(StoreArguments const& arguments) {
-    auto const place = place_of(arguments);
-    return Callbacks<decltype(place)>{{}, params, place};
+    auto place = place_of(arguments);
+    if constexpr (kGroupsApart) place.first[T::kTransposed] += params.first_tokens[place.batch];
+    return Callbacks<decltype(place)>{{}, params.gemm, place};
   }
 };
 
@@ -219,7 +225,8 @@ struct Epilogue {
   using TokenVector = Vector<T::kTransposed ? 1 : 0, kGroupsApart>;
   using ChannelVector = Vector<T::kTransposed ? 0 : 1>;
   template <class... TokenLeaf>
-  using TreeWith = fusion::Sm90EVT<Root<T>, ChannelVector, ChannelVector, TokenLeaf...>;
+  using TreeWith =
+      fusion::Sm90EVT<Root<T, kGroupsApart>, ChannelVector, ChannelVector, TokenLeaf...>;
   using Tree = std::conditional_t<T::kTokenScaled, TreeWith<TokenVector>, TreeWith<>>;
 
   // A tree's arguments are its children's, then its own.
@@ -229,9 +236,10 @@ struct Epilogue {
     VectorArguments const scale{channels, channels.row_stride, 1.0f, gemm.alpha};
     VectorArguments const bias{gemm.bias, T::bias_stride(gemm), 0.0f, 1.0f};
     if constexpr (T::kTokenScaled) {
-      return {scale, bias, {tokens, tokens.row_stride, 1.0f, 1.0f, first_tokens}, gemm};
+      return {
+          scale, bias, {tokens, tokens.row_stride, 1.0f, 1.0f, first_tokens}, {gemm, first_tokens}};
     } else {
-      return {scale, bias, gemm};
+      return {scale, bias, {gemm, first_tokens}};
     }
   }
 };
