@@ -178,6 +178,18 @@ def test_blockwise_groups_along_k(device):
         case.assert_gives(result, expected)
 
 
+@pytest.mark.parametrize("blocks", ["1x128-128x128", "1x128-1x128"])
+def test_a_group_along_k_meets_only_its_own_scales(device, blocks):
+    variant, offs = replace(BLOCKWISE, blocks=blocks), offsets([0, 128, 0, 128, 0], device)
+    case = exact_case(150, 264, 384, variant, device, None)
+    second = case.but(a=case.a.float() * (torch.arange(384, device=device) // 128 == 1)).exact()
+    case.scale_a[:, ::2] = case.scale_b[::2] = torch.nan
+    for config in configs(variant, "k", device):
+        result = fp8gemm.scaled_grouped_mm(*case.arguments[:4], offs, config=config)
+        case.assert_gives(result[3], second)
+        assert result[1].isnan().all() and not result[::2].any()
+
+
 def test_torchs_scale_shapes(device):
     experts = Experts([3, 20], FAST, device, n=32, k=64)
     case = experts.case

@@ -48,7 +48,7 @@ static __device__ float const kUnitScale = 1.0f;
 template <class Runs>
 class BlockScaleSource {
  public:
-  CUTLASS_DEVICE BlockScaleSource(View const& view, Tile const& tile, int first_row, int end_row)
+  CUTLASS_DEVICE BlockScaleSource(View view, Tile const& tile, int first_row, int end_row)
       : view_(view) {
     int const row = first_row + lane_index() * Runs::kRunRows;
     rows_left_ = min(end_row, first_row + Runs::kCount * Runs::kRunRows) - row;
@@ -78,7 +78,7 @@ class BlockScaleSource {
   }
 
  private:
-  View const& view_;
+  View view_;
   float const* next_;
   int rows_left_;
 };
@@ -95,9 +95,13 @@ struct BlockScaleLoader {
     uint32_t const target_b = ptx::shared_address(first.b[0].runs + first.place_in_b(lane_index()));
     for (Cursor cursor; walk.on_tile; walk.advance()) {
       Tile const& tile = walk.tile;
-      BlockScaleSource<typename Scales::RunsA> a(gemm.a.block_scale, tile, tile.m, tile.m_end);
-      BlockScaleSource<typename Scales::RunsB> b(gemm.b.block_scale, tile, tile.n, tile.n_end),
-          up(gemm.gate.up.block_scale, tile, tile.n, tile.n_end);
+      // An empty group's zeros must not meet another group's scales, or unwritten ones.
+      auto const scales_of = [&](Operand const& operand) {
+        return T::kRaggedK && tile.k_shift != 0 ? View{} : operand.block_scale;
+      };
+      BlockScaleSource<typename Scales::RunsA> a(scales_of(gemm.a), tile, tile.m, tile.m_end);
+      BlockScaleSource<typename Scales::RunsB> b(scales_of(gemm.b), tile, tile.n, tile.n_end),
+          up(scales_of(gemm.gate.up), tile, tile.n, tile.n_end);
       wait_for_preceding_kernel();
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; ++k) {
