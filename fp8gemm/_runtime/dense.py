@@ -26,7 +26,6 @@ from . import copies, lowering, steps
 from .program import Evaluate, Program, Replace
 
 _E4M3 = torch.float8_e4m3fn
-_GAP_BYTES = steps.GAP_BYTES
 
 
 class _Tokens(NamedTuple):
@@ -186,7 +185,7 @@ class _Lowering:
         return True
 
     def _append(self, gemm: abi.Struct, product: Product, problem: Problem, config: Config) -> None:
-        lowering.lower_gemm(self._program, gemm, problem, config, prefetch_bytes=_GAP_BYTES)
+        lowering.lower_gemm(self._program, gemm, problem, config, prefetch_bytes=steps.GAP_BYTES)
         self._served.append(lowering.rows_served(self._program, product, problem))
 
     def _product(self, tokens: _Tokens, weights: Weights, dtype: torch.dtype) -> Product:

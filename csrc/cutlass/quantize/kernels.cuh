@@ -10,10 +10,11 @@ namespace fp8gemm::quantize {
 constexpr int kRowVectors = 4;  // Per thread.
 constexpr int kMostThreads = 1024;
 
-// The product that follows can fetch its weights during all of a quantiser.
+// The product that follows can fetch its weights during a quantiser. Released any earlier, its
+// blocks would find the SMs unevenly taken by the product before, and pair up on some.
 __device__ __forceinline__ void join_chain() {
-  release_following_kernel();
   wait_for_preceding_kernel();
+  release_following_kernel();
 }
 
 // One pass for rowwise scales: the threads along x hold a row between them.
