@@ -36,7 +36,8 @@ class _QuantizeOp(RegisteredOp[Quantization]):
         lower_quantization(program, checked, *program.results)
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        meet_inductor()
+        if torch.compiler.is_compiling():
+            meet_inductor()
         x, given, request = self.check(arguments)
         plain = {n: v.detach() if isinstance(v, Tensor) else v for n, v in arguments.items()}
         plain["granularity"] = request.granularity

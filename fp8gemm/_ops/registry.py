@@ -30,9 +30,8 @@ def meet_dtensor() -> bool:
 
 @constant_under_dynamo
 def meet_inductor() -> bool:
-    """The same for the graph rewrite, once something is being compiled."""
-    if torch.compiler.is_compiling():
-        importlib.import_module(".._integrations.inductor", __package__)
+    """Registers the graph rewrite, for code that is being compiled."""
+    importlib.import_module(".._integrations.inductor", __package__)
     return True
 
 

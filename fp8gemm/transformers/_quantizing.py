@@ -68,6 +68,11 @@ class _Quantizing(Quantizer):
             self._awaited |= {f"{path}.{n}": p.shape for n, p in own.items()}
             vars(layer)["_is_hf_initialized"] = True  # What is missing is an error, further on.
             adopt(layer).quantize(recipe)
+        # Some versions of the loader cast a weight to its parameter's type, FP8, unless told here.
+        exact = [f"^{re.escape(key)}$" for key in self._awaited]
+        model._get_dtype_plan = lambda dtype: (
+            type(model)._get_dtype_plan(model, dtype) | dict.fromkeys(exact, dtype)
+        )
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self._awaited
@@ -76,6 +81,7 @@ class _Quantizing(Quantizer):
         return _Quantize(self.quantization_config.recipe, self._awaited)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        del model._get_dtype_plan
         if self._awaited:
             raise ValueError(f"the checkpoint lacks {min(self._awaited)}, or it has another shape")
         return super()._process_model_after_weight_loading(model)
@@ -92,6 +98,8 @@ class _Quantize(ConversionOps):
             if key not in self._awaited:
                 results[key] = tensor
                 continue
+            if tensor.itemsize == 1:
+                raise TypeError(f"{key} arrives as {tensor.dtype}, before it could be scaled")
             path, name = key.rsplit(".", 1)
             layer, wanted = keywords["model"].get_submodule(path), self._awaited.pop(key)
             # transformers transposes some experts unless they have the layer's present shape.
