@@ -118,7 +118,8 @@ struct Chain {
 template <class T>
 __device__ __forceinline__ float common_factor(Gemm const& gemm) {
   auto const* const tokens = static_cast<float const*>(T::tokens(gemm).scale.data);
-  return T::kMicroscaled && tokens != nullptr ? gemm.alpha * *tokens : gemm.alpha;
+  bool const has_one = T::kMicroscaled && !T::kTokenScaled && tokens != nullptr;
+  return has_one ? gemm.alpha * *tokens : gemm.alpha;
 }
 
 }  // namespace fp8gemm::epilogue

@@ -68,12 +68,12 @@ class CollectiveGemm {
       keep_inside(const_cast<cute::TmaDescriptor*>(copy.get_tma_descriptor()),
                   T::kGrouped ? 0 : extent);
     };
-    auto const extent = [&](Operand const& operand, int per_byte) {
+    auto const extent = [&](Operand const& operand, int bits) {
       return extent_of(gemm.batches, operand.batch_stride, operand.rows, operand.pitch,
-                       gemm.k / per_byte);
+                       gemm.k * bits / 8);
     };
-    keep(params.mainloop.tma_load_a, extent(gemm.a, kPerByte<typename T::ElementA>));
-    keep(params.mainloop.tma_load_b, extent(gemm.b, kPerByte<typename T::ElementB>));
+    keep(params.mainloop.tma_load_a, extent(gemm.a, kBits<typename T::ElementA>));
+    keep(params.mainloop.tma_load_b, extent(gemm.b, kBits<typename T::ElementB>));
     if constexpr (T::kMicroscaled) {
       keep(params.mainloop.tma_load_sfa, gemm.a.rows * (gemm.k / T::kMicroBlock));
       keep(params.mainloop.tma_load_sfb, gemm.b.rows * (gemm.k / T::kMicroBlock));

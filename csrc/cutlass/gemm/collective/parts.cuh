@@ -39,7 +39,7 @@ using Microscaled = cute::tuple<
     cute::Int<kMicroBlock>>;
 
 template <class Element>
-constexpr int kPerByte = 8 / cutlass::sizeof_bits<Element>::value;
+constexpr int kBits = cutlass::sizeof_bits<Element>::value;
 
 // CUTLASS's own waits for the preceding kernel miss some warps, such as those that load block
 // scales or the sizes of groups. So every thread waits before CUTLASS's code begins.
@@ -72,11 +72,11 @@ class Parts {
       std::conditional_t<T::kMicroscaled, cutlass::arch::OpClassBlockScaledTensorOp,
                          cutlass::arch::OpClassTensorOp>;
 
-  // Beside FP8, TMA spreads FP4 out to a byte each, which it does only for runs of 128.
+  // Unless both are FP4, TMA spreads narrow values out to a byte each, and only in runs of 128.
   template <class Element>
-  static constexpr int kAlignment = kPerByte<Element> == 1                     ? 16
-                                    : kPerByte<ElementA> == kPerByte<ElementB> ? 32
-                                                                               : 128;
+  static constexpr int kAlignment = kBits<Element> == 8                      ? 16
+                                    : kBits<ElementA> + kBits<ElementB> == 8 ? 32
+                                                                             : 128;
   template <class Element>
   using OperandType =
       std::conditional_t<T::kMicroscaled, Microscaled<Element, T::kMicroBlock>, Element>;
@@ -126,8 +126,8 @@ class Parts {
     }
     set(mainloop.ptr_A, static_cast<ElementA const*>(a.data));
     set(mainloop.ptr_B, static_cast<ElementB const*>(b.data));
-    set(mainloop.dA, strides(a.pitch * kPerByte<ElementA>, cute::_1{}, a.batch_stride));
-    set(mainloop.dB, strides(b.pitch * kPerByte<ElementB>, cute::_1{}, b.batch_stride));
+    set(mainloop.dA, strides(a.pitch * 8 / kBits<ElementA>, cute::_1{}, a.batch_stride));
+    set(mainloop.dB, strides(b.pitch * 8 / kBits<ElementB>, cute::_1{}, b.batch_stride));
     if constexpr (T::kBlockScaled) {
       set(mainloop.ptr_SFA, static_cast<float const*>(a.block_scale.data));
       set(mainloop.ptr_SFB, static_cast<float const*>(b.block_scale.data));

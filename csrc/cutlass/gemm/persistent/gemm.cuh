@@ -173,7 +173,7 @@ class PersistentGemm {
                        gemm.batches,
                        operand.pitch,
                        operand.batch_stride,
-                       std::min(kRowBytes, kBoxBytes),
+                       box_width(kRowBytes),
                        feed.slice_rows};
     if constexpr (T::kRaggedK) {
       tensor.batches = gemm.k / kGroupStepK;

@@ -40,7 +40,7 @@ class OperandLoader {
   static constexpr int kSets = kIsA ? 1 : T::kWeightSets;
   static constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
   static constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
-  static constexpr int kBoxWidth = std::min(kRowBytes, kBoxBytes);
+  static constexpr int kBoxWidth = box_width(kRowBytes);
   static constexpr bool kIsRagged =
       (kIsA ? T::kRaggedM : T::kRaggedN) && T::kGrouping != Grouping::kMasked;
 

@@ -45,10 +45,18 @@ CUTLASS_HOST_DEVICE constexpr Integer divide_up(std::common_type_t<Integer> coun
   return (count + size - 1) / size;
 }
 
+// A K block of FP6. TMA does not swizzle rows of that width, which spread over the banks anyway.
+constexpr int kFp6BoxBytes = kBlockK * 6 / 8;
+
+// A stage's rows are divided into boxes of this many bytes.
+CUTLASS_HOST_DEVICE constexpr int box_width(int row_bytes) {
+  return row_bytes % kFp6BoxBytes == 0 ? kFp6BoxBytes : std::min(row_bytes, +kBoxBytes);
+}
+
 // Where TMA puts a byte of a box whose rows are that wide.
 template <int kRowBytes>
 CUTLASS_DEVICE constexpr int swizzled(int offset) {
-  return offset ^ (offset >> 3 & (kRowBytes - 16));
+  return kRowBytes == kFp6BoxBytes ? offset : offset ^ (offset >> 3 & (kRowBytes - 16));
 }
 
 // What policies build on.
