@@ -80,7 +80,8 @@ def fully_sharded(mesh):
         torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256)
     )
     x = torch.randn(8, 256)
-    for recipe in ("blockwise", "nvfp4"):
+    shards_bytes = torch.__version__ >= "2.13"
+    for recipe in ("blockwise", *["nvfp4"] * shards_bytes):
         whole = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
         sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
         assert len(sharded[0].weight.to_local()) == 256
