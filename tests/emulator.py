@@ -51,7 +51,7 @@ def operand(given, k, element, block_rows, micro_block):
     dtype, rows = DTYPES[element], given.rows
     assert (given.data | given.pitch) % 16 == 0
     shape = (rows, k // 2 if dtype == FP4 else k)
-    values = values_of(at(given.data, dtype, shape, (given.pitch // dtype.itemsize, 1)))
+    values = values_of(at(given.data, dtype, shape, (given.pitch // dtype.itemsize, 1)), element)
     if block_rows:
         scale = viewed(given.block_scale, (-(-rows // block_rows), -(-k // 128)), 1.0)
         values *= scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[:rows, :k]
@@ -122,7 +122,22 @@ def gemm(kernel, g):
 
 
 def quantize(_, job):
-    write_job(job, input_of(job))
+    if job.granularity < abi.GRANULARITIES["mxfp8"]:
+        return write_job(job, input_of(job))
+    dtype, name, rounding = (
+        next(key for key, code in codes.items() if code == given)
+        for codes, given in (
+            (abi.FORMATS, job.format),
+            (abi.GRANULARITIES, job.granularity),
+            (abi.ROUNDINGS, job.rounding),
+        )
+    )
+    given = job.scaling.given_scale
+    factor = at(given, torch.float32, (1,), (1,)) if given else None
+    request = Request(name, dtype, rounding=rounding)
+    data, scale = quantizer_reference.quantize(input_of(job), factor, request)
+    at(job.data, torch.uint8, data.shape, (job.pitch, 1)).copy_(data.view(torch.uint8))
+    at(job.scaling.scale, torch.uint8, scale.shape, (1,)).copy_(scale.view(torch.uint8))
 
 
 def norm(_, job):
@@ -179,7 +194,7 @@ class Emulator:
     """CPU tensors pass for those of an H100. `launched` has the names of the steps run so far."""
 
     def __init__(self, monkeypatch):
-        self.programs, self.launched = {}, []
+        self.programs, self.launched, self.kernels = {}, [], []
         target = Target(ARCHITECTURES["sm90"], "an emulator", 132)
         for name, stand_in in {
             "device_of": lambda tensor: None if tensor.is_meta else 0,
@@ -217,4 +232,5 @@ class Emulator:
             own = struct.unpack(f"{len(fixed) // 8}Q", fixed)
             filled = (w % 2**56 + words[w >> 56] if w >> 56 else w for w in own)
             self.launched.append("gated" if name == "gemm" and unit.variant.gated else name)
+            self.kernels.append(unit)
             globals()[name](unit, kind.from_buffer_copy(struct.pack(f"{len(own)}Q", *filled)))

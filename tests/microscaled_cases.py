@@ -15,6 +15,13 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 MXFP8, MXFP4, NVFP4 = (Variant.of(recipe=recipe) for recipe in ("mxfp8", "mxfp4", "nvfp4"))
 WEIGHT_ONLY = tuple(replace(variant, a_dtype="bf16") for variant in (MXFP4, NVFP4))
 MIXED = (replace(MXFP4, a_dtype="e4m3"), replace(MXFP8, a_dtype="e2m1", b_dtype="e5m2"))
+ROUNDING = replace(WEIGHT_ONLY[0], accumulation="fast")
+FP6_WEIGHT_ONLY = Variant.of(recipe="mxfp6", a_dtype="bf16")
+FP6_VARIANTS = (
+    FP6_WEIGHT_ONLY,
+    Variant.of(recipe="mxfp6"),
+    Variant.of(recipe="mxfp6", a_dtype="e2m1", b_dtype="e3m2"),
+)
 MICRO_VARIANTS = (MXFP8, MXFP4, NVFP4, *WEIGHT_ONLY)
 
 
@@ -33,6 +40,20 @@ def swizzled(plain):
 
 def packed(codes):
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).contiguous().view(FP4)
+
+
+def packed_fp6(codes):
+    fours = (codes.unflatten(1, (codes.shape[1] // 4, 4)) << 6 * torch.arange(4)).sum(2)
+    return (fours[..., None] >> 8 * torch.arange(3) & 255).flatten(1).to(torch.uint8)
+
+
+def fp6_values(element):
+    """By their codes, from the OCP's tables."""
+    steps, smallest = {"e2m3": (8, 1 / 8), "e3m2": (4, 1 / 16)}[element]
+    codes = torch.arange(32)
+    normal = (steps + codes % steps) * 2.0 ** (codes // steps - 1)
+    magnitudes = smallest * normal.where(codes >= steps, codes)
+    return torch.cat([magnitudes, -magnitudes])
 
 
 @dataclass
@@ -66,6 +87,9 @@ def operand(rows, k, dtype, recipe, device="cpu"):
     if dtype == "e2m1":
         codes = torch.randint(16, (rows, k), device=device)
         data, values = packed(codes), torch.tensor(E2M1, device=device)[codes]
+    elif dtype in ("e2m3", "e3m2"):
+        codes = torch.randint(64, (rows, k))
+        data, values = packed_fp6(codes).to(device), fp6_values(dtype)[codes].to(device)
     else:
         values = integers(rows, k, limit=3, device=device)
         data = values.to(DTYPES[dtype])

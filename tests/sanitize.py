@@ -10,7 +10,8 @@ import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from dense_cases import dense_layer
 from expert_cases import expert_layer
-from microscaled_cases import MXFP8, NVFP4, WEIGHT_ONLY, micro_case
+from microscaled_cases import FP6_WEIGHT_ONLY, MXFP8, NVFP4, ROUNDING, WEIGHT_ONLY, micro_case
+from test_activations import WIDE_TILE, rounding_mm
 from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
@@ -34,7 +35,7 @@ def representatives(variant):
 def on_gpu(case):
     """Exactly sized copies, so that a read past the end leaves the allocation."""
     names = ("a", "b", "scale_a", "scale_b", "bias")
-    return case.but(**{name: getattr(case, name).cuda() for name in names})
+    return case.but(**{n: t.cuda() for n in names if (t := getattr(case, n)) is not None})
 
 
 def main():
@@ -60,6 +61,12 @@ def main():
         if config.family == "gemv":
             case.assert_gives(on_gpu(case).run(config=config).cpu())
             launches += 1
+    if ARCH.name == "sm90":
+        case = micro_case(133, 300, 676, ROUNDING, bias=None)
+        case.assert_gives(rounding_mm(on_gpu(case), WIDE_TILE).cpu())
+        case = micro_case(11, 300, 676, FP6_WEIGHT_ONLY)
+        case.assert_gives(on_gpu(case).run(mat2_dtype="e2m3").cpu())
+        launches += 2
     for sizes in SIZES.values():
         experts = Experts(sizes, BLOCKWISE, "cpu", n=136, k=144)
         ready = copy.copy(experts)
@@ -71,11 +78,14 @@ def main():
         for granularity, shape in itertools.product(
             GRANULARITIES, ((6, 100), (7, 101), (134, 1288), (133, 1289))
         ):
-            if granularity.endswith("fp4") and shape[0] % 2:  # Either axis may hold its pairs.
-                continue
-            x = torch.randn(shape).bfloat16()
+            unit = {"fp4": 2, "fp6": 4}.get(granularity[2:], 1)
+            x, named = torch.randn(shape).bfloat16(), "e2m3" if unit == 4 else None
             for ours, reference in ((x.cuda(), x), (x.cuda().t(), x.t())):
-                found, expected = (dequantize(*quantize(t, granularity)) for t in (ours, reference))
+                if reference.shape[1] % unit:
+                    continue
+                found, expected = (
+                    dequantize(*quantize(t, granularity), dtype=named) for t in (ours, reference)
+                )
                 assert torch.equal(found.cpu(), expected)
                 launches += 1
     for shape, form in itertools.product(((7, 104), (133, 1288), (256, 256)), test_training.FORMS):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
-from microscaled_cases import MICRO_VARIANTS, MIXED, NVFP4, WEIGHT_ONLY
+from microscaled_cases import FP6_VARIANTS, MICRO_VARIANTS, MIXED, NVFP4, ROUNDING, WEIGHT_ONLY
 
 from fp8gemm._build import obtain
 from fp8gemm._dispatch.layers import shipped_tables
@@ -48,6 +48,8 @@ ONE_PER_FAMILY = [
     ("sm120", replace(NVFP4, grouping="m"), Config((128, 128, 128), "collective")),
     ("sm90", NVFP4, Config((128, 192, 128), "dequantizing", transposed=True)),
     ("sm90", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
+    ("sm90", ROUNDING, Config((128, 256, 128), "requantizing", transposed=True)),
+    ("sm90", FP6_VARIANTS[0], Config((64, 8, 256), "dequantizing", transposed=True)),
     ("sm120", WEIGHT_ONLY[0], Config((128, 16, 256), "dequantizing", transposed=True)),
 ]
 
@@ -60,7 +62,14 @@ def pytest_generate_tests(metafunc):
             (name, variant, config)
             for name in ARCHITECTURES
             for table in shipped_tables(name)
-            for variant in (*MAIN_VARIANTS, *grouped, *MICRO_VARIANTS, *MIXED)
+            for variant in (
+                *MAIN_VARIANTS,
+                *grouped,
+                *MICRO_VARIANTS,
+                *MIXED,
+                *FP6_VARIANTS,
+                ROUNDING,
+            )
             for config in table.configs_for(variant)
         ]
     kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)
@@ -85,6 +94,8 @@ def instruction_of(kernel):
     arch, family, variant = kernel.arch.name, kernel.config.family, kernel.variant
     if family == "dequantizing":
         return "HGMMA" if arch == "sm90" else "HMMA"
+    if family == "requantizing":
+        return "QGMMA"
     if family == "gemv":
         return "HMMA"
     if (arch, family) == ("sm100", "mma_sync"):

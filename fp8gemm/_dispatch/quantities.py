@@ -24,6 +24,7 @@ _COLUMNS = (
     "share_sm",
     "stream_k",
     "gemv",
+    "requantizing",
 )
 _SHARED_BYTES = 190 * 1024  # For stages.
 _MAX_STAGES = 16
@@ -46,6 +47,7 @@ def columns_of(configs: tuple[Config, ...]) -> Array:
             c.share_sm,
             c.stream_k,
             c.family == "gemv",
+            c.family == "requantizing",
         )
         for c in configs
     ]
@@ -55,7 +57,7 @@ def columns_of(configs: tuple[Config, ...]) -> Array:
 def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Array]:
     """An array per quantity, with an element for each configuration in `columns`."""
     tile_m, tile_n, tile_k, cluster_m, cluster_n, split = columns[:6]
-    transposed, pingpong, share_sm, stream_k, gemv = columns[6:]
+    transposed, pingpong, share_sm, stream_k, gemv, requantizing = columns[6:]
     variant = problem.variant
     if variant.gated:  # It has the work of a plain product that is twice as wide.
         tile_n = 2 * tile_n
@@ -81,13 +83,13 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     all_blocks = clusters * cluster_m * cluster_n * k_blocks
 
     rows_m, rows_n = np.minimum(tile_m, m), np.minimum(tile_n, n)
-    # The bytes of one row in a stage. With microscales, those along N become bf16.
+    # The bytes of one row in a stage. With microscales, those along N become bf16 or e4m3.
     row_m = (
         BLOCK
         / 8
         * np.where(transposed, OPERAND_BITS[variant.b_dtype], OPERAND_BITS[variant.a_dtype])
     )
-    row_n = BLOCK * (2 if variant.microscaled else 1)
+    row_n = BLOCK * (2 - requantizing if variant.microscaled else 1)
     loaded_bytes = at_once * (rows_m * row_m + rows_n * row_n)
     shared_bytes = at_once * (tile_m * row_m + tile_m / 64 * tile_n * row_n) + loaded_bytes
     room = np.where(share_sm, _SHARED_BYTES / 2, _SHARED_BYTES)
@@ -95,7 +97,11 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     stage_bytes = tile_m * row_m + tile_n * row_n
     weight_readers = np.where(transposed, clusters_n, clusters_m)
     column_block = np.where(transposed, *variant.block_rows)
-    prepares = 1.0 * variant.microscaled * ((variant.a_dtype != "bf16") | (tile_n > 64))
+    prepares = (
+        1.0
+        * variant.microscaled
+        * ((variant.a_dtype != "bf16") | (tile_n > 64) | (requantizing > 0))
+    )
     return {
         "m": np.full_like(waves, problem.m),
         "n": np.full_like(waves, problem.n),

@@ -217,6 +217,7 @@ def _legal_config(fields: object, condition: Condition, arch: Architecture) -> C
     config = Config.parse(fields, arch.name)
     variants = condition.variants()
     if all(arch.why_illegal(config, variant) for variant in variants):
-        meant = variants[-1 if config.family in ("dequantizing", "gemv") else 0]
+        is_for_weights = config.family in ("dequantizing", "requantizing", "gemv")
+        meant = variants[-1 if is_for_weights else 0]
         raise ValueError(f"{config} is illegal: {arch.why_illegal(config, meant)}")
     return config

@@ -9,6 +9,7 @@ from .dequantizing import Dequantizing, Sm120Dequantizing
 from .gemv import Gemv
 from .mma_sync import MmaSync, MmaSyncForGroups
 from .persistent import Persistent
+from .requantizing import Requantizing
 from .sm90_collective import Sm90Collective
 
 __all__ = ["ARCHITECTURES", "Architecture", "Evidence", "Family", "architecture_named"]
@@ -33,7 +34,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 8),
             typical_card="NVIDIA H100 80GB HBM3",
             typical_sm_count=132,
-            families=(Persistent(), Sm90Collective(), Dequantizing(), Gemv()),
+            families=(Persistent(), Sm90Collective(), Dequantizing(), Requantizing(), Gemv()),
             evidence=Evidence.HARDWARE,
         ),
         Architecture(

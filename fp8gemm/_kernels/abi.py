@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._problem.formats import DTYPES
+
 # Words whose top byte is not zero are filled in at each call: see common/program.cuh.
 SOURCE_SHIFT = 56
 
@@ -24,7 +26,7 @@ _ENUMS = {
     "Raster": "kAlongM kAlongN",
     "Activation": "kSilu kGelu kGeluTanh kSwigluOai",
     "quantize::Granularity": "kTensor kRow kSegment kBlock kMx kNvfp4",
-    "quantize::Format": "kE4m3 kE5m2 kE2m1",
+    "quantize::Format": "kE4m3 kE5m2 kE2m1 kE2m3 kE3m2",
     "quantize::Rounding": "kFloor kCeil kEven kRatioCeil",
 }
 
@@ -44,11 +46,11 @@ ACTIVATIONS = _codes(
 GRANULARITIES = _codes(
     "quantize::Granularity",
     {"tensorwise": "kTensor", "rowwise": "kRow", "1x128": "kSegment", "128x128": "kBlock"}
-    | {"mxfp8": "kMx", "mxfp4": "kMx", "nvfp4": "kNvfp4"},
+    | {"mxfp8": "kMx", "mxfp6": "kMx", "mxfp4": "kMx", "nvfp4": "kNvfp4"},
 )
 FORMATS = _codes(
     "quantize::Format",
-    {torch.float8_e4m3fn: "kE4m3", torch.float8_e5m2: "kE5m2", torch.float4_e2m1fn_x2: "kE2m1"},
+    {DTYPES[name]: f"k{name.capitalize()}" for name in ("e4m3", "e5m2", "e2m1", "e2m3", "e3m2")},
 )
 ROUNDINGS = _codes(
     "quantize::Rounding",

@@ -29,10 +29,13 @@ class Dequantizing(Persistent):
     has_float_scales = False
     has_microscales = True
     reads_ragged_atoms = True
+    token_bytes = 2  # Of a value in a stage.
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.a_dtype == "bf16" and not config.transposed:
             return "bf16 has to lie along tile N, so the tile must be transposed"
+        if variant.recipe == "mxfp6" and not config.transposed:
+            return "FP6 has to lie along tile M, so the tile must be transposed"
         if variant.grouping != "none" and not config.transposed:
             return "groups have to lie along tile N, so the tile must be transposed"
         if (config.tile[0], config.tile[2]) not in _WIDTHS:
@@ -61,9 +64,8 @@ class Dequantizing(Persistent):
 
     def stage_bytes(self, config: Config, variant: Variant) -> int:
         rows, columns, depth = config.tile
-        return (
-            rows * _packed_bits(config.transposed, variant) // 8 + 2 * columns + _SCALE_BYTES
-        ) * depth
+        weights = rows * _packed_bits(config.transposed, variant) // 8
+        return (weights + self.token_bytes * columns + _SCALE_BYTES) * depth
 
     def is_batch_invariant(self, config: Config) -> bool:
         whole_k = config.split_k == 1 and config.tile[0] != 64

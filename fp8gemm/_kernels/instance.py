@@ -14,6 +14,8 @@ _CPP_TYPES = {
     "e4m3": "cutlass::float_e4m3_t",
     "e5m2": "cutlass::float_e5m2_t",
     "e2m1": "cutlass::float_e2m1_t",
+    "e2m3": "cutlass::float_e2m3_t",
+    "e3m2": "cutlass::float_e3m2_t",
     "bf16": "cutlass::bfloat16_t",
     "fp16": "cutlass::half_t",
     "fp32": "float",

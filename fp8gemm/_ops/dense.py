@@ -10,6 +10,7 @@ from torch.nn.functional import rms_norm
 
 from .._problem.dense import DenseLayer, Weights, check_dense
 from .._problem.formats import WIDE_DTYPES
+from .._problem.problem import MICRO_BLOCKS
 from .._runtime.dense import lower_dense
 from .._runtime.op import Op
 from .._runtime.program import Program
@@ -81,11 +82,12 @@ def _multiply(
     granularity: str | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    data, scale, bias, global_scale, input_scale, _ = weights
+    data, scale, bias, global_scale, input_scale, form, activations = weights
     if x_scale is not None:
         return scaled_mm(x, data.t(), x_scale, scale.t(), bias, None, dtype, layer.use_fast_accum)
     tensors = (x, bias, data, scale, global_scale, input_scale)
-    options = (granularity, layer.amax_cap, layer.scale_rounding, layer.use_fast_accum, dtype)
+    fast = activations == "fp8" if granularity is None else layer.use_fast_accum
+    options = (granularity, layer.amax_cap, layer.scale_rounding, fast, dtype, form.fp6)
     if wants_gradient(*tensors):
         result: Tensor = _Frozen.apply(*tensors, *options)
         return result
@@ -106,27 +108,35 @@ class _Frozen(torch.autograd.Function):
         granularity: str | None,
         amax_cap: float | None,
         scale_rounding: str | None,
-        use_fast_accum: bool,
+        fast: bool,
         dtype: torch.dtype,
+        fp6: str | None,
     ) -> Tensor:
+        theirs = weight_scale, global_scale
         if granularity is None:
-            scales = (x.new_empty(0, dtype=torch.bfloat16), None), (weight_scale, global_scale)
-            return microscaled_mm(x.bfloat16(), weight.t(), *scales, bias, dtype)
+            none = x.new_empty(0, dtype=torch.bfloat16), None
+            return microscaled_mm(x.bfloat16(), weight.t(), none, theirs, bias, dtype, fast, fp6)
+        if granularity in MICRO_BLOCKS:
+            data, scale = quantize(
+                x, granularity, global_scale=input_scale, scale_rounding=scale_rounding
+            )
+            return microscaled_mm(
+                data, weight.t(), (scale, input_scale), theirs, bias, dtype, fp6=fp6
+            )
         data, scale = quantize(
             x, granularity, scale=input_scale, amax_cap=amax_cap, scale_rounding=scale_rounding
         )
-        return scaled_mm(
-            data, weight.t(), scale, weight_scale.t(), bias, None, dtype, use_fast_accum
-        )
+        return scaled_mm(data, weight.t(), scale, weight_scale.t(), bias, None, dtype, fast)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[2:5])
+        ctx.fp6 = inputs[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_bias = ctx.needs_input_grad[:2]
         *weights, global_scale = ctx.saved_tensors
-        wide = dequantize(*weights, global_scale=global_scale) if for_x else None
+        wide = dequantize(*weights, global_scale=global_scale, dtype=ctx.fp6) if for_x else None
         grad_x = None if wide is None else grad @ wide.to(grad.dtype)
-        return grad_x, grad.sum(0) if for_bias else None, *[None] * 9
+        return grad_x, grad.sum(0) if for_bias else None, *[None] * 10

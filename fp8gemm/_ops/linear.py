@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._problem.formats import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
@@ -39,27 +40,32 @@ def linear(
     residual: Tensor | None = None,
     use_fast_accum: bool = False,
     scale_rounding: str | None = None,
+    activations: str | None = None,
+    weight_dtype: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.linear` for quantised weights. All its wide tensors have gradients.
 
     Args:
         x: (..., K) in bf16, fp16 or fp32, which is also the result's type. It is quantised to
             e4m3: in 1x128 blocks if the weights have blocks, and otherwise row by row. With MX or
-            NVFP4 weights it must be bf16, and is not quantised.
+            NVFP4 weights it must be bf16, and is quantised only as `activations` says.
         weight: (N, K), with `weight_scale` as `quantize` returns them.
-        input_scale: One element: a fixed scale for all of `x`.
+        input_scale: One element: a fixed scale for all of `x`, or its global scale in NVFP4.
         amax_cap: Magnitudes in `x` above this do not count for its scales, and saturate.
         global_scale: The one that microscaled weights were quantised with.
         norm_weight: (K,). With it, `x` goes through RMSNorm first.
         residual: Of the result's shape and type. It is added, and is not changed.
         use_fast_accum: Permits faster, less precise sums. It has no effect with block scales.
         scale_rounding: "rceil" rounds the scales of `x` up to powers of two.
+        activations: For microscaled weights, what `x` is quantised to. "mxfp8", "mxfp4" and
+            "nvfp4" hold for more than 32 tokens. "fp8" holds wherever it is faster.
+        weight_dtype: "e2m3" or "e3m2", if `weight` holds the bytes of MXFP6.
     """
     if residual is not None:
         residual = autocast(residual)
     result: Tensor = LINEAR(
         (autocast(x), weight, weight_scale, bias, input_scale, global_scale, norm_weight, residual),
-        (amax_cap, norm_eps, use_fast_accum, scale_rounding),
+        (amax_cap, norm_eps, use_fast_accum, scale_rounding, activations, weight_dtype),
     )
     return result
 
@@ -78,7 +84,7 @@ RESIDUAL = Input("residual", WIDE_DTYPES, optional=True, by_token=True)
 LINEAR = _LinearOp(
     "linear",
     Input("x", WIDE_DTYPES, by_token=True),
-    Input("weight", PACKED_DTYPES, copies.K_LAST),
+    Input("weight", (*PACKED_DTYPES, torch.uint8), copies.K_LAST),
     Input("weight_scale", ANY_SCALE_DTYPES, copies.SCALES),
     Input("bias", WIDE_DTYPES, optional=True),
     Input("input_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
@@ -89,4 +95,6 @@ LINEAR = _LinearOp(
     Option("norm_eps", "float", 1e-6),
     Option("use_fast_accum", "bool", False),
     Option("scale_rounding", "str?"),
+    Option("activations", "str?"),
+    Option("weight_dtype", "str?"),
 )

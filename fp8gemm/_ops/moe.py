@@ -41,6 +41,7 @@ def moe(
     input_scales: Pair | None = None,
     amax_cap: float | None = None,
     scale_rounding: str | None = None,
+    activations: str | None = None,
 ) -> Tensor:
     """A whole layer of gated experts, from wide tokens to the weighted sum of their results.
     `x`, `expert_weights` and the biases have gradients.
@@ -61,6 +62,7 @@ def moe(
         input_scales: One element each: fixed scales for the two products' inputs.
         amax_cap: Magnitudes in those inputs above this do not count for their scales.
         scale_rounding: "rceil" rounds the scales of those inputs up to powers of two.
+        activations: "fp8" lets MXFP4 weights take those inputs in FP8, wherever that is faster.
     """
     extras = extras_of(biases, global_scales, input_scales)
     result: Tensor = MOE(
@@ -74,7 +76,7 @@ def moe(
             expert_weights,
             *extras,
         ),
-        (activation, use_fast_accum, amax_cap, scale_rounding),
+        (activation, use_fast_accum, amax_cap, scale_rounding, activations),
     )
     return result
 
@@ -149,6 +151,7 @@ MOE = _RegisteredMoeOp(
     Option("use_fast_accum", "bool", False, keyword_only=True),
     Option("amax_cap", "float?", keyword_only=True),
     Option("scale_rounding", "str?", keyword_only=True),
+    Option("activations", "str?", keyword_only=True),
 )
 # For engines that bring a buffer for the result.
 MOE_INTO = _MoeOp("moe", *MOE.parameters, Input("out", WIDE_DTYPES, written=True))

@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from .._problem.config import Config
-from .._problem.formats import ANY_SCALE_DTYPES, OUTPUT_DTYPES, PACKED_DTYPES, WIDE_DTYPES
+from .._problem.formats import (
+    ANY_SCALE_DTYPES,
+    OUTPUT_DTYPES,
+    PACKED_DTYPES,
+    WIDE_DTYPES,
+)
 from .._problem.grouped import check_grouped, check_masked
 from .._problem.product import Product, check_batched, check_product
 from .._runtime import copies
@@ -28,7 +33,10 @@ class Multiply(Op[Product]):
 
     def __init__(self, name: str, check: Callable[..., Product], *parameters: Parameter) -> None:
         self._check = check
-        super().__init__(name, *_OPERANDS, *parameters, Option("config", "str?", keyword_only=True))
+        operands = list(_OPERANDS)
+        if _MAT2_DTYPE in parameters:
+            operands[1] = Input("mat2", (*PACKED_DTYPES, torch.uint8), copies.K_BEFORE_LAST)
+        super().__init__(name, *operands, *parameters, Option("config", "str?", keyword_only=True))
 
     def check(self, arguments: dict[str, Any]) -> Product:
         rest = dict(arguments)
@@ -66,6 +74,8 @@ GLOBAL_SCALES = tuple(
     for name in ("global_a", "global_b")
 )
 _OUT_DTYPE = Option("out_dtype", "ScalarType?")
+_ROUNDS_TOKENS = Option("rounds_tokens", "bool", False, keyword_only=True)
+_MAT2_DTYPE = Option("mat2_dtype", "str?", keyword_only=True)
 TYPES = (_OUT_DTYPE, Option("use_fast_accum", "bool", False))
 _DENSE = (
     *(BIAS, SCALE_RESULT, OUT, *TYPES),
@@ -73,6 +83,7 @@ _DENSE = (
 )
 
 SCALED_MM = RegisteredMultiply("scaled_mm", check_product, *_DENSE)
+FP6_MM = RegisteredMultiply("fp6_mm", check_product, *_DENSE, _MAT2_DTYPE)
 SCALED_BMM = RegisteredMultiply("scaled_bmm", check_batched, *_DENSE)
 MICROSCALED_MM = RegisteredMultiply(
     "microscaled_mm",
@@ -80,6 +91,15 @@ MICROSCALED_MM = RegisteredMultiply(
     BIAS,
     *GLOBAL_SCALES,
     _OUT_DTYPE,
+    *(_ROUNDS_TOKENS, _MAT2_DTYPE),
+)
+# Dense or grouped, for the benchmark and the tuner.
+ANY_MICROSCALED_MM = Multiply(
+    "microscaled_mm",
+    lambda offs, **rest: (
+        check_product(**rest) if offs is None else check_grouped(**rest, offs=offs)
+    ),
+    *(OFFS, _OUT_DTYPE, _ROUNDS_TOKENS, _MAT2_DTYPE),
 )
 SCALED_GROUPED_MM = RegisteredMultiply(
     "scaled_grouped_mm",
@@ -109,6 +129,7 @@ def scaled_mm(
     alpha: float = 1.0,
     beta: float = 0.0,
     config: Mapping[str, Any] | None = None,
+    mat2_dtype: str | None = None,
 ) -> Tensor:
     """Multiplies two scaled FP8 matrices, as `torch._scaled_mm` does.
 
@@ -127,10 +148,12 @@ def scaled_mm(
         use_fast_accum: Permits faster, less precise sums. It has no effect with block scales.
         out: Receives the result. It is read only if `beta` is not zero.
         config: Overrides the dispatch tables, with the fields of a rule's `config`.
+        mat2_dtype: "e2m3" or "e3m2", if `mat2` holds the bytes of MXFP6.
     """
-    result: Tensor = SCALED_MM(
+    named = () if mat2_dtype is None else (mat2_dtype,)
+    result: Tensor = (FP6_MM if named else SCALED_MM)(
         (input, mat2, scale_a, scale_b, bias, scale_result, out),
-        (out_dtype, use_fast_accum, _option(config)),
+        (out_dtype, use_fast_accum, *named, _option(config)),
         _scalars(alpha, beta, out),
     )
     return result
@@ -230,11 +253,14 @@ def microscaled_mm(
     scales_b: tuple[Tensor, Tensor | None],
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
+    rounds_tokens: bool = False,
+    fp6: str | None = None,
 ) -> Tensor:
     """For `functional` and `linear`. Each operand has swizzled scales and maybe a global one."""
     (scale_a, global_a), (scale_b, global_b) = scales_a, scales_b
     result: Tensor = MICROSCALED_MM(
-        (input, mat2, scale_a, scale_b, bias, global_a, global_b), (out_dtype, None)
+        (input, mat2, scale_a, scale_b, bias, global_a, global_b),
+        (out_dtype, rounds_tokens, fp6, None),
     )
     return result
 

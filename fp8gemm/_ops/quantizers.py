@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from .._problem.checks import check_rank, check_tensor
-from .._problem.formats import WIDE_DTYPES
+from .._problem.formats import DTYPES, WIDE_DTYPES
 from .._problem.operand import quantized_operand
+from .._problem.problem import FP6_TYPES
 from .._problem.quantization import Quantization, check_quantization
 from .._runtime import copies
 from .._runtime.declaration import Input, Option
 from .._runtime.lowering import lower_quantization
 from .._runtime.program import Evaluate, Program
+from .._support.words import parse_word
 from .._verify import quantizer_reference
 from .._verify.reference import dequantized
 from .registry import REQUIRED, RegisteredOp, meet_inductor
@@ -66,7 +68,7 @@ def quantize(
     x: Tensor,
     granularity: str,
     *,
-    dtype: torch.dtype = torch.float8_e4m3fn,
+    dtype: torch.dtype | str = torch.float8_e4m3fn,
     scale: Tensor | None = None,
     amax_cap: float | None = None,
     global_scale: Tensor | None = None,
@@ -79,8 +81,10 @@ def quantize(
     Args:
         x: (R, K) in bf16, fp16 or fp32. For (N, K) weights, multiply by `data.t()` and `scale.t()`.
         granularity: What shares a scale: "tensorwise", "rowwise", "1x128" or "128x128". Or a
-            microscaled format, whose scales are flat and swizzled: "mxfp8", "mxfp4" or "nvfp4".
-        dtype: e4m3 or e5m2. The FP4 formats have their own, with two values in a byte.
+            microscaled format, whose scales are flat and swizzled: "mxfp8", "mxfp6", "mxfp4" or
+            "nvfp4".
+        dtype: e4m3 or e5m2. The FP4 formats have their own, with two values in a byte. "mxfp6"
+            takes "e2m3", its default, or "e3m2", and returns four values in three uint8.
         scale: A tensorwise or rowwise scale to use, in place of one from the largest magnitudes.
         amax_cap: Magnitudes above this do not count for the scale, and saturate.
         global_scale: For "nvfp4", one element by which all scales will be multiplied.
@@ -88,15 +92,20 @@ def quantize(
             "even" or "rceil". docs/microscaling.md has the rules. With "rceil", FP32 scales are
             rounded up to powers of two too.
     """
+    if isinstance(dtype, str) and granularity == "mxfp6":
+        dtype = DTYPES[parse_word("dtype", dtype, FP6_TYPES)]
     data, found = QUANTIZE((x, scale, global_scale), (dtype, granularity, amax_cap, scale_rounding))
     return data, found
 
 
-def dequantize(data: Tensor, scale: Tensor, *, global_scale: Tensor | None = None) -> Tensor:
-    """`data * scale` in FP32, for a matrix and a scale of any shape that `quantize` returns."""
+def dequantize(
+    data: Tensor, scale: Tensor, *, global_scale: Tensor | None = None, dtype: str | None = None
+) -> Tensor:
+    """`data * scale` in FP32, for a matrix and a scale of any shape that `quantize` returns.
+    `dtype` names the format of FP6, "e2m3" or "e3m2"."""
     check_tensor("data", data)
     check_rank("data", data, (2,), "a matrix")
     check_tensor("scale", scale, beside=("data", data))
     if global_scale is not None:
         check_tensor("global_scale", global_scale, WIDE_DTYPES, ("data", data))
-    return dequantized(quantized_operand(("data", "scale"), data, scale, global_scale))[0]
+    return dequantized(quantized_operand(("data", "scale"), data, scale, global_scale, dtype))[0]

@@ -9,7 +9,7 @@ from typing import Any
 from .._support.words import parse_flag, parse_integer, parse_word, reject_unknown_keys
 from .problem import BLOCK
 
-FAMILIES = ("persistent", "dequantizing", "gemv", "mma_sync", "collective")
+FAMILIES = ("persistent", "dequantizing", "requantizing", "gemv", "mma_sync", "collective")
 # What the family words of table format 1 mean, by architecture. "native" is also the default.
 _FORMER_FAMILIES = {
     "sm89": {"native": "mma_sync", "collective": "mma_sync"},

@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._support import settings
 from .._support.words import parse_word
 from .checks import check_dtype, check_elements, check_rank
 from .experts import ACTIVATIONS
-from .formats import FP8_DTYPES, WIDE_DTYPES, depth
+from .formats import FP8_DTYPES, WIDE_DTYPES, depth, is_fp6
 from .layout import Array, Result
 from .operand import Format, operand_of, quantized_operand
+from .problem import MICRO_BLOCKS
 from .product import check_bias
-from .quantization import check_cap, check_rounding
+from .quantization import check_activations, check_cap, check_rounding
+
+FEW_TOKENS = 32
+_MX_TOKENS = ("mxfp8", "mxfp4")
 
 
 class Weights(NamedTuple):
@@ -27,10 +32,13 @@ class Weights(NamedTuple):
     global_scale: Array | None
     input_scale: Array | None
     format: Format
+    activations: str | None = None  # What holds of `linear`'s, for this number of tokens.
 
     @property
     def token_granularity(self) -> str | None:
-        """None if its tokens stay wide."""
+        """None if its tokens reach the product wide."""
+        if self.activations in MICRO_BLOCKS:
+            return self.activations
         return activation_granularity(self.format, self.input_scale is not None)
 
 
@@ -87,6 +95,8 @@ def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> Dens
     x, get = arguments["x"], arguments.get
     names = [name for name in first_names if arguments[name] is not None]
     for name in names:
+        if is_fp6(arguments[name]) and get(f"{name}_dtype") is None:
+            raise TypeError(f"{name} has dtype torch.uint8; name its FP6 format, or view it as FP4")
         check_depths(x, arguments[name], name)
     first = tuple(_weights(name, arguments) for name in names)
     layer = DenseLayer(
@@ -120,14 +130,26 @@ def _weights(name: str, arguments: dict[str, Any]) -> Weights:
         raise ValueError(f"{name} needs {name}_scale")
     bias, global_scale = arguments[f"{prefix}bias"], arguments[f"{prefix}global_scale"]
     input_scale = arguments.get(f"{prefix}input_scale")
-    form = quantized_operand((name, f"{name}_scale"), data, scale, global_scale).format
+    form = quantized_operand(
+        (name, f"{name}_scale"), data, scale, global_scale, arguments.get(f"{name}_dtype")
+    ).format
     check_bias(f"{prefix}bias", bias, data.shape[0], 1)
-    if form.is_microscaled and (input_scale is not None or arguments["amax_cap"] is not None):
+    activations = check_activations(arguments.get("activations"), form)
+    is_static = input_scale is not None and activations != "nvfp4"
+    if form.is_microscaled and (is_static or arguments["amax_cap"] is not None):
         raise ValueError("input_scale and amax_cap take effect only without microscales")
     if input_scale is not None and (input_scale.numel() != 1 or arguments["amax_cap"] is not None):
         raise ValueError(f"{prefix}input_scale takes one element, and leaves amax_cap no effect")
-    check_rounding(arguments["scale_rounding"], input_scale is not None or form.is_microscaled)
-    return Weights(data, scale, bias, global_scale, input_scale, form)
+    is_given = input_scale is not None or form.is_microscaled
+    check_rounding(arguments["scale_rounding"], is_given and activations not in _MX_TOKENS)
+    if activations in MICRO_BLOCKS and _are_few(arguments["x"]):
+        activations = input_scale = None
+    return Weights(data, scale, bias, global_scale, input_scale, form, activations)
+
+
+def _are_few(x: Array) -> bool:
+    """Then quantising them would cost a launch, and gain nothing."""
+    return not settings.current.batch_invariant and math.prod(x.shape[:-1]) <= FEW_TOKENS
 
 
 def _down(first: tuple[Weights, ...], arguments: dict[str, Any]) -> Weights:
@@ -155,7 +177,7 @@ def _check_tokens(layer: DenseLayer) -> None:
     granularity = layer.first[0].token_granularity
     if any(weights.token_granularity != granularity for weights in layer.first):
         raise ValueError("weights that read the same tokens need the same recipe")
-    if granularity is None or (layer.down is not None and layer.down.format.is_microscaled):
+    if any(weights and weights.format.is_microscaled for weights in (layer.first[0], layer.down)):
         check_elements("x", layer.x, (torch.bfloat16,))
     check_elements("x", layer.x, WIDE_DTYPES if layer.x_scale is None else FP8_DTYPES)
     if layer.x_scale is not None:

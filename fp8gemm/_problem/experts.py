@@ -9,7 +9,7 @@ from .._support.words import parse_word
 from .checks import check_rank, check_single
 from .formats import BLOCKS, depth
 from .layout import Array, Result
-from .operand import Operand, quantized_operand
+from .operand import ROUNDABLE, WIDE, Format, Operand, quantized_operand
 from .product import check_bias
 from .quantization import check_cap, check_rounding
 
@@ -35,6 +35,7 @@ class ExpertLayer(NamedTuple):
     activation: str
     largest_amax: float
     scale_rounding: str | None = None
+    wide_tokens: Format = WIDE  # What microscaled weights are multiplied by.
 
     @property
     def results(self) -> tuple[Result]:
@@ -61,6 +62,7 @@ def check_experts(
     amax_cap: float | None,
     scale_rounding: str | None,
     use_fast_accum: bool,  # A permission, which products with block scales do not use.
+    activations: str | None,
     any_gate: bool = False,  # It may take any number of rows for a value.
     **arrays: Array,
 ) -> ExpertLayer:
@@ -75,6 +77,7 @@ def check_experts(
         activation,
         check_cap(amax_cap),
         scale_rounding,
+        ROUNDABLE if activations and parse_word("activations", activations, ("fp8",)) else WIDE,
     )
     for weights, _, input_scale in (gate_up, down):
         check_rounding(scale_rounding, input_scale is not None or weights.format.is_microscaled)

@@ -1,4 +1,4 @@
-"""The formats as tensors: their types, packed FP4, and the swizzled layout of microscales."""
+"""The formats as tensors: their types, packed FP4 and FP6, and swizzled microscales."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .layout import Array
-from .problem import FP8_TYPES, OUTPUT_BYTES, ceil_div, round_up
+from .problem import FP6_TYPES, FP8_TYPES, OUTPUT_BYTES, ceil_div, round_up
 
 FP4 = torch.float4_e2m1fn_x2
 DTYPES = {
@@ -17,20 +17,33 @@ DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
     "e2m1": FP4,
+    # torch has no types for FP6. Its tensors are bytes, and these only name it to the quantiser.
+    "e2m3": torch.uint6,  # type: ignore[attr-defined]
+    "e3m2": torch.int6,  # type: ignore[attr-defined]
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FP8_DTYPES = tuple(DTYPES[name] for name in FP8_TYPES)
+FP6_DTYPES = tuple(DTYPES[name] for name in FP6_TYPES)
 PACKED_DTYPES = (*FP8_DTYPES, FP4)
 OUTPUT_DTYPES = tuple(DTYPES[name] for name in OUTPUT_BYTES)
 WIDE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 BLOCKS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}  # By the type of their scale.
 ANY_SCALE_DTYPES = (*WIDE_DTYPES, *BLOCKS)
 SCALE_DTYPES = {block: dtype for dtype, block in BLOCKS.items()}
 ATOM_ROWS, ATOM_COLUMNS = 128, 4
 
 _BITS_OF_ONE = {32: 127, 16: 0x38}
+
+
+def _magnitudes(exponent_bits: int, mantissa_bits: int) -> tuple[float, ...]:
+    steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    codes = (divmod(code, steps) for code in range(steps << exponent_bits))
+    return tuple((min(e, 1) + m / steps) * 2.0 ** (max(e, 1) - bias) for e, m in codes)
+
+
+# Of the formats under a byte, by their codes. The negative values follow.
+MAGNITUDES = {DTYPES[f"e{e}m{m}"]: _magnitudes(e, m) for e, m in ((2, 1), (2, 3), (3, 2))}
 
 
 def swizzle_scales(scale: Tensor) -> Tensor:
@@ -79,26 +92,38 @@ def unit_scales(operand: Tensor, block: int) -> Tensor:
 
 
 def depth(operand: Array) -> int:
-    """The number of values along the last axis."""
+    """The number of values along the last axis. Plain bytes are FP6."""
     width: int = operand.shape[-1]
-    return 2 * width if operand.dtype == FP4 else width
+    return 2 * width if operand.dtype == FP4 else width * 4 // 3 if is_fp6(operand) else width
+
+
+def is_fp6(operand: Array) -> bool:
+    return bool(operand.dtype == torch.uint8)
 
 
 def unpack(data: Tensor) -> Tensor:
-    """FP4's codes, a byte each. The even one of two neighbours is in the low half."""
-    pairs = data.view(torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2)
+    """The codes of FP4 or FP6, a byte each. Earlier values lie in lower bits."""
+    raw = data.view(torch.uint8)
+    if data.dtype == FP4:
+        return torch.stack((raw & 15, raw >> 4), dim=-1).flatten(-2)
+    low, middle, high = (raw[..., i::3] for i in range(3))
+    codes = (low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2)
+    return torch.stack(codes, dim=-1).flatten(-2) & 63
 
 
-def pack(codes: Tensor) -> Tensor:
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).view(FP4)
+def pack(codes: Tensor, dtype: torch.dtype = FP4) -> Tensor:
+    if dtype == FP4:
+        return (codes[..., 0::2] | codes[..., 1::2] << 4).view(FP4)
+    a, b, c, d = (codes[..., i::4] for i in range(4))
+    raw = torch.stack((a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2), dim=-1)
+    return raw.flatten(-2)
 
 
-def values_of(data: Tensor) -> Tensor:
+def values_of(data: Tensor, element: str) -> Tensor:
     """Any operand in FP32, without its scales."""
-    if data.dtype != FP4:
+    if (magnitudes := MAGNITUDES.get(DTYPES[element])) is None:
         return data.float()
-    values = torch.tensor([*FP4_MAGNITUDES, *(-v for v in FP4_MAGNITUDES)], device=data.device)
+    values = torch.tensor([*magnitudes, *(-v for v in magnitudes)], device=data.device)
     return values.float()[unpack(data).int()]
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
+from .._support.words import parse_word
 from .checks import check_elements, check_single
 from .formats import (
     BLOCKS,
@@ -11,13 +14,14 @@ from .formats import (
     FP4,
     FP8_DTYPES,
     PACKED_DTYPES,
+    SCALE_DTYPES,
     WIDE_DTYPES,
     check_swizzled,
     depth,
     swizzled_size,
 )
 from .layout import Array
-from .problem import BLOCK, ceil_div
+from .problem import BLOCK, FP6_TYPES, OPERAND_BITS, ceil_div
 
 
 class Format(NamedTuple):
@@ -35,17 +39,20 @@ class Format(NamedTuple):
         return 0 < self.block_depth < BLOCK
 
     @property
+    def fp6(self) -> str | None:
+        """The word that calls need beside such bytes."""
+        return self.element if self.element in FP6_TYPES else None
+
+    @property
     def recipe(self) -> str:
         """That of a layer with such weights."""
         if self.is_microscaled:
-            return (
-                "nvfp4"
-                if self.block_depth == 16
-                else "mxfp4"
-                if self.element == "e2m1"
-                else "mxfp8"
-            )
+            return f"{'nv' if self.block_depth == 16 else 'mx'}fp{OPERAND_BITS[self.element]}"
         return "blockwise" if self.has_blocks else "rowwise" if self.block_rows else "tensorwise"
+
+
+# Tokens in bf16; and the same where a kernel may round them to e4m3, with a scale for each row.
+WIDE, ROUNDABLE = Format("bf16"), Format("bf16", 1)
 
 
 class Operand(NamedTuple):
@@ -79,14 +86,15 @@ def operand_of(
     *,
     batches: int | None = None,
     transposed: bool = False,
+    fp6: str | None = None,
 ) -> Operand:
     """Checks (rows, K) data and its scales, or with `transposed` (K, rows). `names` are theirs.
 
-    With `batches`, the scales may have a leading axis of that size.
+    With `batches`, the scales may have a leading axis of that size. `fp6` is the format of bytes.
     """
     data = with_batch(data.mT if transposed else data)
-    if is_microscaled(data, scale):
-        return _microscaled(names, data, scale, global_scale, batches)
+    if fp6 is not None or is_microscaled(data, scale):
+        return _microscaled(names, data, scale, global_scale, batches, fp6)
     check_elements(names[0], data, FP8_DTYPES)
     check_elements(names[1], scale, WIDE_DTYPES)
     if global_scale is not None:
@@ -98,7 +106,11 @@ def operand_of(
 
 
 def quantized_operand(
-    names: tuple[str, str], data: Array, scale: Array, global_scale: Array | None
+    names: tuple[str, str],
+    data: Array,
+    scale: Array,
+    global_scale: Array | None,
+    fp6: str | None = None,
 ) -> Operand:
     """The same for what `quantize` returns, or a stack of that. A matrix's microscales have to be
     flat, since a matrix of them could be in either layout."""
@@ -108,13 +120,15 @@ def quantized_operand(
             f"{names[1]} has shape {tuple(scale.shape)}; microscales must be swizzled and flat, "
             "as fp8gemm.swizzle_scales returns them" + ", with a row for each matrix" * stacked
         )
-    return operand_of(names, data, scale, global_scale, batches=data.shape[0] if stacked else None)
+    return operand_of(
+        names, data, scale, global_scale, batches=data.shape[0] if stacked else None, fp6=fp6
+    )
 
 
-def wide_operand(name: str, data: Array, global_scale: Array | None) -> Operand:
+def wide_operand(name: str, data: Array, global_scale: Array | None, form: Format) -> Operand:
     """bf16 tokens, for microscaled weights."""
     check_single(f"the global scale of {name}", global_scale)
-    return Operand(with_batch(data), None, Format("bf16"), global_scale)
+    return Operand(with_batch(data), None, form, global_scale)
 
 
 def scale_blocks(
@@ -150,10 +164,18 @@ def _microscaled(
     scale: Array,
     global_scale: Array | None,
     batches: int | None,
+    fp6: str | None,
 ) -> Operand:
-    check_elements(names[1], scale, tuple(BLOCKS))
+    check_elements(names[1], scale, tuple(BLOCKS) if fp6 is None else (SCALE_DTYPES[32],))
     block = BLOCKS[scale.dtype]
-    check_elements(names[0], data, PACKED_DTYPES if block == 32 else (FP4,))
+    if fp6 is None:
+        check_elements(names[0], data, PACKED_DTYPES if block == 32 else (FP4,))
+        element = DTYPE_NAMES[data.dtype]
+    else:
+        check_elements(names[0], data, (torch.uint8,))
+        element = parse_word(f"the format of {names[0]}", fp6, FP6_TYPES)
+        if data.shape[2] % 3:
+            raise ValueError(f"{names[0]} has {data.shape[2]} bytes along K; FP6 comes in threes")
     rows, columns = data.shape[1], ceil_div(depth(data), block)
     if batches is None:
         check_swizzled(names[1], scale, rows, columns)
@@ -167,4 +189,4 @@ def _microscaled(
             )
         if global_scale is not None:
             global_scale = scale_blocks("the global scale", global_scale, rows, 1, batches)[0]
-    return Operand(data, scale, Format(DTYPE_NAMES[data.dtype], 1, block), global_scale)
+    return Operand(data, scale, Format(element, 1, block), global_scale)

@@ -10,12 +10,13 @@ BLOCK = 128
 MAX_DIMENSION = 2**31 - 2**12  # Kernels index in 32 bits, and a cluster of tiles may overhang.
 
 # The microscaled recipes, named for the format of B, and how many values share a scale.
-MICRO_BLOCKS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+MICRO_BLOCKS = {"mxfp8": 32, "mxfp6": 32, "mxfp4": 32, "nvfp4": 16}
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise")
 RECIPES = (*FP8_RECIPES, *MICRO_BLOCKS)
 ACCUMULATIONS = ("fast", "accurate")
 FP8_TYPES = ("e4m3", "e5m2")
-OPERAND_BITS = {"e4m3": 8, "e5m2": 8, "e2m1": 4, "bf16": 16}
+FP6_TYPES = ("e2m3", "e3m2")
+OPERAND_BITS = {"e4m3": 8, "e5m2": 8, "e2m3": 6, "e3m2": 6, "e2m1": 4, "bf16": 16}
 OUTPUT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
 
 # How many rows of A and how many columns of B share a scale within one K block.
@@ -38,6 +39,7 @@ EPILOGUES = ("plain", "gated")
 _TYPES: dict[str, dict[str, tuple[str, ...]]] = {
     **{recipe: {"a_dtype": FP8_TYPES, "b_dtype": FP8_TYPES} for recipe in FP8_RECIPES},
     "mxfp8": {"a_dtype": (*FP8_TYPES, "e2m1", "bf16"), "b_dtype": FP8_TYPES},
+    "mxfp6": {"a_dtype": (*FP8_TYPES, "e2m1", "bf16"), "b_dtype": FP6_TYPES},
     "mxfp4": {"a_dtype": ("e2m1", *FP8_TYPES, "bf16"), "b_dtype": ("e2m1",)},
     "nvfp4": {"a_dtype": ("e2m1", "bf16"), "b_dtype": ("e2m1",)},
 }
@@ -47,8 +49,8 @@ VOCABULARY: dict[str, tuple[str, ...]] = {
     "recipe": RECIPES,
     "blocks": (NO_BLOCKS, *BLOCK_ROWS),
     "accumulation": ACCUMULATIONS,
-    "a_dtype": tuple(OPERAND_BITS),
-    "b_dtype": (*FP8_TYPES, "e2m1"),
+    "a_dtype": (*FP8_TYPES, "e2m1", "bf16"),
+    "b_dtype": (*FP8_TYPES, *FP6_TYPES, "e2m1"),
     "out_dtype": tuple(OUTPUT_BYTES),
     "grouping": GROUPINGS,
     "epilogue": EPILOGUES,
@@ -83,6 +85,8 @@ class Variant:
             raise ValueError(
                 f"grouping is {variant.grouping!r}, but {recipe} has no groups except along m"
             )
+        if recipe == "mxfp6" and variant.grouping != "none":
+            raise ValueError(f"grouping is {variant.grouping!r}, but {recipe} has no groups")
         if variant.gated:
             usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))
             if variant.microscaled or not usual_blocks or variant.grouping not in GROUPINGS[:2]:
@@ -94,7 +98,8 @@ class Variant:
         if recipe != "blockwise":
             if variant.blocks != NO_BLOCKS:
                 raise ValueError(f"blocks is {variant.blocks!r}, which needs the blockwise recipe")
-            return replace(variant, accumulation="accurate") if variant.microscaled else variant
+            has_one_mode = variant.microscaled and not variant.rounds_tokens
+            return replace(variant, accumulation="accurate") if has_one_mode else variant
         blocks = next(iter(BLOCK_ROWS)) if variant.blocks == NO_BLOCKS else variant.blocks
         return replace(variant, blocks=blocks, accumulation="accurate")
 
@@ -119,6 +124,11 @@ class Variant:
         return self.accumulation == "fast"
 
     @property
+    def rounds_tokens(self) -> bool:
+        """Whether FP8 tensor cores may serve bf16 tokens and MXFP4 weights."""
+        return (self.recipe, self.a_dtype, self.accumulation) == ("mxfp4", "bf16", "fast")
+
+    @property
     def has_ragged_tiles(self) -> bool:
         """Whether M or N differs from group to group."""
         return self.grouping in ("m", "n", "masked")
@@ -128,7 +138,7 @@ class Variant:
         if self.grouping != "none":
             detail += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
         recipe = self.recipe if self.microscaled else f"{self.recipe} {detail}"
-        recipe += " gated" * self.gated
+        recipe += " fast" * self.rounds_tokens + " gated" * self.gated
         return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
 
 
@@ -151,6 +161,8 @@ class Problem:
             raise ValueError(f"groups is {self.groups}, but {self.variant.recipe} has no batches")
         if self.k % 2 and "e2m1" in (self.variant.a_dtype, self.variant.b_dtype):
             raise ValueError(f"k is {self.k}; FP4 values come in pairs, so it must be even")
+        if self.k % 4 and self.variant.b_dtype in FP6_TYPES:
+            raise ValueError(f"k is {self.k}; FP6 values come in fours, so it must be a multiple")
 
     @property
     def weight_rows(self) -> int:

@@ -10,7 +10,16 @@ import torch
 from .checks import check_dtype, check_elements, check_rank, check_single
 from .formats import BLOCKS, DTYPE_NAMES, FP4, FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES, depth
 from .layout import Array, Result
-from .operand import Format, Operand, is_microscaled, operand_of, quantized_operand, wide_operand
+from .operand import (
+    ROUNDABLE,
+    WIDE,
+    Format,
+    Operand,
+    is_microscaled,
+    operand_of,
+    quantized_operand,
+    wide_operand,
+)
 from .problem import BLOCK, BLOCK_ROWS, NO_BLOCKS, Problem, Variant, ceil_div
 
 
@@ -60,7 +69,7 @@ def variant_of(
 ) -> Variant:
     blocks = NO_BLOCKS
     if b.is_microscaled:
-        recipe = b.recipe
+        recipe, fast = b.recipe, a == ROUNDABLE
     elif a.has_blocks or b.has_blocks:
         # A scale that all rows share fits either kernel; pick the usual pairing.
         rows_a = a.block_rows or (BLOCK if b.block_rows == 1 else 1)
@@ -94,6 +103,8 @@ def check_product(
     global_a: Array | None = None,
     global_b: Array | None = None,
     batches: int | None = None,
+    rounds_tokens: bool = False,
+    mat2_dtype: str | None = None,
 ) -> Product:
     """Two matrices with scales of any kind; or with `batches`, arrays that may have that axis.
 
@@ -102,13 +113,23 @@ def check_product(
     if batches is None:
         check_rank("input", input, (2,), "a matrix")
         check_rank("mat2", mat2, (2,), "a matrix")
-    microscaled = is_microscaled(input, scale_a) or is_microscaled(mat2, scale_b)
+    microscaled = (
+        is_microscaled(input, scale_a) or is_microscaled(mat2, scale_b) or bool(mat2_dtype)
+    )
     if not microscaled:  # A wrong K would otherwise show as a scale of the wrong shape.
         _check_inner_sizes(input, mat2)
     check_elements("scale_b", scale_b, BLOCKS if microscaled else WIDE_DTYPES)
-    b = operand_of(("mat2", "scale_b"), mat2, scale_b, global_b, batches=batches, transposed=True)
+    b = operand_of(
+        ("mat2", "scale_b"),
+        mat2,
+        scale_b,
+        global_b,
+        batches=batches,
+        transposed=True,
+        fp6=mat2_dtype,
+    )
     if microscaled and input.dtype == torch.bfloat16 and scale_a.numel() == 0:
-        a = wide_operand("scale_a", input, global_a)
+        a = wide_operand("scale_a", input, global_a, ROUNDABLE if rounds_tokens else WIDE)
     else:
         check_elements("scale_a", scale_a, (scale_b.dtype,) if microscaled else WIDE_DTYPES)
         if microscaled and batches is not None:  # torch's matrix of them is padded group by group.
@@ -118,7 +139,7 @@ def check_product(
     if depth(a.data) != depth(b.data):
         raise ValueError(
             f"input {tuple(input.shape)} has K = {depth(a.data)} and mat2 {tuple(mat2.shape)} has "
-            f"K = {depth(b.data)}, counting two values for a byte of FP4"
+            f"K = {depth(b.data)}, counting the values that are packed into bytes"
         )
     check_single("scale_result", scale_result)
     m, n = a.data.shape[1], b.data.shape[1]

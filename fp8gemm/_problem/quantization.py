@@ -10,10 +10,18 @@ from torch import Tensor
 
 from .._support.words import parse_word
 from .checks import check_dtype, check_rank, check_single
-from .formats import FP4, FP4_MAGNITUDES, FP8_DTYPES, SCALE_DTYPES, swizzled_size
+from .formats import (
+    DTYPE_NAMES,
+    FP4,
+    FP6_DTYPES,
+    FP8_DTYPES,
+    MAGNITUDES,
+    SCALE_DTYPES,
+    swizzled_size,
+)
 from .layout import Array, Result
 from .operand import Format, quantized_operand
-from .problem import BLOCK, MICRO_BLOCKS, ceil_div
+from .problem import BLOCK, MICRO_BLOCKS, OPERAND_BITS, ceil_div
 
 FP8_GRANULARITIES = ("tensorwise", "rowwise", "1x128", "128x128")
 GRANULARITIES = (*FP8_GRANULARITIES, *MICRO_BLOCKS)
@@ -32,7 +40,9 @@ class Request(NamedTuple):
 
     @property
     def largest_value(self) -> float:
-        return FP4_MAGNITUDES[-1] if self.dtype == FP4 else torch.finfo(self.dtype).max
+        return (
+            MAGNITUDES[self.dtype][-1] if self.dtype in MAGNITUDES else torch.finfo(self.dtype).max
+        )
 
     def block(self, rows: int, k: int) -> tuple[int, int]:
         """The height and width of what shares a scale."""
@@ -48,7 +58,8 @@ class Request(NamedTuple):
 
     def results(self, rows: int, k: int) -> tuple[Result, Result]:
         """Data and scale, in the strides that products read best. Kernels write whole vectors."""
-        data = Result.aligned((rows, k // 2 if self.dtype == FP4 else k), self.dtype)
+        dtype = torch.uint8 if self.dtype in FP6_DTYPES else self.dtype
+        data = Result.aligned((rows, k * OPERAND_BITS[DTYPE_NAMES[self.dtype]] // 8), dtype)
         if block := MICRO_BLOCKS.get(self.granularity):
             size = swizzled_size(rows, ceil_div(k, block))
             return data, Result.contiguous((size,), SCALE_DTYPES[block])
@@ -95,6 +106,12 @@ def check_quantization(
         dtype = FP4
         if x.shape[1] % 2:
             raise ValueError(f"x has {x.shape[1]} columns; FP4 comes in pairs, so pad it to even")
+    elif granularity == "mxfp6":
+        dtype = FP6_DTYPES[0] if dtype == torch.float8_e4m3fn else dtype
+        if dtype not in FP6_DTYPES:
+            raise TypeError(f"dtype is {dtype}; mxfp6 takes 'e2m3' or 'e3m2'")
+        if x.shape[1] % 4:
+            raise ValueError(f"x has {x.shape[1]} columns; FP6 comes in fours, so pad it to those")
     else:
         check_dtype("dtype", dtype, FP8_DTYPES)
     for name, value, takers in (
@@ -124,11 +141,19 @@ def check_rounding(scale_rounding: str | None, is_given: bool) -> None:
     """For FP32 scales."""
     if scale_rounding not in (None, "rceil"):
         raise ValueError(
-            f"scale_rounding is {scale_rounding!r}, which takes effect only for mxfp8, mxfp4; "
+            f"scale_rounding is {scale_rounding!r}, which takes effect only for the MX formats; "
             "FP32 scales take 'rceil'"
         )
     if scale_rounding is not None and is_given:
         raise ValueError("scale_rounding takes effect only where scales are found, not given")
+
+
+def check_activations(word: str | None, weights: Format) -> str | None:
+    """What tokens may be quantised to beside such weights."""
+    if word is None:
+        return None
+    micro = {16: ("nvfp4",), 32: ("mxfp8", "mxfp4")}.get(weights.block_depth, ())
+    return parse_word(f"activations, with {weights.recipe} weights,", word, ("fp8", *micro))
 
 
 def check_cap(amax_cap: float | None) -> float:

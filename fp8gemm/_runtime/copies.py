@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._problem.formats import ATOM_ROWS, depth, swizzle_scales, unswizzle_scales
+from .._problem.formats import (
+    ATOM_ROWS,
+    FP4,
+    depth,
+    is_fp6,
+    swizzle_scales,
+    unswizzle_scales,
+)
 from .._problem.layout import ALIGNMENT, Array, Result, batch_stride, is_aligned, pitch
 from .._problem.problem import ceil_div, round_up
 from .._problem.product import Product
@@ -29,7 +36,7 @@ def materialised(tensor: Tensor) -> Tensor:
 
 def _copy_to(layout: Result, tensor: Tensor) -> Tensor:
     """Through bytes for FP4, which not every torch can copy."""
-    dtype = torch.uint8 if tensor.dtype == torch.float4_e2m1fn_x2 else tensor.dtype
+    dtype = torch.uint8 if tensor.dtype == FP4 else tensor.dtype
     target = layout._replace(dtype=dtype).like(torch.empty(0, device=tensor.device))
     return target.copy_(tensor if dtype == tensor.dtype else tensor.view(dtype)).view(tensor.dtype)
 
@@ -59,12 +66,13 @@ def for_block_scales(product: Product) -> Copies:
 
 def for_whole_atoms(product: Product) -> Copies:
     """For tensor cores that take microscales. They multiply by the scales' padding, which may be
-    NaN, and beside FP8 they load FP4 in aligned runs of 128."""
+    NaN, and beside another type they load FP4 and FP6 in aligned runs of 128."""
     a, b = product.a.data, product.b.data
     block, k = product.b.format.block_depth, depth(a)
     padded_k = round_up(k, 4 * block)
     steps = (step for x in (a, b) for step in (x.data_ptr(), pitch(x), batch_stride(x)))
-    if padded_k == k and not (a.shape[2] != b.shape[2] and any(step % 32 for step in steps)):
+    runs_align = a.shape[2] == b.shape[2] or not any(step % 32 for step in steps)
+    if padded_k == k and runs_align and not (is_fp6(b) and pitch(b) % 3):
         return {}
 
     def padded(operand: Tensor) -> Tensor:

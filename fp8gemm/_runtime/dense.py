@@ -29,10 +29,11 @@ _E4M3 = torch.float8_e4m3fn
 
 
 class _Tokens(NamedTuple):
-    """What a product reads: FP8, or bf16 with an empty scale."""
+    """What a product reads: quantised values, or bf16 with an empty scale."""
 
     data: Layout
     scale: Layout
+    global_scale: Layout | None = None
 
     @classmethod
     def wide(cls, data: Layout) -> _Tokens:
@@ -102,22 +103,28 @@ class _Lowering:
         layer, weights, x = self._layer, self._first[0], self._x
         if layer.x_scale is not None:
             return _Tokens(x, layer.x_scale)
-        if (granularity := weights.token_granularity) is None:
-            if layer.norm is None:
-                return _Tokens.wide(x)
-            wide = self._scratch(x.shape[1])
-            job = check_quantization(x, _E4M3, "rowwise")
-            lowering.lower_norm(self._program, layer.norm, job, wide, None)
-            return _Tokens.wide(wide)
+        granularity = weights.token_granularity
+        if weights.format.is_microscaled and layer.norm is not None:
+            job, x = check_quantization(x, _E4M3, "rowwise"), self._scratch(x.shape[1])
+            lowering.lower_norm(self._program, layer.norm, job, x, None)
+        if granularity is None:
+            return _Tokens.wide(x)
+        if weights.format.is_microscaled:
+            job = check_quantization(
+                x, _E4M3, granularity, None, None, weights.input_scale, layer.scale_rounding
+            )
+            data, scale = map(self._program.scratch, job.results)
+            lowering.lower_quantization(self._program, job, data, scale)
+            return _Tokens(data, scale, weights.input_scale)
         job = check_quantization(
             x, _E4M3, granularity, weights.input_scale, layer.amax_cap, None, layer.scale_rounding
         )
-        tokens = _Tokens(*lowering.scratch_for(self._program, job))
+        data, scale = lowering.scratch_for(self._program, job)
         if layer.norm is None:
-            lowering.lower_quantization(self._program, job, *tokens)
+            lowering.lower_quantization(self._program, job, data, scale)
         else:
-            lowering.lower_norm(self._program, layer.norm, job, *tokens)
-        return tokens
+            lowering.lower_norm(self._program, layer.norm, job, data, scale)
+        return _Tokens(data, scale)
 
     def _multiply_first(self, tokens: _Tokens, out: Layout, residual: Layout | None = None) -> None:
         start = 0
@@ -193,7 +200,10 @@ class _Lowering:
         return check_product(
             *(tokens.data, weights.data.t(), tokens.scale, scale, weights.bias, None, dtype),
             self._layer.use_fast_accum,
+            global_a=tokens.global_scale,
             global_b=weights.global_scale,
+            mat2_dtype=weights.format.fp6,
+            rounds_tokens=weights.activations == "fp8",
         )
 
     def _scratch(self, columns: int) -> Layout:

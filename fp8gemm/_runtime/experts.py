@@ -14,7 +14,7 @@ from .._kernels.instance import ExpertKernels
 from .._problem.config import Config
 from .._problem.experts import ExpertLayer, Projection
 from .._problem.layout import ALIGNMENT, Layout, Result, is_aligned
-from .._problem.operand import Format, Operand, with_batch
+from .._problem.operand import WIDE, Format, Operand, with_batch
 from .._problem.problem import BLOCK, Problem, Variant, ceil_div, round_up
 from .._problem.product import variant_of
 from .._problem.quantization import Request
@@ -40,7 +40,7 @@ class _Rows(NamedTuple):
 
     def operand(self) -> Operand:
         if self.scale is None:
-            return Operand(with_batch(self.data), None, Format("bf16"))
+            return Operand(with_batch(self.data), None, WIDE)
         return Operand(with_batch(self.data), with_batch(self.scale), Format("e4m3", 1, BLOCK))
 
 
@@ -54,11 +54,11 @@ class _Product(NamedTuple):
         return self.config.tile[self.config.transposed]
 
 
-def variant_for(weights: Format) -> Variant:
+def variant_for(weights: Format, wide_tokens: Format = WIDE) -> Variant:
     """Tokens always have 1x128 scales, which the first product's epilogue can write. Weights
     without blocks are scaled in the epilogue, by the kernel for 128x128 blocks."""
     if weights.is_microscaled:
-        return variant_of(Format("bf16"), weights, torch.bfloat16, grouping="m")
+        return variant_of(wide_tokens, weights, torch.bfloat16, grouping="m")
     blocks = (
         weights if weights.has_blocks else weights._replace(block_rows=BLOCK, block_depth=BLOCK)
     )
@@ -108,7 +108,7 @@ class _Part:
         def problem(n: int, k: int, variant: Variant) -> Problem:
             return Problem(ceil_div(pairs, experts), n, k, variant, min(experts, pairs))
 
-        first = problem(2 * width, hidden, variant_for(formats[0]))
+        first = problem(2 * width, hidden, variant_for(formats[0], layer.wide_tokens))
         # The tables say from how many rows on the gate is fused. Its bits are other ones.
         may_fuse = not settings.current.batch_invariant and layer.scale_rounding is None
         if may_fuse and (gated := gated_variant(*formats, width)):
@@ -116,7 +116,7 @@ class _Part:
             first = fused if _dispatch.is_served(fused, program.target) else first
         self._first, self._second = (
             _Product(each, _dispatch.choose(each, program.target).config)
-            for each in (first, problem(hidden, width, variant_for(formats[1])))
+            for each in (first, problem(hidden, width, variant_for(formats[1], layer.wide_tokens)))
         )
         self._alignment = 1 if self._first.config.transposed else _WARP_ROWS
         rows = round_up(pairs + (self._alignment - 1) * min(experts, pairs), _WARP_ROWS)

@@ -23,7 +23,7 @@ def lower_product(program: Program, product: Product, forced: Config | None = No
     if 0 in product.out_shape:
         return
     if product.a.data.shape[2] == 0:
-        raise Replace(copies.for_empty_sums(), out_dtype=product.out_dtype)
+        raise Replace(copies.for_empty_sums(), out_dtype=product.out_dtype, mat2_dtype=None)
     problem, config = choose_for(program, product, forced)
     if not can_store(program, config, program.results[0]):
         program.stage_result()

@@ -8,14 +8,15 @@ import math
 import torch
 from torch import Tensor
 
-from .._problem.formats import FP4, FP4_MAGNITUDES, pack, swizzle_scales
+from .._problem.formats import DTYPES, FP4, MAGNITUDES, pack, swizzle_scales
 from .._problem.problem import MICRO_BLOCKS, ceil_div
 from .._problem.quantization import Request
 from .reference import saturating_cast
 
 _ONE = 1 << 23  # A step of the exponent, in the bits of an FP32 number.
 _BIAS, _NAN = 127, 255
-_STEPS = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 4, FP4: 2}  # Between two powers of two.
+# Between two powers of two.
+_STEPS = {DTYPES[name]: 2 ** int(name[-1]) for name in ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")}
 
 
 @torch.no_grad()
@@ -30,7 +31,7 @@ def quantize(x: Tensor, global_scale: Tensor | None, request: Request) -> tuple[
     else:
         scale, inverse = _mx_scale(amax, request)
     scaled = (blocks * inverse[..., None]).flatten(1)[:, :k]
-    cast = _to_fp4(scaled) if request.dtype == FP4 else saturating_cast(scaled, request.dtype)
+    cast = (to_narrow if request.dtype in MAGNITUDES else saturating_cast)(scaled, request.dtype)
     data = request.results(rows, k)[0].like(x)
     data.view(torch.uint8).copy_(cast.view(torch.uint8))
     return data, swizzle_scales(scale)
@@ -52,15 +53,16 @@ def _mx_scale(amax: Tensor, request: Request) -> tuple[Tensor, Tensor]:
 def _nvfp4_scale(amax: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     factor = amax.new_ones(()) if global_scale is None else global_scale.float().reshape(())
     e4m3 = torch.finfo(torch.float8_e4m3fn)
-    scale = (amax / FP4_MAGNITUDES[-1] / factor).clamp(e4m3.tiny, e4m3.max).to(torch.float8_e4m3fn)
+    scale = (amax / MAGNITUDES[FP4][-1] / factor).clamp(e4m3.tiny, e4m3.max).to(torch.float8_e4m3fn)
     return scale, factor.reciprocal() / scale.float()
 
 
-def _to_fp4(values: Tensor) -> Tensor:
+def to_narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A value halfway between two codes takes the even one. NaN is left to the scale."""
-    values = values.nan_to_num(FP4_MAGNITUDES[-1])
-    magnitudes, codes = values.abs(), 8 * values.signbit().to(torch.uint8)
-    for code, neighbours in enumerate(itertools.pairwise(FP4_MAGNITUDES)):
+    known = MAGNITUDES[dtype]
+    values = values.nan_to_num(known[-1])
+    magnitudes, codes = values.abs(), len(known) * values.signbit().to(torch.uint8)
+    for code, neighbours in enumerate(itertools.pairwise(known)):
         middle = sum(neighbours) / 2
         codes += magnitudes >= middle if code % 2 else magnitudes > middle
-    return pack(codes)
+    return pack(codes, dtype)

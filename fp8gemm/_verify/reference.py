@@ -15,8 +15,8 @@ from .._problem.product import Product
 
 def dequantized(operand: Operand) -> Tensor:
     """(batches, rows, K) in FP32."""
-    data, scale, (_, block_rows, block_depth), global_scale = operand
-    values = values_of(data)
+    data, scale, (element, block_rows, block_depth), global_scale = operand
+    values = values_of(data, element)
     _, rows, k = values.shape
     if scale is not None:
         if operand.format.is_microscaled:

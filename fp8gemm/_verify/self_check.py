@@ -23,13 +23,15 @@ from .._problem.experts import Projection
 from .._problem.formats import (
     DTYPES,
     FP4,
+    FP6_DTYPES,
     FP8_DTYPES,
+    MAGNITUDES,
     SCALE_DTYPES,
     WIDE_DTYPES,
-    pack,
     swizzle_scales,
 )
 from .._problem.grouped import check_grouped, check_masked
+from .._problem.operand import Format
 from .._problem.problem import BLOCK, MICRO_BLOCKS, Problem, Variant, ceil_div
 from .._problem.product import Product, check_batched, check_product
 from .._problem.quantization import GRANULARITIES, Quantization, Request
@@ -38,6 +40,7 @@ from .._runtime.declaration import Scalar
 from .._runtime.plan import layouts_of
 from .._runtime.program import Program
 from . import experts_reference, first_use, quantizer_reference, reference
+from .microscale_reference import to_narrow
 
 # Ragged on every axis, with several tiles and several stages.
 _BATCHES, _M, _N, _K = 2, 333, 560, 1168
@@ -58,11 +61,9 @@ def guard_product(program: Program, variant: Variant, config: Config) -> None:
 
 def _is_compiled_only(variant: Variant, config: Config) -> bool:
     """On Hopper too."""
-    if config.family == "collective":
+    if config.family in ("collective", "requantizing") or variant.recipe == "mxfp6":
         return True
-    if variant.grouping == "none":
-        return variant.gated
-    return variant.microscaled and variant.a_dtype != "bf16"
+    return variant.grouping != "none" and variant.microscaled and variant.a_dtype != "bf16"
 
 
 def guard_unit(program: Program, kind: type[Unit], check: Callable[[Target, int], None]) -> None:
@@ -148,7 +149,8 @@ def check_quantizers(target: Target, device: int) -> None:
     cases = itertools.product(WIDE_DTYPES, FP8_DTYPES, GRANULARITIES, (False, True))
     for dtype, fp8, granularity, transposed in cases:
         x = values.to(dtype).t() if transposed else values.to(dtype)
-        request = Request(granularity, FP4 if granularity.endswith("fp4") else fp8)
+        narrow = {"fp4": FP4, "fp6": FP6_DTYPES[FP8_DTYPES.index(fp8)]}
+        request = Request(granularity, narrow.get(granularity[2:], fp8))
         tensors = (x.to(device),)
         job = Quantization(layouts_of(tensors)[0], None, request)
         with gpu.current(device):
@@ -220,7 +222,12 @@ def _product(case: dict[str, Any], variant: Variant) -> Product:
         "masked": check_masked,
     }
     checks.setdefault(variant.grouping, check_grouped)
-    return checks[variant.grouping](**case, use_fast_accum=variant.fast_accum)
+    return checks[variant.grouping](
+        **case,
+        use_fast_accum=variant.fast_accum,
+        rounds_tokens=variant.rounds_tokens,
+        mat2_dtype=Format(variant.b_dtype).fp6,
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -239,10 +246,9 @@ def _exact_case(variant: Variant) -> tuple[_Case, Tensor]:
 
     def microscaled(rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         block, values = MICRO_BLOCKS[variant.recipe], integers(-4, 4, rows, _MICRO_K)[0]
-        codes = (values.abs() + 8 * (values < 0)).to(torch.uint8)
         powers = (2 ** integers(-1, 1, rows, _MICRO_K // block)[0]).to(SCALE_DTYPES[block])
         scale = values.new_empty(0) if dtype == torch.bfloat16 else swizzle_scales(powers)
-        return pack(codes) if dtype == FP4 else values.to(dtype), scale
+        return to_narrow(values / 2, dtype) if dtype in MAGNITUDES else values.to(dtype), scale
 
     a_dtype, b_dtype = DTYPES[variant.a_dtype], DTYPES[variant.b_dtype]
     bias, old = (

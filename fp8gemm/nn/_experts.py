@@ -180,7 +180,7 @@ class Experts(Layer):
             *(unpacked(self.down_proj), buffers["down_proj_scale"], top_k_index, top_k_weights),
             *[self._parameters.get(name, buffers.get(name)) for name in _EXTRAS],
         )
-        options = (self.activation or "silu", False, self.amax_cap, self.scale_rounding)
+        options = (self.activation or "silu", False, self.amax_cap, self.scale_rounding, None)
         if self.activation is not None:
             result: Tensor = MOE(tensors, options)
         else:

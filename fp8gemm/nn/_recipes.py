@@ -7,14 +7,13 @@ from torch import Tensor
 
 from .._ops.linear import RECIPES
 from .._ops.quantizers import quantize
-from .._problem.problem import MICRO_BLOCKS
 from .._support.words import parse_word
 
 _NVFP4_RANGE = 6 * 448  # Of a value times its block's scale.
 
 
 def parse_recipe(recipe: str, training: bool = False) -> str:
-    recipe = parse_word("recipe", recipe, (*RECIPES, *MICRO_BLOCKS))
+    recipe = parse_word("recipe", recipe, (*RECIPES, "mxfp8", "mxfp4", "nvfp4"))
     if training and recipe not in RECIPES:
         raise ValueError(f"recipe is {recipe!r}; training takes {', '.join(RECIPES)}")
     return recipe

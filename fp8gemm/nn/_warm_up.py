@@ -13,7 +13,7 @@ from .._ops.linear import RECIPES
 from .._problem.checks import check_dtype
 from .._problem.dense import activation_granularity
 from .._problem.formats import WIDE_DTYPES, depth
-from .._problem.operand import Format, quantized_operand
+from .._problem.operand import WIDE, Format, quantized_operand
 from .._problem.problem import BLOCK, Variant
 from .._problem.product import variant_of
 from .._problem.quantization import TELLING_ROWS, format_of
@@ -99,7 +99,7 @@ def _trained(layer: Experts, dtype: torch.dtype) -> Iterator[Variant]:
 
 def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:
     granularity = activation_granularity(weights, static)
-    return Format("bf16") if granularity is None else format_of(rows, k, granularity)
+    return WIDE if granularity is None else format_of(rows, k, granularity)
 
 
 def _in_blocks(m: int, n: int, k: int, dtype: torch.dtype) -> Variant:

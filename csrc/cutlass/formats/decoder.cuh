@@ -25,6 +25,9 @@ constexpr int kRuns = 4;
 constexpr int kRunValues = kScaleBlock / kRuns;
 constexpr int kRunWords = kRunValues / kWordValues;
 
+template <int kBlock>
+using RunScales = std::conditional_t<kBlock == kRunValues, uint8_t, uint16_t>;
+
 // kBlock values share a scale, which is e4m3 for blocks of 16 and e8m0 for blocks of 32.
 template <class Element, int kBlock>
 class Decoder {
@@ -34,9 +37,7 @@ class Decoder {
  public:
   static constexpr bool kHasScales = kBits != 16;
   static constexpr int kWordBytes = kWordValues * kBits / 8;
-  using Word = cutlass::AlignedArray<uint32_t, kWordBytes / 4>;
-
-  using RunScales = std::conditional_t<kBlock == kRunValues, uint8_t, uint16_t>;
+  using Word = cutlass::AlignedArray<uint32_t, (kWordBytes + 3) / 4>;
 
   // What results are short of. It lets one factor hold both the scale and FP4's exponent bias.
   static constexpr float kShortfall = kIsNvfp4 ? 0x1p8f : 1.0f;
@@ -59,10 +60,16 @@ class Decoder {
     if constexpr (kBits == 16) {
       return __byte_perm(word[j / 2], word[2 + j / 2], j % 2 ? 0x7632 : 0x5410);
     } else {
-      bool const second_scale = index * kWordValues >= kBlock;
-      __nv_bfloat162 const scaled = __hmul2(
-          unscaled(word, j), second_scale ? __high2bfloat162(factors_) : __low2bfloat162(factors_));
-      return reinterpret_cast<uint32_t const&>(scaled);
+      return scaled(unscaled(word, j), index);
+    }
+  }
+
+  // The same, in a whole run. A word of FP6 has no registers of its own.
+  CUTLASS_DEVICE uint32_t pair_in_run(uint32_t const* run, int index, int j) const {
+    if constexpr (kBits == 6) {
+      return scaled(unscaled_fp6(run + index * kWordBytes / 4, index * kWordBytes % 4, j), index);
+    } else {
+      return pair(reinterpret_cast<Word const*>(run)[index], j, index);
     }
   }
 
@@ -75,6 +82,27 @@ class Decoder {
 
   CUTLASS_DEVICE static __nv_bfloat162 as_pair(uint32_t bits) {
     return reinterpret_cast<__nv_bfloat162 const&>(bits);
+  }
+
+  CUTLASS_DEVICE uint32_t scaled(__nv_bfloat162 values, int index) const {
+    bool const second_scale = index * kWordValues >= kBlock;
+    values = __hmul2(values, second_scale ? __high2bfloat162(factors_) : __low2bfloat162(factors_));
+    return reinterpret_cast<uint32_t const&>(values);
+  }
+
+  // As with FP4, a value's bits make a bf16 that is too small. Its word starts `skew` bytes into
+  // the first of two registers, and a pair's values lie three bytes apart.
+  CUTLASS_DEVICE static __nv_bfloat162 unscaled_fp6(uint32_t const* registers, int skew, int j) {
+    constexpr bool kIsE2m3 = std::is_same_v<Element, cutlass::float_e2m3_t>;
+    constexpr int kLowestBit = kIsE2m3 ? 4 : 5;  // Of the mantissa, in bf16.
+    uint32_t const both = __byte_perm(registers[0], registers[1], 0x4310 + 0x1111 * (skew + j / 2));
+    int const first_bit = 6 * j - 8 * (j / 2);
+    auto const moved_to = [=](int bit) {
+      return bit >= first_bit ? both << (bit - first_bit) : both >> (first_bit - bit);
+    };
+    uint32_t const spread = ptx::select_bits<0x8000'8000>(moved_to(10), moved_to(kLowestBit));
+    __nv_bfloat162 const tiny = as_pair(spread & (0x8000'8000 | 0x001F'001F << kLowestBit));
+    return __hmul2(tiny, __float2bfloat162_rn(kIsE2m3 ? kFp4Bias : kFp4Bias / 4));
   }
 
   CUTLASS_DEVICE static __nv_bfloat162 unscaled(Word const& word, int j) {

@@ -8,7 +8,7 @@ namespace fp8gemm::quantize {
 // What shares a scale: everything, a row, 1 x 128 values, 128 x 128, or a microscale's 32 or 16.
 enum class Granularity : int64_t { kTensor, kRow, kSegment, kBlock, kMx, kNvfp4 };
 
-enum class Format : int32_t { kE4m3, kE5m2, kE2m1 };
+enum class Format : int32_t { kE4m3, kE5m2, kE2m1, kE2m3, kE3m2 };
 
 // How an MX scale becomes a power of two; docs/microscaling.md has the rules. FP32 scales heed
 // only kRatioCeil.

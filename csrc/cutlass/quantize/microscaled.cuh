@@ -15,6 +15,10 @@ struct Microscale {
   float inverse;
 };
 
+__device__ __forceinline__ int mantissa_bits(Format format) {
+  return format == Format::kE2m1 ? 1 : format == Format::kE4m3 || format == Format::kE2m3 ? 3 : 2;
+}
+
 __device__ __forceinline__ Microscale mx_scale(Job const& job, Magnitude largest) {
   constexpr unsigned kOne = 1 << kMantissaBits;
   if (largest >= kInfinity) return {0xFF, NAN};
@@ -24,9 +28,8 @@ __device__ __forceinline__ Microscale mx_scale(Job const& job, Magnitude largest
     unsigned const ratio = __float_as_uint(__uint_as_float(largest) / job.largest_value);
     exponent = ratio <= kOne / 2 ? 0 : (ratio + kOne - 1) / kOne;
   } else {
-    int const steps = job.format == Format::kE4m3 ? 8 : job.format == Format::kE5m2 ? 4 : 2;
     unsigned const carry = job.rounding == Rounding::kCeil   ? kOne - 1
-                           : job.rounding == Rounding::kEven ? kOne / 2 / steps
+                           : job.rounding == Rounding::kEven ? kOne / 2 >> mantissa_bits(job.format)
                                                              : 0;
     exponent = max(int((largest + carry) / kOne - limit / kOne) + kExponentBias, 0);
   }
@@ -41,24 +44,38 @@ __device__ __forceinline__ Microscale nvfp4_scale(Job const& job, Magnitude larg
   return {scale.__x, 1.0f / global / static_cast<float>(scale)};
 }
 
-// Rounds to nearest even, and saturates. Adding a number whose last bit is one step of e2m1 does
-// the rounding, and leaves the count of steps in the lowest bits.
-__device__ __forceinline__ unsigned to_fp4(float value) {
-  float const magnitude = fminf(fabsf(value), 6.0f);
-  unsigned const power = __float_as_uint(fmaxf(magnitude, 1.0f)) & kInfinity;
-  float const sum = magnitude + __uint_as_float(power + ((kMantissaBits - 1) << kMantissaBits));
-  unsigned const code = __float_as_uint(sum) + (power >> (kMantissaBits - 1)) - 2 * kExponentBias;
-  return (code & 7) | (__float_as_uint(value) >> 28 & 8);
+// To FP4 or FP6. It rounds to nearest even, and saturates. Adding a number whose last bit is one
+// step of the format does the rounding, and leaves the count of steps in the lowest bits.
+template <int kBits>
+__device__ __forceinline__ unsigned to_narrow(Job const& job, float value) {
+  int const dropped = kMantissaBits - (kBits == 4 ? 1 : mantissa_bits(job.format));
+  float const smallest_normal = kBits == 6 && job.format == Format::kE3m2 ? 0.25f : 1.0f;
+  float const magnitude = fminf(fabsf(value), job.largest_value);
+  unsigned const power = __float_as_uint(fmaxf(magnitude, smallest_normal)) & kInfinity;
+  float const sum = magnitude + __uint_as_float(power + (dropped << kMantissaBits));
+  unsigned const code =
+      __float_as_uint(sum) + ((power - __float_as_uint(smallest_normal)) >> dropped);
+  constexpr unsigned kSign = 1 << (kBits - 1);
+  return (code & (kSign - 1)) | (__float_as_uint(value) >> (32 - kBits) & kSign);
 }
 
-template <class ValueAt>
-__device__ __forceinline__ void store_fp4(Job const& job, int row, int column, float inverse,
-                                          ValueAt value_at) {
+// Eight values take as many bytes as each has bits. FP6's may not all fit in the pitch.
+template <int kBits, class ValueAt>
+__device__ __forceinline__ void store_narrow(Job const& job, int row, int column, float inverse,
+                                             ValueAt value_at) {
   if (row >= job.rows || column >= job.columns) return;
-  unsigned word = 0;
+  uint64_t word = 0;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) word |= to_fp4(value_at(i) * inverse) << 4 * i;
-  *reinterpret_cast<unsigned*>(job.data + row * job.pitch + column / 2) = word;
+  for (int i = 0; i < kWidth; ++i) {
+    word |= uint64_t(to_narrow<kBits>(job, value_at(i) * inverse)) << kBits * i;
+  }
+  using Part = std::conditional_t<kBits == 4, uint32_t, uint16_t>;
+  int64_t const first = column / kWidth * int64_t(kBits);
+#pragma unroll
+  for (int byte = 0; byte < kBits; byte += sizeof(Part)) {
+    if (byte != 0 && first + byte >= job.pitch) break;
+    *reinterpret_cast<Part*>(job.data + row * job.pitch + first + byte) = word >> 8 * byte;
+  }
 }
 
 template <class Patch, int kBlock>
@@ -75,7 +92,9 @@ __global__ void __launch_bounds__(kTileThreads) quantize_micro(__grid_constant__
     Magnitude const largest = patch.template largest_in_row<kBlock>(i);
     Microscale const scale = kBlock == 16 ? nvfp4_scale(job, largest) : mx_scale(job, largest);
     if (kBlock == 16 || job.format == Format::kE2m1) {
-      store_fp4(job, row, patch.column, scale.inverse, patch.values_of(i));
+      store_narrow<4>(job, row, patch.column, scale.inverse, patch.values_of(i));
+    } else if (job.format > Format::kE2m1) {
+      store_narrow<6>(job, row, patch.column, scale.inverse, patch.values_of(i));
     } else {
       patch.store_row(job, i, scale.inverse);
     }

@@ -79,7 +79,7 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
         extras = (self.w1_bias, self.w2_bias, None, None, None, None)
         MOE_INTO(
             (hidden_states, *weights, topk_ids, topk_weights, *extras, output),
-            (activation.value, False, None, None),
+            (activation.value, False, None, None, None),
         )
 
 

@@ -112,6 +112,8 @@ def _dequantizing(work: Workload) -> Call | None:
     block = MICRO_BLOCKS.get(work.problem.variant.recipe)
     if block is None or work.problem.k % 32 or work.out_dtype != torch.bfloat16:
         return None
+    if work.problem.variant.recipe == "mxfp6":
+        return None
     k, widen = work.problem.k, _compiled_widen()
 
     def widening(data: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:

@@ -14,7 +14,8 @@ from ..._ops.linear import linear
 from ..._ops.quantizers import dequantize, quantize
 from ..._problem.config import Config
 from ..._problem.formats import DTYPES
-from ..._problem.problem import BLOCK, Problem, ceil_div, round_up
+from ..._problem.operand import Format
+from ..._problem.problem import BLOCK, OPERAND_BITS, Problem, ceil_div, round_up
 from ..._problem.product import Product, check_product
 from ..._runtime.copies import aligned_copy
 from ..._verify import reference
@@ -56,6 +57,7 @@ class Workload:
             raise ValueError(f"{problem} cannot be timed: only groups along M and masked ones can")
         self.problem = problem
         self.out_dtype = DTYPES[variant.out_dtype]
+        self._fp6 = Format(variant.b_dtype).fp6
         self._random = torch.Generator("cuda").manual_seed(0)
         self.counts = route(problem, skewed and variant.grouping != "none")
         self.device_counts = torch.tensor(self.counts, dtype=torch.int32, device="cuda")
@@ -117,6 +119,7 @@ class Workload:
         """Compares rows spread through the result with the reference, each on its own."""
         # Above the rounding of the output and of fast sums, and below one wrong scale block.
         tolerance = 0.02 + torch.finfo(self.out_dtype).eps + self.problem.k / 5e6
+        tolerance += 0.02 * self.problem.variant.rounds_tokens
         return isinstance(result, Tensor) and all(
             (self.rows_of(result, group)[rows].float() - expected).norm(dim=1).max()
             < tolerance * size
@@ -146,7 +149,9 @@ class Workload:
             t[group] if self.mat2[0].dim() == 3 else t for t in (self.mat2[0], self.scale_b)
         )
         a, scale_a = self.rows_of(self.a, group), self.rows_of(self.scale_a, group)
-        return check_product(a, mat2, scale_a, scale_b, out_dtype=self.out_dtype)
+        return check_product(
+            a, mat2, scale_a, scale_b, out_dtype=self.out_dtype, mat2_dtype=self._fp6
+        )
 
     def _operand(self, rows: tuple[int, ...], dtype: str) -> Tensor:
         shape = (*rows, round_up(self.problem.k, 16))
@@ -188,22 +193,29 @@ class MicroscaledWorkload(Workload):
 
     def ours(self, config: Config | None = None) -> Call:
         a, count, scales = self.a, len(self.weights), self.weight_scales
-        multiply = functools.partial(products.scaled_mm, out_dtype=self.out_dtype, config=config)
-        if self.problem.variant.grouping != "none":
-            multiply = functools.partial(
-                products.scaled_grouped_mm, offs=self.offsets, **multiply.keywords
+        variant = self.problem.variant
+        if (
+            variant.grouping == "none"
+            and a.dtype == self.out_dtype == torch.bfloat16
+            and config is None
+        ):
+            layer = functools.partial(
+                linear, activations="fp8" if variant.rounds_tokens else None, weight_dtype=self._fp6
             )
-        elif a.dtype == self.out_dtype == torch.bfloat16 and config is None:
-            return lambda i: linear(a, self.weights[i % count], scales[i % count])
-        return lambda i: multiply(a, self.mat2[i % count], self.scale_a, scales[i % count])
+            return lambda i: layer(a, self.weights[i % count], scales[i % count])
+        offs = None if variant.grouping == "none" else self.offsets
+        options = (self.out_dtype, variant.rounds_tokens, self._fp6, config)
+        return lambda i: products.ANY_MICROSCALED_MM(
+            (a, self.mat2[i % count], self.scale_a, scales[i % count], offs), options
+        )
 
     def _quantized(self, rows: int, dtype: str) -> tuple[Tensor, Tensor]:
         shape = (rows, self.problem.k)
         x = torch.randn(shape, generator=self._random, device="cuda", dtype=torch.bfloat16)
         if dtype == "bf16":
             return x, x.new_empty(0)
-        mx = "mxfp4" if dtype == "e2m1" else "mxfp8"
-        recipe = "nvfp4" if self.problem.variant.recipe == "nvfp4" else mx
+        recipe = f"mxfp{OPERAND_BITS[dtype]}"
+        recipe = "nvfp4" if self.problem.variant.recipe == "nvfp4" else recipe
         return quantize(x, recipe, dtype=DTYPES[dtype])
 
 

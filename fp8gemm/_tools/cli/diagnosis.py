@@ -110,7 +110,7 @@ def _gpus() -> Iterator[str]:
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
     yield "CUTLASS's collectives, and groups with MX or NVFP4 on both sides: compiled only"
-    yield "the dense gated product, and the quantisers with a norm or two layouts: compiled only"
+    yield "MXFP6, and MXFP4 weights on FP8 tensor cores: compiled only"
 
 
 def _compiler() -> Iterator[str]:

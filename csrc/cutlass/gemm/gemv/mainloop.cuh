@@ -13,7 +13,7 @@ class Step {
  public:
   // Scales that lie more than `k_left` into the step may hold anything.
   CUTLASS_DEVICE Step(typename T::Stage const& stage, unsigned lane, unsigned k_left) {
-    using Scales = typename T::WeightDecoder::RunScales;
+    using Scales = RunScales<T::kMicroBlock>;
     unsigned const row = lane / kRuns, run = lane % kRuns;
     unsigned const column = run * sizeof(Scales);
     int const scale_bits = 8 * max(int(cutlass::ceil_div(k_left, T::kMicroBlock) - column), 0);

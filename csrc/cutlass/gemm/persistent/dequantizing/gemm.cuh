@@ -9,6 +9,7 @@
 #include "gemm/persistent/gemm.cuh"
 
 #ifdef __CUDA_ARCH__
+#include "gemm/persistent/dequantizing/conversion.cuh"
 #include "gemm/persistent/dequantizing/mainloop.cuh"
 #endif
 
@@ -16,6 +17,8 @@ namespace fp8gemm::persistent {
 
 template <class T>
 class DequantizingMainloop;
+template <class T>
+struct ToBf16;
 
 template <class G>
 struct Microscaled {
@@ -31,6 +34,8 @@ struct Microscaled {
   using StageScales = StageMicroscales<G>;
   template <class T>
   using Mainloop = DequantizingMainloop<T>;
+  template <class T>
+  using Conversion = ToBf16<T>;
   template <class T>
   using ScaleLoader = IdleWarp<T>;
   template <class T>

@@ -1,5 +1,5 @@
-// The mainloop for microscaled weights. They are decoded to bf16 in registers, so memory only ever
-// holds them packed. Tensor cores sum bf16 in FP32, which leaves nothing to promote.
+// The mainloop for microscaled weights. The policy's Conversion decodes them in registers, so
+// memory only ever holds them packed. The sums stay in the tensor cores, which for bf16 is FP32.
 #pragma once
 
 #include "gemm/persistent/dequantizing/mma.cuh"
@@ -10,7 +10,7 @@ namespace fp8gemm::persistent {
 template <class T>
 struct RunPlace {
   static constexpr int kRunBytes = kRunValues * T::kBitsA / 8;
-  static constexpr int kBoxWidth = std::min(T::kRowBytesA, kBoxBytes);
+  static constexpr int kBoxWidth = box_width(T::kRowBytesA);
 
   int weights, scales;
   int scale_bits;  // From that scale to the end of K. What follows may hold anything.
@@ -30,39 +30,44 @@ struct RunPlace {
 template <class T>
 class PackedWeights {
  public:
-  CUTLASS_DEVICE PackedWeights(Shared<T> shared, int slot, RunPlace<T> place, int block) {
+  using Conversion = typename T::template Conversion<T>;
+
+  CUTLASS_DEVICE PackedWeights(Shared<T> shared, int slot, RunPlace<T> place,
+                               Conversion const& conversion, int block) {
+    using Part = std::conditional_t<kRunBytes % sizeof(uint4) == 0, uint4, uint2>;
     constexpr int kBoxWidth = RunPlace<T>::kBoxWidth;
     int const column = block * kBlockK / T::kMicroBlock;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int const row = 8 * i;
 #pragma unroll
-      for (int part = 0; part < sizeof(words_[i]) / sizeof(uint4); ++part) {
-        int const byte = block * kRuns * sizeof(words_[i]) + part * sizeof(uint4);
+      for (int part = 0; part < kRunBytes / sizeof(Part); ++part) {
+        int const byte = block * kRuns * kRunBytes + part * sizeof(Part), along = byte % kBoxWidth;
         int const offset =
-            (place.weights ^ byte % kBoxWidth) + (byte / kBoxWidth * T::kTileM + row) * kBoxWidth;
-        reinterpret_cast<uint4*>(words_[i])[part] =
-            *reinterpret_cast<uint4 const*>(shared.stage(slot).a + offset);
+            (kBoxWidth == kFp6BoxBytes ? place.weights + along : place.weights ^ along) +
+            (byte / kBoxWidth * T::kTileM + row) * kBoxWidth;
+        reinterpret_cast<Part*>(runs_[i])[part] =
+            *reinterpret_cast<Part const*>(shared.stage(slot).a + offset);
       }
-      auto const scales = *reinterpret_cast<typename Reader::RunScales const*>(
+      auto const scales = *reinterpret_cast<RunScales<T::kMicroBlock> const*>(
           shared.scales(slot).atoms + place.scales + microscale_offset<int>(row, column, 0));
-      readers_[i] = Reader(ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
+      readers_[i] =
+          conversion.reader(i, ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
     }
   }
 
   CUTLASS_DEVICE void decode(DecodedStep& decoded, int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      int const word = first_word_of(step) + i / 2;
-      decoded[i] = readers_[i % 2].pair(words_[i % 2][word], pair_of(step), word);
+      decoded[i] = Conversion::decode(readers_[i % 2], runs_[i % 2], step, i / 2);
     }
   }
 
  private:
-  using Reader = Decoder<typename T::ElementA, T::kMicroBlock>;
+  static constexpr int kRunBytes = RunPlace<T>::kRunBytes;
 
-  alignas(16) typename Reader::Word words_[2][kRunWords];
-  Reader readers_[2];
+  alignas(16) uint32_t runs_[2][kRunBytes / sizeof(uint32_t)];
+  typename Conversion::Reader readers_[2];
 };
 
 template <class T>
@@ -83,11 +88,15 @@ class DequantizingMainloop {
   CUTLASS_DEVICE void run(int stages, typename T::Accumulators& sums, Callback all_started) {
     Tile tile;
     tiles_.next(tile);
-    RunPlace<T> place(gemm_, tile, T::warp_row(warp_, 0) + lane_index() / kRuns,
-                      first_block(warp_) * kRuns + lane_index() % kRuns);
+    int const row = T::warp_row(warp_, 0) + lane_index() / kRuns;
+    RunPlace<T> place(gemm_, tile, row, first_block(warp_) * kRuns + lane_index() % kRuns);
+    Conversion const conversion(gemm_, tile, row);
+    auto const fetch = [&](int slot, int block) {
+      return PackedWeights<T>(shared_, slot, place, conversion, block);
+    };
     clear(sums);
     int slot = stages_.acquire();
-    PackedWeights<T> weights(shared_, slot, place, 0);
+    PackedWeights<T> weights = fetch(slot, 0);
     auto multiply = [&](int first_step, int end_step) {
 #pragma unroll
       for (int step = first_step; step < end_step; step += kBatch) {
@@ -105,7 +114,7 @@ class DequantizingMainloop {
     auto all_but_the_last_batch = [&](int first_step) {
       multiply(first_step, kBlockSteps - kBatch);
       if constexpr (kBlocks == 2) {
-        finish_block(0, PackedWeights<T>(shared_, slot, place, 1));
+        finish_block(0, fetch(slot, 1));
         multiply(kBlockSteps, 2 * kBlockSteps - kBatch);
       }
     };
@@ -115,7 +124,7 @@ class DequantizingMainloop {
     while (--stages != 0) {
       int const previous = slot, next = stages_.acquire();
       place.scale_bits -= 8 * T::kTileK / T::kMicroBlock;
-      finish_block(kBlocks - 1, PackedWeights<T>(shared_, next, place, 0));
+      finish_block(kBlocks - 1, fetch(next, 0));
       slot = next;
       multiply(0, kBatch);
       stages_.release(previous);
@@ -129,8 +138,11 @@ class DequantizingMainloop {
   }
 
  private:
+  using Conversion = typename PackedWeights<T>::Conversion;
+  static constexpr int kBlockSteps = Conversion::kSteps;
   static constexpr int kBlocks = T::kTileK / kBlockK / T::kDepthWarpgroups;  // Of each stage.
-  static constexpr int kBatch = T::kTileN < 32 ? 4 : 2;  // As many steps as registers allow.
+  // As many steps as registers allow.
+  static constexpr int kBatch = T::kTileN < 32 ? kBlockSteps / 2 : 2;
 
   CUTLASS_DEVICE static int first_block(unsigned warp) {
     return T::kDepthWarpgroups > 1 ? warp / T::kRowWarps : 0;
@@ -140,7 +152,7 @@ class DequantizingMainloop {
   Shared<T> shared_;
   Scheduler<T> tiles_;
   StageReader<T> stages_;
-  Bf16Mma<T> mma_;
+  typename Conversion::Mma mma_;
   int warp_;
 };
 

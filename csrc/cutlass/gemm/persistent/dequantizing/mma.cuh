@@ -1,5 +1,5 @@
-// The bf16 MMA of the dequantizing mainloop: weights from registers, times tokens in shared memory.
-// Both classes multiply a few steps of 16 along K at a time, and leave the same layout of sums.
+// The MMA of the dequantizing mainloop: weights from registers, times tokens in shared memory. Both
+// classes multiply a few steps of 32 bytes along K at a time, and leave the same layout of sums.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -10,23 +10,25 @@
 
 namespace fp8gemm::persistent {
 
-constexpr int kBlockSteps = kBlockK / 16;
+constexpr int kBf16Steps = kBlockK / 16;
 
-// A thread's weights for one step: the same pair of two words of two rows.
+// A thread's weights for one step: two registers of each of its two rows.
 using DecodedStep = uint32_t[4];
+
+// Where the bf16 values of a step come from.
 CUTLASS_DEVICE constexpr int pair_of(int step) { return step % kWordPairs; }
-CUTLASS_DEVICE constexpr int first_word_of(int step) { return step % kBlockSteps / kWordPairs * 2; }
+CUTLASS_DEVICE constexpr int first_word_of(int step) { return step % kBf16Steps / kWordPairs * 2; }
 CUTLASS_DEVICE constexpr int first_chunk_of(int step) {
-  return step / kBlockSteps * kBlockChunks + pair_of(step) * kRunWords + first_word_of(step);
+  return step / kBf16Steps * kBlockChunks + pair_of(step) * kRunWords + first_word_of(step);
 }
 
-template <class T>
-class WarpgroupBf16Mma {
+template <class T, class Element>
+class WarpgroupMma {
  public:
   using Fragment = typename T::Fragment;
 
   // `tokens` is where this warpgroup's first K block lies in the first stage.
-  CUTLASS_DEVICE explicit WarpgroupBf16Mma(uint8_t const* tokens) : tokens_(tokens) {}
+  CUTLASS_DEVICE explicit WarpgroupMma(uint8_t const* tokens) : tokens_(tokens) {}
 
   template <int kSteps>
   CUTLASS_DEVICE void start(Fragment& sum, DecodedStep (&weights)[kSteps], int slot,
@@ -36,7 +38,8 @@ class WarpgroupBf16Mma {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      issue(weights[i], tokens_.at(slot, token_chunk_offset<T>(0, first_chunk_of(step + i))), sum,
+      int const chunk = sizeof(Element) == 2 ? first_chunk_of(step + i) : 2 * (step + i);
+      issue(weights[i], tokens_.at(slot, token_chunk_offset<T>(0, chunk)), sum,
             std::make_index_sequence<T::kFragmentSize>());
     }
     cute::warpgroup_commit_batch();
@@ -48,10 +51,9 @@ class WarpgroupBf16Mma {
   }
 
  private:
-  using Shape = cute::Shape<cute::Int<kSlabRows>, cute::Int<T::kTileN>, cute::_16>;
-  using Instruction =
-      decltype(cute::SM90::GMMA::rs_op_selector<cutlass::bfloat16_t, cutlass::bfloat16_t, float,
-                                                Shape>());
+  using Shape =
+      cute::Shape<cute::Int<kSlabRows>, cute::Int<T::kTileN>, cute::Int<32 / sizeof(Element)>>;
+  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
   static_assert(std::extent_v<typename Instruction::CRegisters> == T::kFragmentSize,
                 "One instruction must span the tile's width.");
 
@@ -105,13 +107,5 @@ class WarpBf16Mma {
 
   uint8_t const* tokens_;
 };
-
-#if __CUDA_ARCH__ == 900 && !defined(FP8GEMM_ON_HOPPER)
-template <class T>
-using Bf16Mma = WarpgroupBf16Mma<T>;
-#else
-template <class T>
-using Bf16Mma = WarpBf16Mma<T>;
-#endif
 
 }  // namespace fp8gemm::persistent

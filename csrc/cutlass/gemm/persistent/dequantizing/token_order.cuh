@@ -89,13 +89,22 @@ CUTLASS_DEVICE auto load_word(uint8_t const* row, int k, int length) {
   return word;
 }
 
+// Which token a row of a gathering product has, or -1. `end` is the number of rows that count.
+CUTLASS_DEVICE int source_of_token(int32_t const* token_rows, int32_t const* end, int row) {
+  return token_rows == nullptr ? row : row < *end ? token_rows[row] : -1;
+}
+
+CUTLASS_HOST_DEVICE int32_t const* last_end(Gemm const& gemm) {
+  return gemm.token_rows != nullptr ? gemm.groups + gemm.batches - 1 : nullptr;
+}
+
 // All other tokens go through a workspace, since many tiles of weights need each of them.
 struct Preparation {
   static constexpr int kRows = 8, kBlocks = kWarpThreads / kRunWords;  // Per thread block.
 
   Operand tokens;
   int32_t const* token_rows;
-  int32_t const* end;  // With token_rows, how many rows count.
+  int32_t const* end;
   int k, k_blocks;
   uint4* prepared;
 };
@@ -111,7 +120,7 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
   release_following_kernel();
   wait_for_preceding_kernel();
   if (row >= job.tokens.rows || block >= job.k_blocks) return;
-  int const source = job.token_rows == nullptr ? row : row < *job.end ? job.token_rows[row] : -1;
+  int const source = source_of_token(job.token_rows, job.end, row);
   if (source < 0) return;
 
   auto const* const values =
@@ -144,10 +153,9 @@ struct PreparedTokens : PlainTokens<T> {
   }
 
   static Error prepare(Gemm const& gemm, void* workspace, Queue queue) {
-    int32_t const* const end = gemm.token_rows ? gemm.groups + gemm.batches - 1 : nullptr;
     Preparation const job{gemm.b,
                           gemm.token_rows,
-                          end,
+                          last_end(gemm),
                           int(gemm.k),
                           divide_up<int>(gemm.k, kBlockK),
                           static_cast<uint4*>(workspace)};
