@@ -35,6 +35,19 @@ def test_the_readme_example():
     torch.testing.assert_close(names["y"].float(), x @ w.T, rtol=0.01, atol=0.2)
 
 
+def test_the_api_example():
+    names = {}
+    exec(example("docs/api.md", "python"), names)
+    assert relative_error(names["y"], names["tokens"].double() @ names["weight"].double().T) < 0.05
+
+
+def test_the_numerics_example():
+    names = {}
+    exec(example("docs/numerics.md", "python"), names)
+    assert torch.equal(names["alone"], names["together"][:1])
+    assert relative_error(names["faster"], names["together"].double()) < 0.01
+
+
 def test_the_rule_added_by_hand(table_file):
     fp8gemm.load_table(table_file(example("docs/dispatch.md", "toml"), header=""))
     assert fp8gemm.explain(20, 4096, 4096, arch="sm90").config.tile == (64, 24, 128)

@@ -27,8 +27,11 @@ _SPARE_REGISTERS = 3  # An option that only gains speed is not worth the risk of
 # Tile widths worth timing, by (schedule, transposed, tile height).
 _WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32, 48, 64, 96, 128),
-    ("cooperative", True, 128): (16, 32, 64, 80, 96),
-    ("cooperative", True, 192): (128,),
+    # Wide transposed tiles can follow an M that is no multiple of 64.
+    ("cooperative", True, 128): (16, 32, 64, 80, 96, 112, 144, 160, 176, 208, 224),
+    ("cooperative", True, 192): (112, 128, 176),
+    ("cooperative", True, 256): (112, 144, 160, 176),
+    ("pingpong", True, 128): (112, 144, 160, 176),
     ("cooperative", False, 64): (32, 48, 64, 80, 96, 112),
     ("cooperative", False, 128): (48, 64, 80, 96, 112, 128, 136, 144, 160, 176, 192, 256),
     ("cooperative", False, 192): (80, 96, 112, 128),
