@@ -103,7 +103,8 @@ class Persistent(Family):
         warpgroups, scratches = self.warpgroups(config, variant), self._fewest_scratches(variant)
         loader = warpgroups.fewest_loader_registers
         # Walking along groups takes more, where the math warpgroups can spare them.
-        spare = scratches == 0 if warpgroups.math == 3 else config.tile[1] > 128
+        oblong = config.tile[1] > 128 or (config.transposed and config.tile[0] > 192)
+        spare = scratches == 0 if warpgroups.math == 3 else oblong
         if variant.grouping != "none" and spare:
             loader = LOADER_REGISTERS["groups"]
 
