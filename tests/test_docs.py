@@ -13,9 +13,12 @@ from fp8gemm._problem.problem import Variant
 ROOT = Path(__file__).parent.parent
 
 
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def example(page, language):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return "\n".join(blocks)
+    return "\n".join(examples(page, language))
 
 
 def replacement_for(call):
@@ -54,11 +57,15 @@ def test_the_rule_added_by_hand(table_file):
 
 
 @pytest.mark.skipif(ARCH.name == "sm89", reason="Ada has no microscaled kernels")
-def test_the_microscaled_example():
+def test_the_microscaled_examples():
     names = {}
-    exec(example("docs/microscaling.md", "python"), names)
+    fp4, fp6 = examples("docs/microscaling.md", "python")
+    exec(fp4, names)
     exact = names["x"].double() @ names["weight"].double().T
     assert max(relative_error(names[name], exact) for name in "yz") < 0.13
+    exec(fp6, names)
+    weight = fp8gemm.dequantize(names["w"], names["w_scale"], dtype="e2m3")
+    assert relative_error(names["y"], names["x"].double() @ weight.double().T) < 0.005
 
 
 def test_the_experts_example():

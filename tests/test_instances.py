@@ -26,6 +26,7 @@ MMA = {
     "sm100": ("UTCQMMA", "UTCQMMA", "UTCOMMA"),
     "sm120": ("QMMA", "QMMA.SF", "OMMA.SF"),
 }
+# But for Hopper's collective, which takes two minutes to compile, and which the GPU tests run.
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
     ("sm89", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
@@ -37,11 +38,6 @@ ONE_PER_FAMILY = [
     ),
     ("sm90", Variant.of(accumulation="fast", epilogue="gated"), Config((128, 128, 128))),
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
-    (
-        "sm90",
-        replace(ACCURATE, grouping="m"),
-        Config((128, 32, 128), "collective", transposed=True),
-    ),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
     ("sm100", replace(ACCURATE, grouping="k"), Config((16, 64, 128), "mma_sync")),
     ("sm120", BLOCKWISE, Config((128, 32, 128), "collective", transposed=True)),

@@ -146,7 +146,7 @@ def test_a_layer_is_two_kernels_from_one_c_call(fake):
 
 
 @inside
-@pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (200, b"gated_128x128x128")])
+@pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (300, b"gated_128x128x128")])
 def test_a_gated_mlp_reaches_its_kernels(fake, monkeypatch, tokens, second):
     monkeypatch.setattr(first_use, "_has_passed", lambda subject: True)
     layer = dense_layer((tokens,), "blockwise", "cpu")
