@@ -2,9 +2,11 @@
 #include <cstdio>
 #include <map>
 
+namespace replay {
+
 // Prints how many places of a stage no lane fills, and how many outside it some lane does.
 template <class Copy, class StageLayout>
-void replay_copy() {
+void walk_copy() {
   using namespace cute;
   static float memory[1 << 14];
   auto const stages = filter_zeros(make_tensor(make_smem_ptr(memory), StageLayout{}));
@@ -19,9 +21,14 @@ void replay_copy() {
   std::printf("%d %d\n", size_of_stage - inside, int(writes.size()) - inside);
 }
 
-template <class Spec>
-void replay() {
-  using Mainloop = typename fp8gemm::sm100::CollectiveGemm<Spec>::Parts::Mainloop;
-  replay_copy<typename Mainloop::GmemTiledCopySFA, typename Mainloop::SmemLayoutScaleA>();
-  replay_copy<typename Mainloop::GmemTiledCopySFB, typename Mainloop::SmemLayoutScaleB>();
+template <class Spec, class Host, class Mainloop = typename Host::Parts::Mainloop>
+void sm100_scales_of_a() {
+  walk_copy<typename Mainloop::GmemTiledCopySFA, typename Mainloop::SmemLayoutScaleA>();
 }
+
+template <class Spec, class Host, class Mainloop = typename Host::Parts::Mainloop>
+void sm100_scales_of_b() {
+  walk_copy<typename Mainloop::GmemTiledCopySFB, typename Mainloop::SmemLayoutScaleB>();
+}
+
+}  // namespace replay

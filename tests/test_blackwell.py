@@ -4,7 +4,9 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from cases import BLOCKWISE
+import pytest
+from cases import ACCURATE, BLOCKWISE
+from microscaled_cases import MXFP8, NVFP4
 
 from fp8gemm._build import toolchain
 from fp8gemm._dispatch.layers import configs_in_tables
@@ -14,25 +16,47 @@ from fp8gemm._problem.problem import BLOCK_ROWS
 from fp8gemm._support import paths
 
 
-def test_sm100_copies_block_scales_into_their_own_stage(tmp_path, pytestconfig):
-    target = named_target("sm100")
-    pairings = list(BLOCK_ROWS)[: None if pytestconfig.getoption("--all-kernels") else 1]
-    kernels = [
-        Kernel.serving(target.arch, variant, config)
-        for variant in (replace(BLOCKWISE, blocks=blocks) for blocks in pairings)
-        for config in configs_in_tables(target, variant)
-    ]
-    assert any(kernel.config.tile[1] == 16 for kernel in kernels)
-    calls = "".join(f"replay<{kernel.name}>();" for kernel in kernels)
+def collectives(arch, variants):
+    target = named_target(arch)
+    entries = ((v, c) for v in variants for c in configs_in_tables(target, v))
+    kernels = (Kernel.serving(target.arch, v, c) for v, c in entries if c.family == "collective")
+    return list(dict.fromkeys(kernels))
+
+
+def replay(folder, walks):
+    """The lines that a host program prints, which applies each function to its kernel."""
+    calls = "".join(f"replay::{f}<{k.name}, fp8gemm::{k.steps['gemm'][0]}>();" for f, k in walks)
+    kernels = list(dict.fromkeys(kernel for _, kernel in walks))
     parts = [
-        *(k.declarations for k in kernels),
+        '#include "replay_epilogue.cuh"',
+        *(kernel.declarations for kernel in kernels),
         '#include "replay_scales.cuh"',
         f"int main() {{{calls}}}",
     ]
-    (source := tmp_path / "replay.cpp").write_text("\n".join(parts))
-    folders = (paths.SOURCES, toolchain.cutlass_include(), Path(__file__).parent)
-    nvcc = toolchain.find_compiler(target.arch.oldest_nvcc).path
-    flags = ["-x", "cu", "-std=c++17", "--expt-relaxed-constexpr", "-arch=compute_100f", "-w"]
-    program = tmp_path / "replay"
-    subprocess.run([nvcc, *flags, *(f"-I{f}" for f in folders), source, "-o", program], check=True)
-    assert subprocess.check_output(program, text=True).splitlines() == ["0 0"] * 2 * len(kernels)
+    (source := folder / "replay.cpp").write_text("\n".join(parts))
+    includes = (paths.SOURCES, toolchain.cutlass_include(), Path(__file__).parent)
+    arch, program = kernels[0].arch, folder / "replay"
+    command = [
+        toolchain.find_compiler(arch.oldest_nvcc).path,
+        *("-x", "cu", "-std=c++17", "--expt-relaxed-constexpr", "-w", "-O1"),
+        f"-arch=compute_{arch.nvcc_target}",
+        # Not the stack: CUTLASS's arrays read a 16-bit argument as a whole word.
+        "-Xcompiler=-fsanitize=address,--param=asan-stack=0",
+    ]
+    subprocess.run([*command, *(f"-I{f}" for f in includes), source, "-o", program], check=True)
+    return subprocess.check_output(program, text=True).splitlines()
+
+
+@pytest.mark.parametrize("arch", ["sm100", "sm120"])
+def test_each_scale_and_result_is_made_once_and_in_its_place(tmp_path, pytestconfig, arch):
+    if pytestconfig.getoption("--all-kernels"):
+        dense = [ACCURATE, MXFP8, NVFP4, *(replace(BLOCKWISE, blocks=b) for b in BLOCK_ROWS)]
+        kernels = collectives(arch, [*dense, *(replace(v, grouping="m") for v in dense)])
+    else:  # The narrowest tile has the fewest scales.
+        groups = [BLOCKWISE, replace(BLOCKWISE, grouping="m")]
+        kernels = [min(collectives(arch, [v]), key=lambda k: k.config.tile[1]) for v in groups]
+    walks = [(f"{arch}_epilogue", kernel) for kernel in kernels]
+    if arch == "sm100":  # sm120's copies run on Hopper.
+        scaled = [kernel for kernel in kernels if kernel.variant.block_scaled]
+        walks += [(f"sm100_scales_of_{side}", kernel) for kernel in scaled for side in "ab"]
+    assert replay(tmp_path, walks) == ["0 0"] * len(walks)
