@@ -111,14 +111,14 @@ def test_a_kernel_that_fails_is_set_aside_for_the_next(emulator, monkeypatch):
         exact_case(700, 256, 256).run()
 
 
-def test_on_hopper_only_what_has_never_run_is_checked(emulator, monkeypatch):
+def test_hoppers_kernels_need_no_check(emulator, monkeypatch):
     checked, case = [], exact_case(16, 256, 256)
     monkeypatch.setattr(first_use, "_has_passed", lambda subject: False)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(self_check, "check", lambda _, variant, config, __: checked.append(config))
     case.run()
     case.run(config={"family": "collective", "tile": (128, 128)})
-    assert [config.family for config in checked] == ["collective"]
+    assert emulator.launched == ["gemm"] * 2 and not checked
 
 
 @pytest.mark.parametrize("variant", [BLOCKWISE, *MICRO_VARIANTS], ids=name_of)

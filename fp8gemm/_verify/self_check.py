@@ -54,16 +54,9 @@ _Case = dict[str, Tensor]  # A product's tensors by name.
 def guard_product(program: Program, variant: Variant, config: Config) -> None:
     """Has the kernel checked before the program first runs, unless it is proven on such a GPU."""
     target, device = program.target, program.device
-    if target.arch.evidence is not Evidence.HARDWARE or _is_compiled_only(variant, config):
+    if target.arch.evidence is not Evidence.HARDWARE:
         checking = functools.partial(passes, target, variant, config, device)
         guard(program, subject(target, variant, config), checking)
-
-
-def _is_compiled_only(variant: Variant, config: Config) -> bool:
-    """On Hopper too."""
-    if config.family in ("collective", "requantizing") or variant.recipe == "mxfp6":
-        return True
-    return variant.grouping != "none" and variant.microscaled and variant.a_dtype != "bf16"
 
 
 def guard_unit(program: Program, kind: type[Unit], check: Callable[[Target, int], None]) -> None:

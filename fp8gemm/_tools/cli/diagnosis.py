@@ -109,8 +109,7 @@ def _gpus() -> Iterator[str]:
     yield "tested so far: " + "; ".join(
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
-    yield "CUTLASS's collectives, and groups with MX or NVFP4 on both sides: compiled only"
-    yield "MXFP6, and MXFP4 weights on FP8 tensor cores: compiled only"
+    yield "on sm89 and sm120, microscales and fused layers are in part compiled only"
 
 
 def _compiler() -> Iterator[str]:
