@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from cases import Case, integers, quarters
+from cases import MAIN_VARIANTS, Case, integers, quarters
 
 from fp8gemm import functional
 from fp8gemm._problem.formats import DTYPES
@@ -23,6 +23,13 @@ FP6_VARIANTS = (
     Variant.of(recipe="mxfp6", a_dtype="e2m1", b_dtype="e3m2"),
 )
 MICRO_VARIANTS = (MXFP8, MXFP4, NVFP4, *WEIGHT_ONLY)
+# What `--all-kernels` looks up in the tables.
+TABLE_VARIANTS = (
+    *(replace(v, grouping=g) for g in ("none", "m") for v in (*MAIN_VARIANTS, *MICRO_VARIANTS)),
+    *MIXED,
+    *FP6_VARIANTS,
+    ROUNDING,
+)
 
 
 def swizzled(plain):

@@ -44,10 +44,13 @@ class Product {
     using Tree = fp8gemm::evt::Epilogue<T, T::kGrouped>;
     auto const arguments = Tree::arguments(gemm_, first_tokens_);
     typename Tree::ChannelVector scales(arguments.op_0, {}), biases(arguments.op_1, {});
-    typename Tree::TokenVector tokens{};
-    fp8gemm::evt::Root<T, T::kGrouped> root({gemm_, first_tokens_}, {});
-    tokens.params = {{}, 0, 1.0f, 1.0f, first_tokens_};
-    if constexpr (T::kTokenScaled) tokens.params = arguments.op_2;
+    typename Tree::TokenVector tokens({{}, 0, 1.0f, 1.0f, first_tokens_}, {});  // All ones.
+    fp8gemm::evt::Root<T, T::kGrouped> root;
+    if constexpr (T::kTokenScaled) {
+      tokens.params = arguments.op_2, root.params = arguments.op_3;
+    } else {
+      root.params = arguments.op_2;
+    }
     auto const callbacks_of = [&](auto& node) {
       return node.template get_consumer_store_callbacks<kFromSource>(store);
     };

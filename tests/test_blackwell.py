@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from cases import ACCURATE, BLOCKWISE
-from microscaled_cases import MXFP8, NVFP4
+from cases import BLOCKWISE
+from microscaled_cases import TABLE_VARIANTS
 
 from fp8gemm._build import toolchain
 from fp8gemm._dispatch.layers import configs_in_tables
@@ -49,14 +49,16 @@ def replay(folder, walks):
 
 @pytest.mark.parametrize("arch", ["sm100", "sm120"])
 def test_each_scale_and_result_is_made_once_and_in_its_place(tmp_path, pytestconfig, arch):
+    blockwise = [BLOCKWISE, replace(BLOCKWISE, grouping="m")]
     if pytestconfig.getoption("--all-kernels"):
-        dense = [ACCURATE, MXFP8, NVFP4, *(replace(BLOCKWISE, blocks=b) for b in BLOCK_ROWS)]
-        kernels = collectives(arch, [*dense, *(replace(v, grouping="m") for v in dense)])
-    else:  # The narrowest tile has the fewest scales.
-        groups = [BLOCKWISE, replace(BLOCKWISE, grouping="m")]
-        kernels = [min(collectives(arch, [v]), key=lambda k: k.config.tile[1]) for v in groups]
+        pairings = [replace(v, blocks=blocks) for v in blockwise for blocks in BLOCK_ROWS]
+        kernels = copying = collectives(arch, [*TABLE_VARIANTS, *pairings])
+    else:
+        kernels = [min(collectives(arch, [v]), key=lambda k: k.config.tile[1]) for v in blockwise]
+        copying = collectives(arch, blockwise)
     walks = [(f"{arch}_epilogue", kernel) for kernel in kernels]
     if arch == "sm100":  # sm120's copies run on Hopper.
-        scaled = [kernel for kernel in kernels if kernel.variant.block_scaled]
+        scaled = [kernel for kernel in copying if kernel.variant.block_scaled]
+        assert any(kernel.config.tile[1] == 16 for kernel in scaled)
         walks += [(f"sm100_scales_of_{side}", kernel) for kernel in scaled for side in "ab"]
     assert replay(tmp_path, walks) == ["0 0"] * len(walks)

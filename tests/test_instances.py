@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
-from microscaled_cases import FP6_VARIANTS, MICRO_VARIANTS, MIXED, NVFP4, ROUNDING, WEIGHT_ONLY
+from cases import ACCURATE, BLOCKWISE
+from microscaled_cases import FP6_VARIANTS, NVFP4, ROUNDING, TABLE_VARIANTS, WEIGHT_ONLY
 
 from fp8gemm._build import obtain
 from fp8gemm._dispatch.layers import shipped_tables
@@ -26,7 +26,12 @@ MMA = {
     "sm100": ("UTCQMMA", "UTCQMMA", "UTCOMMA"),
     "sm120": ("QMMA", "QMMA.SF", "OMMA.SF"),
 }
-# But for Hopper's collective, which takes two minutes to compile, and which the GPU tests run.
+# It is in no table, and takes two minutes to compile. So only `--all-kernels` takes it.
+HOPPERS_COLLECTIVE = (
+    "sm90",
+    replace(ACCURATE, grouping="m"),
+    Config((128, 32, 128), "collective", transposed=True),
+)
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
     ("sm89", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
@@ -53,21 +58,13 @@ ONE_PER_FAMILY = [
 def pytest_generate_tests(metafunc):
     entries = ONE_PER_FAMILY
     if metafunc.config.getoption("--all-kernels"):
-        grouped = [replace(variant, grouping="m") for variant in (*MAIN_VARIANTS, *MICRO_VARIANTS)]
         entries = [
             (name, variant, config)
             for name in ARCHITECTURES
             for table in shipped_tables(name)
-            for variant in (
-                *MAIN_VARIANTS,
-                *grouped,
-                *MICRO_VARIANTS,
-                *MIXED,
-                *FP6_VARIANTS,
-                ROUNDING,
-            )
+            for variant in TABLE_VARIANTS
             for config in table.configs_for(variant)
-        ]
+        ] + [HOPPERS_COLLECTIVE]
     kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)
     if "kernel" in metafunc.fixturenames:
         metafunc.parametrize("kernel", list(kernels), ids=lambda kernel: kernel.name)

@@ -147,8 +147,7 @@ def test_a_layer_is_two_kernels_from_one_c_call(fake):
 
 @inside
 @pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (300, b"gated_128x128x128")])
-def test_a_gated_mlp_reaches_its_kernels(fake, monkeypatch, tokens, second):
-    monkeypatch.setattr(first_use, "_has_passed", lambda subject: True)
+def test_a_gated_mlp_reaches_its_kernels(fake, tokens, second):
     layer = dense_layer((tokens,), "blockwise", "cpu")
     out, (norm, first, *_, down) = fake.run(layer.run)
     job = abi.NormJob.from_buffer_copy(norm.words)
