@@ -31,21 +31,32 @@ class Weights:
 
     @classmethod
     def random(cls, experts: int, n: int, k: int, recipe: str) -> "Weights":
-        granularity = "128x128" if recipe == "blockwise" else recipe
+        granularity = "128x128" if recipe == "blockwise" else recipe.removesuffix("-fp8")
         datas, scales = [], []
         for _ in range(experts):
             data, scale = fp8gemm.quantize(torch.randn(n, k, device="cuda") / k**0.5, granularity)
-            if recipe == "mxfp4":
-                scale = fp8gemm.unswizzle_scales(scale, n, k // 32).view(torch.uint8)
-            datas.append(data.view(torch.uint8))
+            if scale.dtype != torch.float32:
+                scale = fp8gemm.unswizzle_scales(scale, n, k // (16 if recipe == "nvfp4" else 32))
+            datas.append(data)
             scales.append(scale)
-        return cls(torch.stack(datas).view(data.dtype), torch.stack(scales))
+        return cls(_stacked(datas), _stacked(scales))
+
+    @functools.cached_property
+    def our_scale(self) -> Tensor:
+        if self.scale.dtype == torch.float32:
+            return self.scale
+        return _stacked([fp8gemm.swizzle_scales(rows) for rows in self.scale])
 
     def values(self, expert: int) -> Tensor:
-        data, scale = self.data[expert], self.scale[expert]
-        if scale.dtype == torch.uint8:
-            scale = fp8gemm.swizzle_scales(scale.view(torch.float8_e8m0fnu))
-        return fp8gemm.dequantize(data, scale)
+        return fp8gemm.dequantize(self.data[expert], self.our_scale[expert])
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    return torch.stack([part.contiguous().view(torch.uint8) for part in parts]).view(parts[0].dtype)
+
+
+def activations_of(recipe: str) -> str | None:
+    return "fp8" if recipe.endswith("-fp8") else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +75,7 @@ class Case:
 
     @property
     def activation(self) -> str:
-        return "swiglu_oai" if self.recipe == "mxfp4" else "silu"
+        return "swiglu_oai" if "fp4" in self.recipe else "silu"
 
     @functools.cached_property
     def routings(self) -> list[Tensor]:

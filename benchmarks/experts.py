@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import peers
 import torch
-from expert_case import Case, Layer, Sizes, Weights, route
+from expert_case import Case, Layer, Sizes, Weights, activations_of, route
 
 import fp8gemm
 
@@ -24,14 +24,9 @@ TOLERANCE = 0.1  # Of the relative error against FP32.
 
 
 def ours(case: Case) -> Layer:
-    operands = []
-    for weights in (case.gate_up, case.down):
-        scale = weights.scale
-        if case.recipe == "mxfp4":
-            scale = torch.stack([fp8gemm.swizzle_scales(rows) for rows in scale])
-            scale = scale.view(torch.float8_e8m0fnu)
-        operands += [weights.data, scale]
-    return lambda ids: fp8gemm.moe(case.x, *operands, ids, case.shares, activation=case.activation)
+    operands = [t for own in (case.gate_up, case.down) for t in (own.data, own.our_scale)]
+    options = {"activation": case.activation, "activations": activations_of(case.recipe)}
+    return lambda ids: fp8gemm.moe(case.x, *operands, ids, case.shares, **options)
 
 
 def cases(sizes: Sizes, recipe: str, tokens: Sequence[int]) -> Iterator[tuple[str, Case]]:
@@ -56,7 +51,7 @@ def contenders(case: Case) -> dict[str, Layer]:
         return layer
 
     layers = {"fp8gemm": checked(ours(case))}
-    for name, build in peers.BY_RECIPE[case.recipe].items():
+    for name, build in peers.EXPERTS[case.recipe].items():
         try:
             layers[name] = checked(build(case))
         except Exception as error:
@@ -68,15 +63,13 @@ def contenders(case: Case) -> dict[str, Layer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument(
-        "--recipes", nargs="+", choices=peers.BY_RECIPE, default=list(peers.BY_RECIPE)
-    )
+    parser.add_argument("--recipes", nargs="+", choices=peers.EXPERTS, default=list(peers.EXPERTS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 4096])
     options = parser.parse_args()
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["gpu", "model", "recipe", "routing", "tokens", "contender", "us"])
     for model, recipe in itertools.product(options.models, options.recipes):
-        if (recipe == "mxfp4") != (model == "gpt-oss-20b"):
+        if ("fp4" in recipe) != (model == "gpt-oss-20b"):
             continue
         torch.manual_seed(0)
         for routing, case in cases(MODELS[model], recipe, options.tokens):

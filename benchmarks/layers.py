@@ -22,6 +22,7 @@ from fp8gemm._tools.bench.timing import Timer
 
 BF16 = torch.bfloat16
 ROTATED_BYTES, ROUNDS, TOLERANCE = 200 << 20, 7, 0.1
+ROTATIONS = 4  # In one graph, so that the cost of starting it hardly counts.
 GRANULARITIES = {"rowwise": "rowwise", "blockwise": "128x128"}
 
 Calls = Sequence[Callable[[], Tensor]]  # One for each copy of the weights.
@@ -71,7 +72,7 @@ def race(timer: Timer, contenders: dict[str, Calls]) -> dict[str, float]:
         for call in calls:
             call()
     chains = [lambda i, calls=calls: calls[i % count]() for calls in contenders.values()]
-    return dict(zip(contenders, timer.microseconds(chains, max(count, 4)), strict=True))
+    return dict(zip(contenders, timer.microseconds(chains, ROTATIONS * count), strict=True))
 
 
 def torch_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:

@@ -1,28 +1,51 @@
-"""The serving engines' expert kernels, each behind a function from a `Case` to a `Layer`."""
+"""The serving engines' kernels, by recipe. Each is a function that returns a layer to call."""
 
-import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-
-from expert_case import Case, Layer
+from typing import Any
 
 FOLDER = Path(os.environ.get("PEERS_DIR", "peers")).resolve()  # What get_peers.sh filled.
 sys.path.append(str(FOLDER))
 
 
-def _build(module: str, case: Case, **options: str) -> Layer:
-    return importlib.import_module(f"{__name__}.{module}").build(case, **options)
+def _lazy(module: str, function: str, **options: str) -> Callable[..., Any]:
+    def build(*arguments: object) -> Any:
+        found = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        return found(*arguments, **options)
+
+    return build
 
 
-_ANY = {
-    "humming_indexed": functools.partial(_build, "humming_moe", kind="indexed"),
-    "humming_grouped": functools.partial(_build, "humming_moe", kind="grouped_contiguous"),
+def _humming_experts(recipe: str) -> dict[str, Callable[..., Any]]:
+    return {
+        f"humming {kind} {recipe}": _lazy("humming_layers", "experts", kind=kind, recipe=recipe)
+        for kind in ("indexed", "grouped_contiguous")
+    }
+
+
+def _humming_linear(recipe: str) -> dict[str, Callable[..., Any]]:
+    return {f"humming {recipe}": _lazy("humming_layers", "linear", recipe=recipe)}
+
+
+_VLLM = {"vllm_triton": _lazy("vllm_triton", "experts")}
+# These take a Case.
+EXPERTS = {
+    "rowwise": _humming_experts("rowwise") | _VLLM,
+    "blockwise": _humming_experts("blockwise")
+    | _VLLM
+    | {"deepgemm": _lazy("deepgemm_moe", "experts")},
+    "mxfp4": _humming_experts("mxfp4")
+    | {"triton_kernels": _lazy("triton_kernels_layers", "experts")},
 }
-_FP8 = {**_ANY, "vllm_triton": functools.partial(_build, "vllm_triton")}
-BY_RECIPE = {
-    "rowwise": _FP8,
-    "blockwise": {**_FP8, "deepgemm": functools.partial(_build, "deepgemm_moe")},
-    "mxfp4": {**_ANY, "triton_kernels": functools.partial(_build, "triton_kernels_moe")},
+# These take tokens, and the Weights of a single expert.
+LINEAR = {
+    "nvfp4": _humming_linear("nvfp4"),
+    "mxfp4": _humming_linear("mxfp4")
+    | {"triton_kernels": _lazy("triton_kernels_layers", "linear")},
 }
+# Where tokens may be rounded to FP8, those that leave them wide still compete.
+EXPERTS["mxfp4-fp8"] = EXPERTS["mxfp4"] | _humming_experts("mxfp4-fp8")
+LINEAR["mxfp4-fp8"] = LINEAR["mxfp4"] | _humming_linear("mxfp4-fp8")

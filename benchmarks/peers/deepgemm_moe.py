@@ -7,7 +7,7 @@ from torch import Tensor
 from . import glue
 
 
-def build(case: Case) -> Layer:
+def experts(case: Case) -> Layer:
     deep_gemm._C.set_pdl(True)
     alignment = deep_gemm.get_mk_alignment_for_contiguous_layout()
     router = glue.Router(case.ids, case.sizes.experts, alignment)

@@ -119,7 +119,7 @@ def _layer(case: Case, config: dict[str, int]) -> Layer:
     return layer
 
 
-def build(case: Case) -> Layer:
+def experts(case: Case) -> Layer:
     timed = []
     for config in (_own_config(case), *_likely_configs(case)):
         layer = _layer(case, config)

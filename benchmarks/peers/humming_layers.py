@@ -1,8 +1,10 @@
 """Humming, called as vLLM calls it."""
 
+import copy
 import functools
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import humming.forward
@@ -22,10 +24,14 @@ except RuntimeError:
     os.environ.setdefault("HUMMING_COMPILER", "nvcc")
 
 _FP8 = {"dtype": "float8e4m3"}
+_MXFP4 = {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32}
+_NVFP4 = {**_MXFP4, "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"}
 _FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # Of weights, and of tokens.
     "rowwise": (_FP8, {**_FP8, "group_size": 0}),
     "blockwise": ({**_FP8, "group_size": 128, "group_size_n": 128}, {**_FP8, "group_size": 128}),
-    "mxfp4": ({"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32}, {}),
+    "mxfp4": (_MXFP4, {}),
+    "mxfp4-fp8": (_MXFP4, _FP8),
+    "nvfp4": (_NVFP4, {}),
 }
 _GATES = {
     "silu": "__fdividef(a, 1.f + __expf(-a)) * b",
@@ -34,39 +40,49 @@ _GATES = {
 }
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(4)
 def _repacked(weights: Weights, recipe: str) -> Any:
     experts, n, row_bytes = weights.data.shape
-    packed = recipe == "mxfp4"
+    packed = "fp4" in recipe
     with torch.device("cuda"):
         layer = humming.layer.HummingLayer(
             shape_n=n,
             shape_k=row_bytes * (2 if packed else 1),
             weight_config=dict(_FORMATS[recipe][0]),
             input_config=dict(_FORMATS[recipe][1]),
-            num_experts=experts,
+            num_experts=experts if experts > 1 else None,
             torch_dtype=torch.bfloat16,
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
         )
-    scale = weights.scale.view(torch.float8_e8m0fnu) if packed else weights.scale
-    for target, source in (
-        (layer.weight, weights.data.view(torch.int32)),
-        (layer.weight_scale, scale),
-    ):
-        target.data.copy_(source.reshape(target.shape))
+    layer.weight.data.copy_(weights.data.view(torch.int32).reshape(layer.weight.shape))
+    layer.weight_scale.data.copy_(weights.scale.reshape(layer.weight_scale.shape))
+    if recipe == "nvfp4":
+        layer.weight_scale_2.data.fill_(1)
     layer.transform()
     return layer
 
 
-def build(case: Case, kind: str) -> Layer:
+def linear(x: Tensor, weights: Weights, recipe: str) -> Callable[[], Tensor]:
+    """With its own copy of the weights."""
+    product = copy.copy(_repacked(weights, recipe))
+    product._parameters = {name: t.detach().clone() for name, t in product._parameters.items()}
+    return functools.partial(product, x, **_options(_tuning(product, len(x), "dense"), "dense"))
+
+
+def _tuning(product: Any, rows: int, kind: str) -> Any:
+    """Its own choice for this many rows alone, which spares compiling those for all others."""
+    return humming.tune.get_heuristics_config(product.humming_config, shape_m=rows, gemm_type=kind)
+
+
+def _options(tuning: Any, kind: str) -> dict[str, str]:
+    return {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(tuning)}
+
+
+def experts(case: Case, kind: str, recipe: str) -> Layer:
     (tokens, top_k), pairs, indexed = case.ids.shape, case.ids.numel(), kind == "indexed"
-    products = [_repacked(weights, case.recipe) for weights in (case.gate_up, case.down)]
-    # Its own choice for this many rows alone, which spares compiling those for all others.
-    tunings = [
-        humming.tune.get_heuristics_config(product.humming_config, shape_m=pairs, gemm_type=kind)
-        for product in products
-    ]
+    products = [_repacked(weights, recipe) for weights in (case.gate_up, case.down)]
+    tunings = [_tuning(product, pairs, kind) for product in products]
     blocks = [tuning["block_shape"][0] if indexed else 1 for tuning in tunings]
     # vLLM too sorts twice if the tiles differ.
     routers = {block: glue.Router(case.ids, case.sizes.experts, block) for block in blocks}
@@ -88,8 +104,7 @@ def build(case: Case, kind: str) -> Layer:
             outputs=x.new_empty((pairs, n)),
             valid_shape_m=pairs,
             top_k=repeats,
-            compute_config=json.dumps({"gemm_type": kind}),
-            tuning_config=json.dumps(tunings[step]),
+            **_options(tunings[step], kind),
             **(by_index if indexed else {"expert_layout": router.offsets}),
         )
 

@@ -1,6 +1,7 @@
 """`triton_kernels`, on MXFP4 weights. Its routing starts from logits, so it includes a top-k."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from expert_case import Case, Layer, Weights
@@ -10,9 +11,8 @@ from triton_kernels import routing, swiglu, tensor
 from triton_kernels.tensor_details import layout
 
 
-@functools.lru_cache(2)
 def _repacked(weights: Weights, gated: bool) -> tuple[object, ogs.PrecisionConfig]:
-    data, scale = weights.data.view(torch.uint8), weights.scale
+    data, scale = (t.view(torch.uint8).clone() for t in (weights.data, weights.scale))
     if gated:  # It wants the rows of gate and up in turn.
         data, scale = (t.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) for t in (data, scale))
     kind, options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
@@ -22,7 +22,12 @@ def _repacked(weights: Weights, gated: bool) -> tuple[object, ogs.PrecisionConfi
     return data, ogs.PrecisionConfig(weight_scale=scale)
 
 
-def build(case: Case) -> Layer:
+def linear(x: Tensor, weights: Weights) -> Callable[[], Tensor]:
+    data, scale = _repacked(weights, False)
+    return lambda: ogs.matmul_ogs(x[None], data, None, precision_config=scale)[0]
+
+
+def experts(case: Case) -> Layer:
     gate_up, gate_up_scale = _repacked(case.gate_up, True)
     down, down_scale = _repacked(case.down, False)
     gate = ogs.FusedActivation(
