@@ -92,7 +92,9 @@ class Fp8Mainloop<T, 0> : public Fp8MainloopBase<T> {
   }
 };
 
-// All fragments share one scratch. While this warpgroup promotes, another one multiplies.
+// All fragments share one scratch. While this warpgroup promotes, another one multiplies, and has
+// barely enough work to cover that. So nothing but promotion lies between two MMAs: the loop turns,
+// and waits for its next stage, while one is in flight.
 template <class T>
 class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
  public:
@@ -100,21 +102,34 @@ class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
 
   template <class Callback>
   CUTLASS_DEVICE void run(int blocks, typename T::Accumulators& sums, Callback all_started) {
+    constexpr int kLast = T::kFragments - 1;
     typename T::Fragment scratch;
-    auto step = [&](auto is_first) {
-      int const slot = this->stages_.acquire();
-#pragma unroll
-      for (int i = 0; i < T::kFragments; ++i) {
-        auto const promotion = this->scales(slot, i);
-        this->start_scratch(scratch, slot, i);
-        if constexpr (is_first) clear(sums[i]);  // Behind the MMA, this is free.
-        this->template promote<0>(sums[i], scratch, slot, i, promotion);
-      }
+    int slot = this->stages_.acquire();
+    auto promotion = this->scales(slot, 0);
+    this->start_scratch(scratch, slot, 0);
+    clear(sums);  // Behind the MMA, this is free.
+    auto const finish = [&](int fragment) {
+      this->template promote<0>(sums[fragment], scratch, slot, fragment, promotion);
     };
-    step(std::true_type{});
-#pragma unroll 4
-    for (int block = 1; block < blocks; ++block) step(std::false_type{});
+    auto const start = [&](int fragment) {
+      promotion = this->scales(slot, fragment);
+      this->start_scratch(scratch, slot, fragment);
+    };
+    auto const start_the_others = [&] {
+#pragma unroll
+      for (int i = 0; i < kLast; ++i) finish(i), start(i + 1);
+    };
+    start_the_others();
+#pragma unroll 2
+    for (int block = 1; block < blocks; ++block) {
+      int const next = this->stages_.acquire();
+      finish(kLast);
+      slot = next;
+      start(0);
+      start_the_others();
+    }
     all_started();
+    finish(kLast);
   }
 };
 
