@@ -27,6 +27,7 @@ QUANTIZE = Operation("Quantize", "by_segment", channels=BLOCK)
 
 # What every family provides.
 BASIC_SITE = frozenset({"with_token_scale", "with_channel", "with_addend", "for_each"})
+GATING_SITE = BASIC_SITE | {"with_up", "by_segment"}
 
 
 class Epilogue(NamedTuple):

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from .._problem.config import Config
 from .._problem.problem import BLOCK, Variant
 from .base import Family, unused_field
+from .epilogue import BASIC_SITE, GATING_SITE
 
 _HEIGHTS, _WIDTHS = (16, 32, 64, 128), (64, 128)
+_HIGHEST_GATED = 64  # It has two sets of sums.
 
 
 class MmaSync(Family):
@@ -19,6 +21,7 @@ class MmaSync(Family):
     stores_anywhere = True
     has_groups = True
     mixes_scales = True
+    site = GATING_SITE
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         rows, columns, depth = config.tile
@@ -26,6 +29,8 @@ class MmaSync(Family):
             return f"tile M must be one of {_HEIGHTS}, N one of {_WIDTHS}, and K {BLOCK}"
         if config.stream_k and variant.grouping != "none":
             return "groups cannot be streamed along K"
+        if variant.gated and (config.stream_k or rows > _HIGHEST_GATED):
+            return f"a gated product needs a tile M of at most {_HIGHEST_GATED}, and no stream_k"
         return unused_field(
             config, "cluster", "schedule", "transposed", "split_k", "stages", "share_sm"
         )
@@ -46,6 +51,7 @@ class MmaSyncForGroups(MmaSync):
     """Blackwell has Ada's instruction too, for the groups that its collectives do not take."""
 
     has_fast_accumulation = False
+    site = BASIC_SITE  # A gate is not worth leaving the collectives for.
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if variant.grouping == "none":

@@ -10,7 +10,7 @@ from dataclasses import replace
 from .._problem.config import Config
 from .._problem.problem import BLOCK, Variant, ceil_div
 from .base import Family, oriented_block_rows, unused_field
-from .epilogue import BASIC_SITE
+from .epilogue import GATING_SITE
 from .warpgroups import (
     ADDRESS_REGISTERS,
     LOADER_REGISTERS,
@@ -59,7 +59,7 @@ class Persistent(Family):
     stores_anywhere = True
     has_groups = True
     mixes_scales = True
-    site = BASIC_SITE | {"with_up", "by_segment"}
+    site = GATING_SITE
     shared_kib = 227
     depths: tuple[int, ...] = (BLOCK,)
 

@@ -6,25 +6,17 @@
 
 namespace fp8gemm::mma_sync {
 
+// The tree, with its arguments.
 template <class T>
-struct Epilogue {
-  using Tree = typename evt::Epilogue<T>::Tree;
-  using Element = typename T::ElementOut;
+class Visitor {
+ public:
+  Visitor(Gemm const& gemm)
+      : tree_(Tree::to_underlying_arguments(cute::Shape<int, int, int, int>{},
+                                            evt::Epilogue<T>::arguments(gemm), nullptr)) {}
 
-  typename Tree::Params tree;
-
-  // Leaves shared memory free for other use.
-  CUTLASS_DEVICE void run(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
-                          typename T::Shared& shared) const {
-    visit(gemm, tile, sums, shared.staging);
-    __syncthreads();
-    store(gemm, tile, shared.staging);
-    __syncthreads();
-  }
-
- private:
-  CUTLASS_DEVICE void visit(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
-                            Element* staging) const {
+  // Calls use(i, row, column, results) for the pair of sums that starts with number i.
+  template <class Sums, class Use>
+  CUTLASS_DEVICE void visit(Gemm const& gemm, Tile const& tile, Sums& sums, Use use) const {
     using namespace cute;
     typename T::Mma const mma;
     typename T::TileShape const shape;  // The whole tile is one step of the tree.
@@ -41,28 +33,45 @@ struct Epilogue {
         problem, shape, make_coord(0, 0, _, tile.batch), mma, shape, copy, coordinates,
         make_coord(rows, columns), make_coord_tensor(places.layout()),
         make_coord(rows - get<0>(places(0)), columns - get<1>(places(0))), values, threadIdx.x);
-    Tree root(tree, typename Tree::SharedStorage{});
+    Tree root(tree_, typename Tree::SharedStorage{});
     auto callbacks = root.template get_consumer_store_callbacks<true>(arguments);
     callbacks.begin();
     callbacks.begin_loop(0, 0);
 #pragma unroll
     for (int i = 0; i < size(values); i += 2) {
       cutlass::Array<float, 2> const pair{values(i), values(i + 1)};
-      int const offset = get<0>(places(i)) * T::kStagingPitch + get<1>(places(i));
-      using Pair = cutlass::AlignedArray<Element, 2>;
-      static_cast<cutlass::Array<Element, 2>&>(*reinterpret_cast<Pair*>(staging + offset)) =
-          callbacks.visit(pair, i / 2, 0, 0);
+      use(i, get<0>(places(i)), get<1>(places(i)), callbacks.visit(pair, i / 2, 0, 0));
     }
   }
 
-  CUTLASS_DEVICE static void store(Gemm const& gemm, Tile const& tile, Element const* staging) {
+ private:
+  using Tree = typename evt::Epilogue<T>::Tree;
+
+  typename Tree::Params tree_;
+};
+
+// Results pass through shared memory, which is free for other use afterwards.
+template <class T>
+struct Store {
+  using Element = typename T::ElementOut;
+
+  typename T::Staging& staging;
+
+  CUTLASS_DEVICE void put(int row, int column, cutlass::Array<Element, 2> pair) const {
+    using Pair = cutlass::AlignedArray<Element, 2>;
+    auto* const target = reinterpret_cast<Pair*>(staging.values + row * T::kStagingPitch + column);
+    static_cast<cutlass::Array<Element, 2>&>(*target) = pair;
+  }
+
+  CUTLASS_DEVICE void flush(Gemm const& gemm, Tile const& tile) const {
     constexpr int kWidth = kVectorBytes / sizeof(Element), kPerRow = T::kTileN / kWidth;
     Output const& out = gemm.out;
+    __syncthreads();
     for (int unit = threadIdx.x; unit < T::kTileM * kPerRow; unit += T::kThreads) {
       int const row = unit / kPerRow, column = unit % kPerRow * kWidth;
       int const m = tile.m + row, n = tile.n + column;
       if (m >= tile.m_end || n >= tile.n_end) continue;
-      Element const* const source = staging + row * T::kStagingPitch + column;
+      Element const* const source = staging.values + row * T::kStagingPitch + column;
       Element* const target =
           static_cast<Element*>(out.data) + tile.batch * out.batch_stride + m * out.row_stride + n;
       if (out.aligned && (!T::kRaggedN || (n % kWidth == 0 && n + kWidth <= tile.n_end))) {
@@ -71,6 +80,20 @@ struct Epilogue {
         for (int i = 0; i < kWidth && n + i < tile.n_end; ++i) target[i] = source[i];
       }
     }
+    __syncthreads();
+  }
+};
+
+template <class T>
+struct Epilogue {
+  Visitor<T> visitor;
+
+  CUTLASS_DEVICE void run(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
+                          typename T::Staging& staging) const {
+    Store<T> const store{staging};
+    visitor.visit(gemm, tile, sums,
+                  [&](int, int row, int column, auto pair) { store.put(row, column, pair); });
+    store.flush(gemm, tile);
   }
 };
 

@@ -6,7 +6,7 @@
 
 #include "common/dependent_launch.cuh"
 #include "common/launch.cuh"
-#include "gemm/mma_sync/epilogue.cuh"
+#include "gemm/mma_sync/gated_epilogue.cuh"
 #include "gemm/mma_sync/mainloop.cuh"
 #include "gemm/mma_sync/reducer.cuh"
 
@@ -17,7 +17,7 @@ struct Params {
   Gemm gemm;
   Work work;
   Reducer<T> reducer;
-  Epilogue<T> epilogue;
+  std::conditional_t<T::kGated, GatedEpilogue<T>, Epilogue<T>> epilogue;
 };
 
 template <class Spec, class T = Traits<Spec>>
@@ -27,13 +27,18 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   auto& shared = *reinterpret_cast<typename T::Shared*>(memory);
   wait_for_preceding_kernel();
   release_following_kernel();
-  Scheduler<T> scheduler(params.gemm, params.work);
+  Gemm const& gemm = params.gemm;
+  Scheduler<T> scheduler(gemm, params.work);
   Tile tile;
   for (int shared_index; scheduler.next(tile, shared_index);) {
     typename T::Sums sums;
-    run_mainloop<T>(params.gemm, tile, shared, sums);
-    if (shared_index < 0 || params.reducer.reduce(params.work, shared_index, sums)) {
-      params.epilogue.run(params.gemm, tile, sums, shared);
+    run_mainloop<T>(gemm.a, gemm.b, tile, shared, sums);
+    if constexpr (T::kGated) {  // Shared memory has no room for both weights at once.
+      typename T::Sums up;
+      run_mainloop<T>(gemm.a, gemm.gate.up, tile, shared, up);
+      params.epilogue.run(gemm, tile, sums, up, shared.staging);
+    } else if (shared_index < 0 || params.reducer.reduce(params.work, shared_index, sums)) {
+      params.epilogue.run(gemm, tile, sums, shared.staging);
     }
   }
 }
@@ -67,9 +72,7 @@ class MmaSyncGemm {
   }
 
   Error launch(Gemm const& gemm, void* workspace, cudaStream_t stream) const {
-    Params<T> params{gemm, work_, {}, {}};
-    params.epilogue.tree = Epilogue<T>::Tree::to_underlying_arguments(
-        cute::Shape<int, int, int, int>{}, evt::Epilogue<T>::arguments(gemm), nullptr);
+    Params<T> params{gemm, work_, {}, {gemm}};
     if (work_.stretch != 0) {
       auto* const arrivals = static_cast<char*>(workspace) + Reducer<T>::partial_bytes(blocks_);
       params.reducer = {static_cast<float*>(workspace), reinterpret_cast<unsigned*>(arrivals)};

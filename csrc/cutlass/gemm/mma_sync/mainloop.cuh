@@ -31,9 +31,7 @@ CUTLASS_DEVICE void multiply_stage(typename T::Stage& stage, typename T::Sums& s
 template <class T>
 CUTLASS_DEVICE void promote(typename T::Stage const& stage, typename T::Sums const& scratch,
                             typename T::Sums& sums) {
-  auto const places = typename T::Mma{}
-                          .get_slice(threadIdx.x)
-                          .partition_C(cute::make_identity_tensor(typename T::TileShape{}));
+  auto const places = T::places();
 #pragma unroll
   for (int i = 0; i < cute::size(sums); ++i) {
     float scale = 1.0f;
@@ -47,10 +45,10 @@ CUTLASS_DEVICE void promote(typename T::Stage const& stage, typename T::Sums con
 
 // Leaves shared memory free for other use.
 template <class T>
-CUTLASS_DEVICE void run_mainloop(Gemm const& gemm, Tile const& tile, typename T::Shared& shared,
-                                 typename T::Sums& sums) {
-  OperandLoader<T, T::kTileM, T::kBlockRowsA> const a(gemm.a, tile, tile.m, tile.m_end);
-  OperandLoader<T, T::kTileN, T::kBlockRowsB> const b(gemm.b, tile, tile.n, tile.n_end);
+CUTLASS_DEVICE void run_mainloop(Operand const& tokens, Operand const& weights, Tile const& tile,
+                                 typename T::Shared& shared, typename T::Sums& sums) {
+  OperandLoader<T, T::kTileM, T::kBlockRowsA> const a(tokens, tile, tile.m, tile.m_end);
+  OperandLoader<T, T::kTileN, T::kBlockRowsB> const b(weights, tile, tile.n, tile.n_end);
   int const blocks = cutlass::ceil_div(tile.k_end - tile.k, kBlockK);
   auto stage_of = [&](unsigned k) -> auto& { return shared.stages[k % T::kStages]; };
   auto load = [&](int k) {

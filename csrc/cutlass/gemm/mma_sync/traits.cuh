@@ -36,6 +36,7 @@ struct Traits : Oriented<Spec> {
                 "An Ada tile lies within one scale block, and is not transposed.");
 
   static constexpr bool kPromoting = kBlockScaled || !Spec::kFastAccum;
+  static constexpr bool kGated = Spec::Epilogue::template kHas<epilogue::ApplyGate>;
   static constexpr int kWarpsM = kTileM >= 64 ? 2 : 1, kWarpsN = 4;
   static constexpr int kThreads = kWarpThreads * kWarpsM * kWarpsN;
 
@@ -46,6 +47,11 @@ struct Traits : Oriented<Spec> {
       cute::Layout<cute::Shape<cute::Int<kWarpsM>, cute::Int<kWarpsN>, cute::_1>>{},
       cute::Tile<cute::Int<16 * kWarpsM>, cute::Int<16 * kWarpsN>, cute::_32>{}));
   using Sums = decltype(cute::partition_fragment_C(Mma{}, TileShape{}));
+
+  // The row and column of each of this thread's sums.
+  CUTLASS_DEVICE static auto places() {
+    return Mma{}.get_slice(threadIdx.x).partition_C(cute::make_identity_tensor(TileShape{}));
+  }
 
   static constexpr int kScalesA = Base::kBlockRowsA == 1 ? kTileM : 1;
   static constexpr int kScalesB = Base::kBlockRowsB == 1 ? kTileN : 1;
@@ -60,9 +66,13 @@ struct Traits : Oriented<Spec> {
 
   // The padding puts the rows of a warp's stores in different banks.
   static constexpr int kStagingPitch = kTileN + kVectorBytes / sizeof(typename Base::ElementOut);
+  struct Staging {
+    typename Base::ElementOut values[kTileM * kStagingPitch];
+    float largest[kTileM][kWarpsN];  // For an epilogue that quantises.
+  };
   union Shared {
     Stage stages[kStages];
-    typename Base::ElementOut staging[kTileM * kStagingPitch];
+    Staging staging;
   };
 };
 
