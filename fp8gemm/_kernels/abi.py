@@ -102,6 +102,7 @@ Gemm = _struct(
     beta="float",
     result_scale=_POINTER,
     token_rows=_POINTER,
+    up_tokens=_POINTER,
     addend=Output,
     gate=Gate,
     scaling=Scaling,

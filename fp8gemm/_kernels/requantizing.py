@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .._problem.config import Config
-from .._problem.problem import BLOCK, Variant
+from .._problem.problem import Variant
 from .dequantizing import Dequantizing
 from .epilogue import Epilogue
 from .warpgroups import Warpgroups
 
-_WIDTHS = (32, 64, 96, 128, 160, 192, 256)
+_NARROWEST = 32
+# Tile widths worth timing, by height and depth.
+_WIDTHS = {
+    (64, 256): (32, 64, 128),
+    (128, 256): (32, 64, 96, 128),
+    (128, 128): (32, 64, 96, 128, 160, 192, 224, 256),
+}
 
 
 class Requantizing(Dequantizing):
@@ -23,8 +29,8 @@ class Requantizing(Dequantizing):
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if not variant.rounds_tokens:
             return 'the requantizing family takes MXFP4 weights with activations="fp8"'
-        if config.tile[::2] != (128, BLOCK) or config.tile[1] < _WIDTHS[0]:
-            return f"tile M and K must be 128, and N at least {_WIDTHS[0]}"
+        if config.tile[1] < _NARROWEST:
+            return f"tile N must be at least {_NARROWEST}"
         return super().why_illegal(config, variant)
 
     def policy(self, variant: Variant) -> str:
@@ -34,7 +40,7 @@ class Requantizing(Dequantizing):
         return Epilogue.of(variant, scales_tokens=True)
 
     def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
-        return Warpgroups(along_m=2)
+        return super().warpgroups(config, variant)._replace(loaders=1)
 
     def is_batch_invariant(self, config: Config) -> bool:
         return False
@@ -44,7 +50,9 @@ class Requantizing(Dequantizing):
         return super().operand_registers(config, variant) + 10
 
     def search_space(self, variant: Variant) -> Iterator[Config]:
-        for columns in _WIDTHS:
-            tile = Config((128, columns, BLOCK), self.name, transposed=True)
-            yield from (replace(tile, split_k=splits) for splits in (1, 2, 3, 4))
-            yield from (replace(tile, cluster=(2, 1), split_k=splits) for splits in (1, 2))
+        for (rows, depth), widths in _WIDTHS.items():
+            for columns in widths:
+                tile = Config((rows, columns, depth), self.name, transposed=True)
+                yield from (replace(tile, split_k=splits) for splits in (1, 2, 3, 4, 6))
+                yield from (replace(tile, cluster=(2, 1), split_k=splits) for splits in (1, 2))
+                yield replace(tile, cluster=(1, 2))

@@ -53,6 +53,9 @@ class _Product(NamedTuple):
         """Of a tile."""
         return self.config.tile[self.config.transposed]
 
+    def gathers(self, program: Program) -> bool:
+        return program.target.arch.family(self.config).gathers(self.config, self.problem.variant)
+
 
 def variant_for(weights: Format, wide_tokens: Format = WIDE) -> Variant:
     """Tokens always have 1x128 scales, which the first product's epilogue can write. Weights
@@ -124,9 +127,7 @@ class _Part:
         self._ends = program.scratch(Result.contiguous((experts,), torch.int32))
         self._places = program.scratch(Result.contiguous((pairs,), torch.int32))
         self._sorted_rows, self._token_rows = rows, None
-        if program.target.arch.family(self._first.config).gathers(
-            self._first.config, first.variant
-        ):
+        if self._first.gathers(program):
             self._token_rows = program.scratch(Result.contiguous((rows,), torch.int32))
             self._gathered = self._rows(
                 round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), formats[0]
@@ -135,6 +136,8 @@ class _Part:
             self._gathered = self._rows(rows, hidden, formats[0])
         self._both = None if first.variant.gated else self._wide(rows, 2 * width)
         self._inner = self._rows(rows, width, formats[1])
+        # A product that gathers microscaled weights' tokens can also gate them.
+        self._second_gates = self._second.gathers(program) and width * 2 % ALIGNMENT == 0
         self._products = self._wide(rows, hidden)
 
     def append(self, x: Layout, out: Layout, first_token: int) -> None:
@@ -157,10 +160,16 @@ class _Part:
             self._append_product(gemm, self._inner.data, self._first)
         else:
             self._append_product(gemm, self._both, self._first)
+        gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
+        if self._both is not None and self._second_gates:
+            width = layer.sizes[2]
+            gate, up = (self._both.narrow(1, start, width) for start in (0, width))
+            gemm = steps.describe_projection(_Rows(gate, None).operand(), layer.down, ends)
+            gemm.up_tokens, gemm.gate.activation = up.word, activation
+        elif self._both is not None:
             end = ends.narrow(0, ends.shape[0] - 1, 1)
             both = steps.describe_tokens(self._both)
             self._append("activate", abi.Activate(both, end.word, activation, inner))
-        gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
         # The first product has waited for the routing before it lets any later kernel start.
         self._append_product(gemm, self._products, self._second, settled_groups=True)
         rows = steps.describe_tokens(self._products)

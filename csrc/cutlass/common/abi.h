@@ -63,6 +63,9 @@ struct Gemm {
   // If not null, the row of `a` that each row of the product is made from, or -1. Only for kernels
   // that gather. Then `a` is below 4 GiB, its scales' rows are contiguous, and zeros pad its K.
   int32_t const* token_rows;
+  // If not null, the tokens are gate.activation(a) times these, which lie as `a` does. Only for
+  // kernels that prepare their tokens.
+  void const* up_tokens;
   Output addend;
   Gate gate;
   Scaling scaling;

@@ -34,6 +34,7 @@ class PersistentGemm {
     if (T::kMicroscaled && gemm.k > INT_MAX / 4) return "K is too long for microscales";
     bool const gathers = T::kGathersInLoader ? options.cluster_n == 1 : Tokens::kGathers;
     if (gemm.token_rows != nullptr && !gathers) return "this configuration cannot gather tokens";
+    if (gemm.up_tokens != nullptr && !Tokens::kGathers) return "this kernel cannot gate tokens";
     workspace = Tokens::use_workspace(gemm, nullptr);
     params_.settled_groups = options.settled_groups;
     dependent_launch_ = options.dependent_launch;

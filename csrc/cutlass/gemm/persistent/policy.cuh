@@ -28,7 +28,7 @@ struct PlainTokens {
   CUTLASS_DEVICE static void help(Params const&, Shared<T>, unsigned warp) {}
 
   // On the host: what a row holds, and a kernel that replaces the tokens by a copy in a workspace.
-  static constexpr bool kGathers = false;  // Whether that kernel serves Gemm::token_rows.
+  static constexpr bool kGathers = false;  // Whether it serves token_rows and up_tokens.
   static int64_t row_bytes(Gemm const& gemm) { return gemm.k * T::kRowBytesB / T::kTileK; }
   static int64_t use_workspace(Gemm&, void const* workspace) { return 0; }
   static Error prepare(Gemm const&, void* workspace, Queue) { return nullptr; }

@@ -79,7 +79,7 @@ class DequantizingMainloop {
         shared_(shared),
         tiles_(params, shared.groups()),
         stages_(params, shared.control()),
-        mma_(shared.stage(0).b + token_chunk_offset<T>(0, first_block(warp) * kBlockChunks)),
+        mma_(shared.stage(0).b + token_chunk_offset<T>(0, first_block(warp) * 2 * kBlockSteps)),
         warp_(warp) {}
 
   // One batch of steps is decoded while the tensor cores multiply the one before. A K block's last

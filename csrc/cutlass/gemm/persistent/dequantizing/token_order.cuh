@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/dependent_launch.cuh"
+#include "epilogue/activation.cuh"
 #include "formats/decoder.cuh"
 #include "formats/microscales.h"
 #include "gemm/persistent/policy.cuh"
@@ -89,23 +90,37 @@ CUTLASS_DEVICE auto load_word(uint8_t const* row, int k, int length) {
   return word;
 }
 
-// Which token a row of a gathering product has, or -1. `end` is the number of rows that count.
-CUTLASS_DEVICE int source_of_token(int32_t const* token_rows, int32_t const* end, int row) {
-  return token_rows == nullptr ? row : row < *end ? token_rows[row] : -1;
+// Which token a row of the product has, or -1.
+CUTLASS_DEVICE int source_of_token(Gemm const& gemm, int row) {
+  if (gemm.token_rows == nullptr) return row;
+  return row < gemm.groups[gemm.batches - 1] ? gemm.token_rows[row] : -1;
 }
 
-CUTLASS_HOST_DEVICE int32_t const* last_end(Gemm const& gemm) {
-  return gemm.token_rows != nullptr ? gemm.groups + gemm.batches - 1 : nullptr;
+// Reads a word of each of a token's four runs. `load(words, row)` does that for one row of bytes.
+template <class Word, class Load>
+CUTLASS_DEVICE void load_token(Word (&words)[kRuns], Gemm const& gemm, int source, Load load) {
+  load(words, static_cast<uint8_t const*>(gemm.b.data) + source * gemm.b.pitch);
+  if constexpr (sizeof(Word) == kWordValues * sizeof(__nv_bfloat16)) {
+    if (gemm.up_tokens == nullptr) return;
+    Word up[kRuns];
+    load(up, static_cast<uint8_t const*>(gemm.up_tokens) + source * gemm.b.pitch);
+    epilogue::with_gate(gemm.gate.activation, [&](auto gated) {
+#pragma unroll
+      for (int i = 0; i < kRuns * kWordPairs; ++i) {
+        auto& pair = reinterpret_cast<__nv_bfloat162*>(words)[i];
+        float2 const a = __bfloat1622float2(pair);
+        float2 const b = __bfloat1622float2(reinterpret_cast<__nv_bfloat162*>(up)[i]);
+        pair = __floats2bfloat162_rn(gated(a.x, b.x), gated(a.y, b.y));
+      }
+    });
+  }
 }
 
 // All other tokens go through a workspace, since many tiles of weights need each of them.
 struct Preparation {
   static constexpr int kRows = 8, kBlocks = kWarpThreads / kRunWords;  // Per thread block.
 
-  Operand tokens;
-  int32_t const* token_rows;
-  int32_t const* end;
-  int k, k_blocks;
+  Gemm gemm;  // As it was given, but oriented.
   uint4* prepared;
 };
 
@@ -113,27 +128,35 @@ template <class T>
 __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
     prepare_tokens(__grid_constant__ Preparation const job) {
   using Reader = Decoder<typename T::ElementB, T::kMicroBlock>;
-  unsigned const across = divide_up<int>(job.k_blocks, job.kBlocks);
+  Gemm const& gemm = job.gemm;
+  int const length = gemm.k, k_blocks = divide_up<unsigned>(length, kBlockK);
+  unsigned const across = divide_up<int>(k_blocks, job.kBlocks);
   int const row = blockIdx.x / across * job.kRows + threadIdx.y;
   int const block = blockIdx.x % across * job.kBlocks + threadIdx.x / kRunWords;
   int const word = threadIdx.x % kRunWords;
   release_following_kernel();
   wait_for_preceding_kernel();
-  if (row >= job.tokens.rows || block >= job.k_blocks) return;
-  int const source = source_of_token(job.token_rows, job.end, row);
+  if (row >= gemm.b.rows || block >= k_blocks) return;
+  int const source = source_of_token(gemm, row);
   if (source < 0) return;
 
-  auto const* const values =
-      static_cast<uint8_t const*>(job.tokens.data) + source * job.tokens.pitch;
-  auto const* const scales = static_cast<uint8_t const*>(job.tokens.block_scale.data);
-  uint4* const chunks = job.prepared + (int64_t(row) * job.k_blocks + block) * kBlockChunks;
+  auto const k_of = [&](int run) {
+    return block * kBlockK + run * kRunValues + word * kWordValues;
+  };
+  typename Reader::Word words[kRuns];
+  load_token(words, gemm, source, [&](auto& loaded, uint8_t const* values) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      loaded[run] = load_word<Reader>(values, k_of(run), length);
+  });
+  auto const* const scales = static_cast<uint8_t const*>(gemm.b.block_scale.data);
+  uint4* const chunks = job.prepared + (int64_t(row) * k_blocks + block) * kBlockChunks;
   interleave_runs(
       [&](int run) {
-        int const k = block * kBlockK + run * kRunValues + word * kWordValues;
-        int64_t const offset =
-            microscale_offset(row, k / T::kMicroBlock, atoms_across(job.k, T::kMicroBlock));
-        Reader const reader(Reader::kHasScales && k < job.k ? scales[offset] : 0);
-        return reader.pairs(load_word<Reader>(values, k, job.k));
+        int64_t const offset = microscale_offset(row, k_of(run) / T::kMicroBlock,
+                                                 atoms_across(length, T::kMicroBlock));
+        Reader const reader(Reader::kHasScales && k_of(run) < length ? scales[offset] : 0);
+        return reader.pairs(words[run]);
       },
       [&](int j, uint4 pairs) { chunks[j * kRunWords + word] = pairs; });
 }
@@ -153,13 +176,9 @@ struct PreparedTokens : PlainTokens<T> {
   }
 
   static Error prepare(Gemm const& gemm, void* workspace, Queue queue) {
-    Preparation const job{gemm.b,
-                          gemm.token_rows,
-                          last_end(gemm),
-                          int(gemm.k),
-                          divide_up<int>(gemm.k, kBlockK),
-                          static_cast<uint4*>(workspace)};
-    int64_t const blocks = divide_up(gemm.b.rows, job.kRows) * divide_up(job.k_blocks, job.kBlocks);
+    Preparation const job{gemm, static_cast<uint4*>(workspace)};
+    int64_t const blocks =
+        divide_up(gemm.b.rows, job.kRows) * divide_up(gemm.k, job.kBlocks * kBlockK);
     return queue.launch(prepare_tokens<T>, job, blocks, dim3(kWarpThreads, job.kRows));
   }
 };

@@ -29,7 +29,7 @@ class ToE4m3 {
 
   CUTLASS_DEVICE static uint32_t decode(Reader const& reader, uint32_t const* run, int step,
                                         int half) {
-    return reader.four(run[step], half);
+    return reader.four(run[step % kSteps], half);
   }
 
  private:

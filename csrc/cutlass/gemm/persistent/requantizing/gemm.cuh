@@ -17,8 +17,8 @@ class ToE4m3;
 
 template <class G>
 struct Requantized : Microscaled<G> {
-  static_assert(G::kTransposed && G::kTileK == kBlockK && G::kMicroBlock == kRunValues);
-  static constexpr int kRowBytesB = kBlockK;
+  static_assert(G::kTransposed && G::kMicroBlock == kRunValues);
+  static constexpr int kRowBytesB = G::kTileK;
 
   template <class T>
   using Conversion = ToE4m3<T>;

@@ -66,13 +66,13 @@ CUTLASS_DEVICE void describe_channels(Rounding const& job, int batch, int band) 
 // power of two, so that no value is rounded that e4m3 could hold.
 CUTLASS_DEVICE void round_token(Rounding const& job, int row, int source) {
   using Wide = quantize::Vector<__nv_bfloat16>;
-  Operand const& tokens = job.gemm.b;
   int const k = job.gemm.k, steps = divide_up<int>(k, kBlockK) * kRunWords;
   auto const load = [&](Wide(&runs)[kRuns], int step) {
     int const first = step / kRunWords * kBlockK + step % kRunWords * kWordValues;
-    auto const* const values = static_cast<uint8_t const*>(tokens.data) + source * tokens.pitch;
-    quantize::load(runs, reinterpret_cast<__nv_bfloat16 const*>(values) + first, 1, kRunValues,
-                   [&](int run) { return k - first - run * kRunValues; });
+    load_token(runs, job.gemm, source, [&](auto& loaded, uint8_t const* values) {
+      quantize::load(loaded, reinterpret_cast<__nv_bfloat16 const*>(values) + first, 1, kRunValues,
+                     [&](int run) { return k - first - run * kRunValues; });
+    });
   };
   Wide runs[kRuns];
   quantize::Magnitude largest = 0;
@@ -96,8 +96,14 @@ CUTLASS_DEVICE void round_token(Rounding const& job, int row, int source) {
     chunks[0] = {bits[0].x, bits[1].x, bits[2].x, bits[3].x};
     chunks[1] = {bits[0].y, bits[1].y, bits[2].y, bits[3].y};
   }
-  auto const* const global = static_cast<float const*>(tokens.scale.data);
+  auto const* const global = static_cast<float const*>(job.gemm.b.scale.data);
   if (threadIdx.x == 0) job.token_scales[row] = global != nullptr ? scale * *global : scale;
+}
+
+// An unused expert's scales are not read either.
+CUTLASS_DEVICE bool may_have_rows(Gemm const& gemm, int batch) {
+  int32_t const* const ends = gemm.groups;
+  return ends == nullptr || ends[batch] > (batch != 0 ? ends[batch - 1] : 0);
 }
 
 __global__ void __launch_bounds__(Rounding::kThreads)
@@ -106,8 +112,10 @@ __global__ void __launch_bounds__(Rounding::kThreads)
   int const row = int(blockIdx.x) - job.bands * int(gemm.batches);
   wait_for_preceding_kernel();
   release_following_kernel();
-  if (row < 0) return describe_channels(job, blockIdx.x / job.bands, blockIdx.x % job.bands);
-  if (int const source = source_of_token(gemm.token_rows, last_end(gemm), row); source >= 0) {
+  if (row < 0) {
+    int const batch = blockIdx.x / job.bands;
+    if (may_have_rows(gemm, batch)) describe_channels(job, batch, blockIdx.x % job.bands);
+  } else if (int const source = source_of_token(gemm, row); source >= 0) {
     round_token(job, row, source);
   }
 }
