@@ -93,4 +93,9 @@ CUTLASS_DEVICE void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "n"(kThreads) : "memory");
 }
 
+template <int kThreads>
+CUTLASS_DEVICE void arrive_at_named(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "n"(kThreads) : "memory");
+}
+
 }  // namespace fp8gemm

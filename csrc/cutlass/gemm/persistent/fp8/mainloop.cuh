@@ -92,6 +92,34 @@ class Fp8Mainloop<T, 0> : public Fp8MainloopBase<T> {
   }
 };
 
+// Two warpgroups that start their MMAs together also promote together, and leave the tensor cores
+// idle. Scales by column make that pause long enough to be worth two barriers.
+template <class T>
+class MmaTurns {
+ public:
+  CUTLASS_DEVICE explicit MmaTurns(int warp) : mine_(warp / kWarpgroupWarps) {}
+
+  CUTLASS_DEVICE void take() const {
+    if constexpr (kNeeded) sync_named<kThreads>(mine_);
+  }
+  CUTLASS_DEVICE void pass() const {
+    if constexpr (kNeeded) arrive_at_named<kThreads>(mine_ ^ 1);
+  }
+
+  // Between tiles the turn is the first warpgroup's.
+  CUTLASS_DEVICE void begin_tile() const {
+    if (mine_ != 0) take();
+  }
+  CUTLASS_DEVICE void end_tile() const {
+    if (mine_ == 0) take();
+  }
+
+ private:
+  static constexpr bool kNeeded = T::kBlockRowsB == 1 && T::kRowWarpgroups == 2 && T::kTileN >= 64;
+  static constexpr int kThreads = 2 * kWarpgroupThreads;
+  int mine_;
+};
+
 // All fragments share one scratch. While this warpgroup promotes, another one multiplies, and has
 // barely enough work to cover that. So nothing but promotion lies between two MMAs: the loop turns,
 // and waits for its next stage, while one is in flight.
@@ -103,17 +131,22 @@ class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
   template <class Callback>
   CUTLASS_DEVICE void run(int blocks, typename T::Accumulators& sums, Callback all_started) {
     constexpr int kLast = T::kFragments - 1;
+    MmaTurns<T> const turns(this->warp_);
     typename T::Fragment scratch;
     int slot = this->stages_.acquire();
     auto promotion = this->scales(slot, 0);
+    turns.begin_tile();
     this->start_scratch(scratch, slot, 0);
+    turns.pass();
     clear(sums);  // Behind the MMA, this is free.
     auto const finish = [&](int fragment) {
       this->template promote<0>(sums[fragment], scratch, slot, fragment, promotion);
     };
     auto const start = [&](int fragment) {
       promotion = this->scales(slot, fragment);
+      turns.take();
       this->start_scratch(scratch, slot, fragment);
+      turns.pass();
     };
     auto const start_the_others = [&] {
 #pragma unroll
@@ -130,6 +163,7 @@ class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
     }
     all_started();
     finish(kLast);
+    turns.end_tile();
   }
 };
 
