@@ -29,7 +29,6 @@ _WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32, 48, 64, 96, 128),
     # Wide transposed tiles can follow an M that is no multiple of 64.
     ("cooperative", True, 128): (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 208, 224),
-    ("cooperative", True, 192): (96, 112, 128),
     ("cooperative", True, 256): (72, 80, 96, 112, 136, 144, 160, 176),
     ("pingpong", True, 128): (112, 144, 160, 176),
     ("cooperative", False, 64): (32, 48, 64, 80, 96, 112, 128, 160),
@@ -194,9 +193,8 @@ class Persistent(Family):
 def _launch_choices(tile: Config) -> Iterator[Config]:
     rows, columns, _ = tile.tile
     small = rows * columns <= 128 * 80
+    clusters = [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]
     splits = (1, 2, 3, 4, 6, 8) if small else (1, 2, 4)
-    launches = [((1, 1), ways) for ways in splits]
-    launches += itertools.product(((2, 1), (1, 2)), (1, 2))
-    launches += itertools.product(((2, 2), (4, 1), (1, 4)), (1,))
-    for (cluster, split_k), share_sm in itertools.product(launches, {False, small}):
-        yield replace(tile, cluster=cluster, split_k=split_k, share_sm=share_sm)
+    for cluster, split_k, share_sm in itertools.product(clusters, splits, {False, small}):
+        if split_k == 1 or cluster == (1, 1):
+            yield replace(tile, cluster=cluster, split_k=split_k, share_sm=share_sm)

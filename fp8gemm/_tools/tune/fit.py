@@ -15,11 +15,18 @@ from torch import Tensor
 from ..._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
 from ..._dispatch.layers import shipped_tables
 from ..._dispatch.quantities import NAMES, columns_of, quantities
-from ..._dispatch.table import Condition
+from ..._dispatch.table import ANY_SIZE, Condition
 from ..._kernels.instance import Kernel
 from ..._kernels.target import Target
 from ..._problem.config import Config
-from ..._problem.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
+from ..._problem.problem import (
+    FP8_RECIPES,
+    GROUPINGS,
+   
+    MICRO_BLOCKS,
+    Problem,
+    Variant,
+)
 from .journal import Trial
 from .selection import NOISE, Timings, worthwhile
 
@@ -27,13 +34,19 @@ _FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
 _HIDDEN_UNITS = 40
 _BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
-_PLAIN = {"recipe": FP8_RECIPES, "epilogue": ("plain",)}
-_KINDS: dict[str, dict[str, tuple[str, ...]]] = {
-    "microscaled": {"recipe": tuple(MICRO_BLOCKS), "grouping": GROUPINGS[:1]},
-    "dense": {**_PLAIN, "grouping": GROUPINGS[:1]},
-    "grouped": {**_PLAIN, "grouping": GROUPINGS[1:]},
-    "grouped microscaled": {"recipe": tuple(MICRO_BLOCKS), "grouping": ("m",)},
-    "gated": {"epilogue": ("gated",)},
+_Words = dict[str, tuple[str, ...]]
+_PLAIN: _Words = {"recipe": FP8_RECIPES, "epilogue": ("plain",)}
+_ROUNDING: _Words = {"recipe": ("mxfp4",), "accumulation": ("fast",)}
+_DENSE: _Words = {"grouping": ("none",)}
+# A problem belongs to the first kind that has enough of its like.
+_KINDS = {
+    "rounded tokens": Condition({"m": (33, ANY_SIZE[1])}, _ROUNDING | _DENSE),
+    "microscaled": Condition(words={"recipe": tuple(MICRO_BLOCKS)} | _DENSE),
+    "many rows": Condition({"m": (129, ANY_SIZE[1])}, _PLAIN | _DENSE),
+    "dense": Condition(words=_PLAIN | _DENSE),
+    "grouped": Condition(words=_PLAIN | {"grouping": GROUPINGS[1:]}),
+    "grouped microscaled": Condition(words={"recipe": tuple(MICRO_BLOCKS), "grouping": ("m",)}),
+    "gated": Condition(words={"epilogue": ("gated",)}),
 }
 
 
@@ -49,11 +62,11 @@ _FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(6000, 0.01, 
 def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condition, CostModel]]:
     """By name, a model for each kind of problem of which there are enough. It serves all types."""
     models = {}
-    for name, words in _KINDS.items():
-        kind = Condition(words=words)
+    for name, kind in _KINDS.items():
         timings = {t.problem: best_estimates(t) for t in trials if kind.matches(t.problem)}
         if len(timings) >= _FEWEST_FOR_FORMULA:
-            start = _shipped_start(target, next(iter(timings)))
+            trials = [trial for trial in trials if trial.problem not in timings]
+            start = _shipped_start(target, min(timings))
             models[name] = kind, replace(_fit(timings, target, start), coarse_m=True)
     return models
 

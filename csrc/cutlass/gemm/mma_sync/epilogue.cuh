@@ -14,7 +14,7 @@ class Visitor {
       : tree_(Tree::to_underlying_arguments(cute::Shape<int, int, int, int>{},
                                             evt::Epilogue<T>::arguments(gemm), nullptr)) {}
 
-  // Calls use(i, row, column, results) for the pair of sums that starts with number i.
+  // Calls use(pair, row, column, results) for each pair of neighbouring sums.
   template <class Sums, class Use>
   CUTLASS_DEVICE void visit(Gemm const& gemm, Tile const& tile, Sums& sums, Use use) const {
     using namespace cute;
@@ -40,7 +40,7 @@ class Visitor {
 #pragma unroll
     for (int i = 0; i < size(values); i += 2) {
       cutlass::Array<float, 2> const pair{values(i), values(i + 1)};
-      use(i, get<0>(places(i)), get<1>(places(i)), callbacks.visit(pair, i / 2, 0, 0));
+      use(&values(i), get<0>(places(i)), get<1>(places(i)), callbacks.visit(pair, i / 2, 0, 0));
     }
   }
 
@@ -92,7 +92,7 @@ struct Epilogue {
                           typename T::Staging& staging) const {
     Store<T> const store{staging};
     visitor.visit(gemm, tile, sums,
-                  [&](int, int row, int column, auto pair) { store.put(row, column, pair); });
+                  [&](float*, int row, int column, auto pair) { store.put(row, column, pair); });
     store.flush(gemm, tile);
   }
 };

@@ -77,8 +77,9 @@ class GatedEpilogue {
   CUTLASS_DEVICE void run(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
                           typename T::Sums& up, typename T::Staging& staging) const {
     auto const scale = [&](auto const& visitor, typename T::Sums& own) {
-      visitor.visit(gemm, tile, own,
-                    [&](int i, int, int, auto pair) { own(i) = pair[0], own(i + 1) = pair[1]; });
+      visitor.visit(gemm, tile, own, [](float* pair, int, int, auto scaled) {
+        pair[0] = scaled[0], pair[1] = scaled[1];
+      });
     };
     scale(of_gate_, sums);
     scale(of_up_, up);

@@ -61,9 +61,10 @@ struct Control {
     if (part == 0) {
       initialise(stage_full, 1 + (kHelpers != 0 ? kHelpers : 1) + T::kScaleArrivals);
     } else if (part == 1) {
-      // A stage is written by every block in its cluster row and column, and so freed by all.
+      // A stage is freed by every block that shares loads, even a diagonal neighbour. One that
+      // lies outside the output waits for no data, and could otherwise get a lap ahead of it.
       int const own = T::kLanesReadScales ? kWarpThreads : 1;
-      initialise(stage_empty, (own + grid.cluster_m + grid.cluster_n - 2) * T::kTeamWarps);
+      initialise(stage_empty, (own + grid.cluster_m * grid.cluster_n - 1) * T::kTeamWarps);
     } else {
       if constexpr (kHelpers != 0) initialise(tokens_landed, 1);
       if constexpr (T::kGathersInLoader) initialise(tokens_landed, kWarpThreads);
@@ -115,18 +116,12 @@ class StageReader {
  public:
   CUTLASS_DEVICE StageReader(Params const& params, Control<T>& control)
       : control_(control), stages_(params.shared.stages) {
-    // Each of the first lanes reports to one block of this block's cluster row and column.
+    // Each of the first lanes reports to one of the blocks that have this part of K.
     Grid const& grid = params.grid;
-    int const lane = lane_index();
-    Seat sharer = Seat::mine(grid);
-    if (lane < grid.cluster_m) {
-      sharer.m = lane;
-    } else {
-      int const other = lane - grid.cluster_m;
-      sharer.n = other + (other >= sharer.n);
-    }
-    reports_to_ = lane < grid.cluster_m + grid.cluster_n - 1 ? sharer.rank(grid) : -1;
-    if (T::kLanesReadScales && reports_to_ == Seat::mine(grid).rank(grid)) reports_to_ = -1;
+    Seat const mine = Seat::mine(grid);
+    int const lane = lane_index(), sharer = Seat{0, 0, mine.split}.rank(grid) + lane;
+    bool const is_told_directly = T::kLanesReadScales && sharer == mine.rank(grid);
+    reports_to_ = lane < grid.cluster_m * grid.cluster_n && !is_told_directly ? sharer : -1;
   }
 
   // Waits for the next stage and returns its slot.
