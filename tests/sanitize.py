@@ -16,7 +16,10 @@ from test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
 from fp8gemm._ops.both_ways import quantize_both_ways
+from fp8gemm._problem.config import Config
 from fp8gemm._problem.quantization import GRANULARITIES
+
+NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
 
 
 def representatives(variant):
@@ -56,16 +59,18 @@ def main():
             for config in representatives(variant):
                 case.assert_gives(ready.run(config=config).cpu(), expected)
                 launches += 1
-    case = micro_case(11, 300, 4514, WEIGHT_ONLY[0])  # Long enough for stages to be refilled.
-    for config in shipped_configs(WEIGHT_ONLY[0]):
-        if config.family == "gemv":
-            case.assert_gives(on_gpu(case).run(config=config).cpu())
-            launches += 1
+    # Long enough for stages to be refilled.
+    for variant, k, named in ((WEIGHT_ONLY[0], 4514, None), (FP6_WEIGHT_ONLY, 4516, "e2m3")):
+        case = micro_case(11, 300, k, variant)
+        for config in shipped_configs(variant):
+            if config.family == "gemv":
+                case.assert_gives(on_gpu(case).run(config=config, mat2_dtype=named).cpu())
+                launches += 1
     if ARCH.name == "sm90":
         case = micro_case(133, 300, 676, ROUNDING, bias=None)
         case.assert_gives(rounding_mm(on_gpu(case), WIDE_TILE).cpu())
         case = micro_case(11, 300, 676, FP6_WEIGHT_ONLY)
-        case.assert_gives(on_gpu(case).run(mat2_dtype="e2m3").cpu())
+        case.assert_gives(on_gpu(case).run(config=NARROW_TILE, mat2_dtype="e2m3").cpu())
         launches += 2
     for sizes in SIZES.values():
         experts = Experts(sizes, BLOCKWISE, "cpu", n=136, k=144)

@@ -184,7 +184,16 @@ def test_experts(load, tmp_path, kind, granularity):
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "llama",
+        "qwen3_moe",
+        "deepseek_v3",
+        "gemma3",
+        pytest.param("gpt_oss", marks=pytest.mark.microscaled),
+    ],
+)
 def test_models_generate_eager_and_compiled(load, device, tmp_path, kind):
     torch._dynamo.reset()
     write_gpt_oss(tmp_path) if kind == "gpt_oss" else fine_grained(tmp_path, kind)

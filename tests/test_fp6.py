@@ -8,6 +8,10 @@ from test_microscaled_quantize import RULES, assert_same_bits, with_ties
 from test_quantize import varied
 
 import fp8gemm
+from fp8gemm._dispatch import choose
+from fp8gemm._kernels import ARCHITECTURES
+from fp8gemm._kernels.target import Target
+from fp8gemm._problem.problem import Problem
 from fp8gemm._problem.product import check_product
 from fp8gemm._runtime import copies
 
@@ -55,6 +59,17 @@ def test_configurations(config, usable_sms):
     case.check_in_guarded_window(alpha=0.5, beta=0.25, config=config, mat2_dtype="e2m3")
     usable_sms(8)
     case.check(config=config, mat2_dtype="e2m3")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 1, 4), (7, 4500, 128), (16, 131, 5412), (19, 9000, 1156)])
+def test_every_gemv_tile(shape):
+    case = micro_case(*shape, FP6_WEIGHT_ONLY, "cuda")
+    configs = [config for config in shipped_configs(FP6_WEIGHT_ONLY) if config.family == "gemv"]
+    if not configs:
+        pytest.skip("Blackwell has no such family")
+    for config in configs:
+        case.check_in_guarded_window(0.5, 0.25, offset=3, config=config, mat2_dtype="e2m3")
 
 
 @pytest.mark.microscaled
@@ -118,6 +133,8 @@ def test_bad_arguments_are_named():
 
 
 def test_which_architectures_have_it():
+    ada = Target(ARCHITECTURES["sm89"], "", 128)
+    assert choose(Problem(200, 4096, 4096, FP6_WEIGHT_ONLY), ada).config.family == "gemv"
     for arch, family in (
         ("sm90", "dequantizing"),
         ("sm100", "collective"),

@@ -32,16 +32,21 @@ HOPPERS_COLLECTIVE = (
     replace(ACCURATE, grouping="m"),
     Config((128, 32, 128), "collective", transposed=True),
 )
+GATED = [
+    Variant.of(epilogue="gated", **words)
+    for words in (
+        {"recipe": "blockwise", "grouping": "m"},
+        {"accumulation": "fast"},
+        {"recipe": "blockwise"},
+        {},
+    )
+]
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
+    ("sm89", GATED[0], Config((64, 128, 128), "mma_sync")),
     ("sm89", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
-    (
-        "sm90",
-        Variant.of(recipe="blockwise", grouping="m", epilogue="gated"),
-        Config((128, 128, 128)),
-    ),
-    ("sm90", Variant.of(accumulation="fast", epilogue="gated"), Config((128, 128, 128))),
+    *(("sm90", variant, Config((128, 128, 128))) for variant in GATED[:2]),
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
     ("sm100", replace(ACCURATE, grouping="k"), Config((16, 64, 128), "mma_sync")),
@@ -62,7 +67,7 @@ def pytest_generate_tests(metafunc):
             (name, variant, config)
             for name in ARCHITECTURES
             for table in shipped_tables(name)
-            for variant in TABLE_VARIANTS
+            for variant in (*TABLE_VARIANTS, *GATED)
             for config in table.configs_for(variant)
         ] + [HOPPERS_COLLECTIVE]
     kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)

@@ -55,9 +55,13 @@ def assert_reloads(model, folder, tolerance=0.0):
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [
-        *(("llama", recipe) for recipe in RECIPES),
-        *(("mixtral", "blockwise"), ("deepseek_v3", "rowwise"), ("gpt_oss", "mxfp4")),
-        *(("gpt2", "rowwise"), ("qwen3_moe", "nvfp4"), ("gemma3", "blockwise")),
+        *(("llama", recipe) for recipe in RECIPES if recipe != "mxfp8"),
+        *(("mixtral", "blockwise"), ("deepseek_v3", "rowwise")),
+        *(("gpt2", "rowwise"), ("gemma3", "blockwise")),
+        *(
+            pytest.param(*case, marks=pytest.mark.microscaled)
+            for case in (("llama", "mxfp8"), ("gpt_oss", "mxfp4"), ("qwen3_moe", "nvfp4"))
+        ),
     ],
 )
 def test_quantising_while_loading_is_converting(device, tmp_path, kind, recipe):

@@ -1,11 +1,11 @@
-"""FP4 weights times a few bf16 tokens: csrc/cutlass/gemm/gemv."""
+"""FP4 or FP6 weights times a few bf16 tokens: csrc/cutlass/gemm/gemv."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from .._problem.config import Config
-from .._problem.problem import BLOCK, Variant
+from .._problem.problem import BLOCK, FP6_TYPES, Variant
 from .base import Family, unused_field
 
 _TILES = [(*tile, BLOCK) for tile in ((16, 8), (32, 8), (48, 8), (16, 16), (32, 16))]
@@ -23,12 +23,14 @@ class Gemv(Family):
     reads_ragged_atoms = True
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
-        if (variant.a_dtype, variant.b_dtype) != ("bf16", "e2m1"):
-            return "the gemv family multiplies bf16 by FP4"
+        if variant.a_dtype != "bf16" or variant.b_dtype not in ("e2m1", *FP6_TYPES):
+            return "the gemv family multiplies bf16 by FP4 or FP6"
         if not config.transposed:
             return "the weights have to lie along tile M, so the tile must be transposed"
         if config.tile not in _TILES:
             return "the tile must be 16 or 32 by 8 or 16, or 48 by 8, and its K 128"
+        if variant.b_dtype in FP6_TYPES and config.tile[:2] == (32, 16):
+            return "two stages of FP6 do not fit in shared memory"
         return unused_field(
             config, "schedule", "cluster", "split_k", "stream_k", "stages", "share_sm"
         )

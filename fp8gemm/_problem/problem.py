@@ -135,9 +135,9 @@ class Variant:
 
     def __str__(self) -> str:
         detail = self.blocks if self.block_scaled else self.accumulation
-        if self.grouping != "none":
-            detail += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
         recipe = self.recipe if self.microscaled else f"{self.recipe} {detail}"
+        if self.grouping != "none":
+            recipe += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
         recipe += " fast" * self.rounds_tokens + " gated" * self.gated
         return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
 

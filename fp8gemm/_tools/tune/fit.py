@@ -22,7 +22,6 @@ from ..._problem.config import Config
 from ..._problem.problem import (
     FP8_RECIPES,
     GROUPINGS,
-   
     MICRO_BLOCKS,
     Problem,
     Variant,

@@ -1,4 +1,4 @@
-// The gemv family: FP4 weights times a few bf16 tokens.
+// The gemv family: FP4 or FP6 weights times a few bf16 tokens.
 //
 // Decoding sets the pace there, so every SM gets the same number of rows, whatever that is, and
 // all of its warps decode.
@@ -61,8 +61,8 @@ class Gemv {
     dependent_launch_ = options.dependent_launch;
     params_.scheduler = {gemm, options.sm_count};
     blocks_ = std::min<int>(params_.scheduler.size(), options.sm_count);
-    params_.prefetch = std::min(kPrefetchBytes / (gemm.a.rows * kVectorBytes), gemm.k / kRunValues);
-    if (!dependent_launch_) params_.prefetch = 0;
+    int64_t const steps = kPrefetchBytes / (gemm.a.rows * T::kRowVectors * kVectorBytes);
+    params_.prefetch = dependent_launch_ ? kRuns * std::min(steps, gemm.k / kStepK) : 0;
     return describe(
         cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   }

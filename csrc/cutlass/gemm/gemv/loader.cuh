@@ -19,15 +19,18 @@ class Loader {
       : gemm_(gemm), tile_(tile), k_(gemm.k), lane_(lane_index()) {
     uint32_t const pitch = gemm.a.pitch / kVectorBytes;
 #pragma unroll
+    for (int i = 0; i < kWeightCopies; ++i) {
+      unsigned const vector = i * kWarpThreads + lane_;
+      row_vectors_[i] = kept(tile.row(vector / T::kRowVectors) * pitch);
+    }
+#pragma unroll
     for (int group = 0; group < T::kRowGroups; ++group) {
-      auto row = [&](int index) { return tile.row(group * kMmaRows + index); };
-      row_vectors_[2 * group] = kept(row(lane_ / kRuns) * pitch);
-      row_vectors_[2 * group + 1] = kept(row(lane_ / kRuns + 8) * pitch);
-      scale_words_[group] = microscale_offset(row(lane_ % kMmaRows), 0, atoms()) / kAtomColumns;
+      int const row = tile.row(group * kMmaRows + lane_ % kMmaRows);
+      scale_words_[group] = microscale_offset(row, 0, atoms()) / kAtomColumns;
     }
     auto address = [](void const* target) { return kept(ptx::shared_address(target)); };
     unsigned const token = lane_ / kStepWords;
-    weight_target_ = address(&stages->weights[0][lane_]);
+    weight_target_ = address(reinterpret_cast<uint4*>(stages->weights) + lane_);
     scale_target_ = address(&stages->scales[0][0][0] + lane_);
     token_target_ = address(&stages->tokens[token][Stage::place_of(lane_ % kStepWords, token)]);
   }
@@ -38,7 +41,7 @@ class Loader {
     if (threadIdx.x >= tile_.places || runs == 0) return;
     using Prefetch = cute::SM90_BULK_COPY_G2S::PREFETCH;
     int const row = tile_.row(threadIdx.x);
-    Prefetch::copy(bytes(gemm_.a) + row * gemm_.a.pitch, runs * kVectorBytes);
+    Prefetch::copy(bytes(gemm_.a) + row * gemm_.a.pitch, runs * T::kRunBytes);
     if (row % kAtomRows != 0) return;
     Prefetch::copy(microscales() + microscale_offset(row, 0, atoms()),
                    atoms_across(runs * kRunValues, T::kMicroBlock) * kAtomBytes);
@@ -56,6 +59,8 @@ class Loader {
   }
 
  private:
+  static constexpr int kWeightCopies = T::kTileM * T::kRowVectors / kWarpThreads;
+
   // A lane's 16 bytes of each row.
   template <bool kRagged>
   struct Column {
@@ -92,10 +97,12 @@ class Loader {
 
   template <bool kRagged>
   CUTLASS_DEVICE void copy_weights(int step, uint32_t target) const {
-    Column<kRagged> const column(gemm_.a, step * kRuns + lane_ % kRuns, k_ / 2);
+    int const row_bytes = k_ * T::WeightDecoder::kWordBytes / kWordValues;
 #pragma unroll
-    for (int i = 0; i < 2 * T::kRowGroups; ++i) {
-      column.copy(target + i * sizeof(Stage::weights[0]),
+    for (int i = 0; i < kWeightCopies; ++i) {
+      unsigned const vector = (i * kWarpThreads % T::kRowVectors + lane_) % T::kRowVectors;
+      Column<kRagged> const column(gemm_.a, step * T::kRowVectors + vector, row_bytes);
+      column.copy(target + i * kWarpThreads * kVectorBytes,
                   ptx::plus_units<kVectorBytes>(column.start, row_vectors_[i]));
     }
   }
@@ -127,8 +134,8 @@ class Loader {
   Gemm const& gemm_;
   Tile const& tile_;
   uint32_t k_, lane_;
-  uint32_t row_vectors_[2 * T::kRowGroups], scale_words_[T::kRowGroups];  // Where rows start.
-  uint32_t weight_target_, scale_target_, token_target_;                  // In the first stage.
+  uint32_t row_vectors_[kWeightCopies], scale_words_[T::kRowGroups];  // Where rows start.
+  uint32_t weight_target_, scale_target_, token_target_;              // In the first stage.
 };
 
 }  // namespace fp8gemm::gemv

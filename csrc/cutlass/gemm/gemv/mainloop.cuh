@@ -19,7 +19,7 @@ class Step {
     int const scale_bits = 8 * max(int(cutlass::ceil_div(k_left, T::kMicroBlock) - column), 0);
 #pragma unroll
     for (int i = 0; i < 2 * T::kRowGroups; ++i) {
-      reinterpret_cast<uint4&>(weights_[i]) = stage.weights[i][lane];
+      weights_[i] = stage.weights[i][lane];
       auto const* const scales = reinterpret_cast<Scales const*>(
           &stage.scales[i / 2][column / kAtomColumns][i % 2 * 8 + row]);
       decoders_[i] = typename T::WeightDecoder(
@@ -56,15 +56,14 @@ class Step {
 
  private:
   CUTLASS_DEVICE uint32_t weight(int row, int pair) const {
-    int const word = pair / kWordPairs;
-    return decoders_[row].pair(weights_[row][word], pair % kWordPairs, word);
+    return decoders_[row].pair_in_run(weights_[row].data(), pair / kWordPairs, pair % kWordPairs);
   }
 
   CUTLASS_DEVICE uint32_t token(int group, int pair) const {
     return typename T::TokenDecoder().pair(tokens_[group][pair / kWordPairs], pair % kWordPairs);
   }
 
-  alignas(16) typename T::WeightDecoder::Word weights_[2 * T::kRowGroups][kRunWords];
+  typename T::Run weights_[2 * T::kRowGroups];
   typename T::WeightDecoder decoders_[2 * T::kRowGroups];
   typename T::TokenDecoder::Word tokens_[T::kTokenGroups][kRunWords];
 };

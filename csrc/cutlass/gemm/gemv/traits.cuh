@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/spec.h"
 #include "formats/decoder.cuh"
@@ -14,7 +15,7 @@ constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kMmaRows = 16, kMmaTokens = 8;
 constexpr int kStepK = kRuns * kRunValues;  // What a warp multiplies at a time.
 constexpr int kStepWords = kRuns * kRunWords;
-constexpr int kVectorBytes = sizeof(uint4);  // A run of weights, or a word of a token.
+constexpr int kVectorBytes = sizeof(uint4);  // What a lane copies at a time.
 
 template <class Spec>
 struct Traits : Oriented<Spec> {
@@ -22,9 +23,12 @@ struct Traits : Oriented<Spec> {
   using Base::kMicroBlock, Base::kTileM, Base::kTileN;
   using WeightDecoder = Decoder<typename Base::ElementA, kMicroBlock>;
   using TokenDecoder = Decoder<typename Base::ElementB, kMicroBlock>;
-  static_assert(kRunWords * WeightDecoder::kWordBytes == kVectorBytes &&
-                    TokenDecoder::kWordBytes == kVectorBytes,
-                "The weights are FP4 and lie along M, and the tokens are bf16.");
+  static_assert(WeightDecoder::kWordBytes < kWordValues && TokenDecoder::kWordBytes == kVectorBytes,
+                "The weights are FP4 or FP6 and lie along M, and the tokens are bf16.");
+
+  static constexpr int kRunBytes = kRunWords * WeightDecoder::kWordBytes;
+  static constexpr int kRowVectors = kRuns * kRunBytes / kVectorBytes;  // Of weights, in a step.
+  using Run = cutlass::AlignedArray<uint32_t, kRunBytes / 4, std::gcd(kRunBytes, kVectorBytes)>;
 
   static constexpr int kRowGroups = kTileM / kMmaRows;
   static constexpr int kTokenGroups = kTileN / kMmaTokens;
@@ -35,7 +39,7 @@ struct Traits : Oriented<Spec> {
 
   // One step's inputs.
   struct alignas(128) Stage {
-    uint4 weights[2 * kRowGroups][kWarpThreads];  // Each lane copies the runs that it decodes.
+    Run weights[2 * kRowGroups][kWarpThreads];  // Row after row, which is a run for each lane.
     uint4 tokens[kTileN][kStepWords];
     uint32_t scales[kRowGroups][kStepAtoms][kMmaRows];
 
@@ -49,6 +53,7 @@ struct Traits : Oriented<Spec> {
   // A block leaves half of its SM to the next kernel.
   static constexpr int kHalfSm = 113 << 10;
   static constexpr int kStages = std::min<int>(kHalfSm / (kWarps * sizeof(Stage)), 4);
+  static_assert(kStages >= 2);
 
   // Once a warp has finished its steps, its sums take the place of its stages.
   union WarpMemory {
