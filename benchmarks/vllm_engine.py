@@ -1,7 +1,7 @@
 """Times vLLM's engine with and without the plugin, on dummy weights, and prints CSV.
 
-All engines stay on the GPU together and take turns. With --compare it prints instead how far the
-plugin moves a checkpoint's log-probabilities.
+All engines stay on the GPU together and take turns. With --check it prints instead how far each
+engine's log-probabilities are from those of a tiny checkpoint's weights in FP32.
 """
 
 import argparse
@@ -9,7 +9,9 @@ import csv
 import itertools
 import json
 import multiprocessing
+import operator
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -17,7 +19,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 ROUNDS = 5
@@ -45,10 +46,22 @@ MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "num_experts": 128,
         "num_experts_per_tok": 8,
-        "num_hidden_layers": 20,  # Of 48, so that four engines fit.
+        "num_hidden_layers": 12,  # Of 48, so that four engines fit.
         "num_key_value_heads": 4,
         "vocab_size": 151936,
     },
+}
+TINY: dict[str, Any] = {
+    "hidden_size": 512,
+    "moe_intermediate_size": 256,
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 1024,
+    "initializer_range": 0.05,  # Enough for the layers to outweigh the embeddings.
 }
 COMMON = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 4096}
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -84,6 +97,7 @@ def load(folder: str, with_plugin: bool, options: dict[str, Any]) -> None:
     engine = vllm.LLM(
         folder,
         dtype="bfloat16",
+        skip_tokenizer_init=True,
         enable_prefix_caching=False,
         gpu_memory_utilization=0.05,  # Only checked, since the cache has a size.
         max_num_seqs=256,
@@ -104,18 +118,36 @@ def tokens_per_second(requests: int, read: int, written: int) -> float:
     return requests * (read if written == 1 else written) / (time.perf_counter() - start)
 
 
-def log_probabilities() -> list[float]:
-    """Of each token of some of Python's language reference."""
+def log_probabilities(prompts: list[list[int]]) -> list[float]:
+    """Of each token but a prompt's first."""
     import vllm
 
-    texts = [text[:1000] for text in topics.values()]
-    sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     return [
         choices[token].logprob
-        for output in engine.generate(texts, sampling, use_tqdm=False)
+        for output in engine.generate(requests, sampling, use_tqdm=False)
         for token, choices in zip(output.prompt_token_ids, output.prompt_logprobs, strict=True)
         if choices is not None
     ]
+
+
+def write_tiny(folder: Path, recipe: str, prompts: list[list[int]]) -> list[float]:
+    """Saves a random mixture of experts, and returns what log_probabilities would in FP32."""
+    import torch
+    import transformers
+
+    import fp8gemm
+
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(**TINY)
+    model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    fp8gemm.nn.convert(model, recipe, filter=lambda _, name: name != "lm_head")
+    model.save_pretrained(folder)
+    tokens = torch.tensor(prompts)
+    with torch.no_grad():
+        found = fp8gemm.nn.restore(model).float()(tokens).logits[:, :-1].log_softmax(2)
+    return list(found.gather(2, tokens[:, 1:, None]).flatten().tolist())
 
 
 def start(folder: Path, **options: Any) -> dict[str, Executor]:
@@ -132,12 +164,22 @@ def ask(workers: dict[str, Executor], task: Callable[..., Any], *arguments: Any)
     return [worker.submit(task, *arguments).result() for worker in workers.values()]
 
 
-def compare(folder: Path) -> None:
-    workers = start(folder, max_model_len=1024, kv_cache_memory_bytes=1 << 30)
-    theirs, ours = ask(workers, log_probabilities)
-    apart = statistics.mean(abs(a - b) for a, b in zip(theirs, ours, strict=True))
-    means = (f"{statistics.mean(found):.4f}" for found in (theirs, ours))
-    print(f"{len(ours)} tokens; means of", " and ".join(means), f"; {apart:.4f} apart on average")
+def check(recipes: list[str], scratch: Path) -> None:
+    draw = random.Random(0)
+    prompts = [draw.choices(range(TINY["vocab_size"]), k=32) for _ in range(64)]
+    exact = {recipe: write_tiny(scratch / recipe, recipe, prompts) for recipe in recipes}
+    pairs = {
+        r: start(scratch / r, max_model_len=64, kv_cache_memory_bytes=1 << 26) for r in recipes
+    }
+    print("recipe,prompts_at_once,vllm_error,fp8gemm_error,spread")
+    for (recipe, workers), size in itertools.product(pairs.items(), (1, len(prompts))):
+        parts = [ask(workers, log_probabilities, prompts[i : i + size]) for i in range(0, 64, size)]
+        errors = (
+            statistics.mean(map(abs, map(operator.sub, itertools.chain(*own), exact[recipe])))
+            for own in zip(*parts, strict=True)
+        )
+        figures = (*errors, statistics.stdev(exact[recipe]))
+        print(recipe, size, *(f"{figure:.4f}" for figure in figures), sep=",", flush=True)
 
 
 def race(model: str, recipes: list[str], scratch: Path) -> None:
@@ -146,9 +188,7 @@ def race(model: str, recipes: list[str], scratch: Path) -> None:
         (folder := scratch / recipe).mkdir()
         config = COMMON | MODELS[model] | {"quantization_config": RECIPES[recipe]}
         (folder / "config.json").write_text(json.dumps(config))
-        pairs[recipe] = start(
-            folder, load_format="dummy", skip_tokenizer_init=True, kv_cache_memory_bytes=3 << 30
-        )
+        pairs[recipe] = start(folder, load_format="dummy", kv_cache_memory_bytes=5 << 29)
     for workers in pairs.values():
         ask(workers, bool)
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -164,13 +204,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="llama-8b")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--compare", type=Path, metavar="CHECKPOINT")
+    parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
-    if options.compare:
-        compare(options.compare)
-        return
     with tempfile.TemporaryDirectory() as scratch:
-        race(options.model, options.recipes, Path(scratch))
+        if options.check:
+            check(options.recipes, Path(scratch))
+        else:
+            race(options.model, options.recipes, Path(scratch))
 
 
 if __name__ == "__main__":

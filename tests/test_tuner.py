@@ -102,7 +102,8 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
     configs = [Config((*tile, 128)) for tile in tiles]
     truth, draw = CostModel((), {"l2_byte": 2e-7}), random.Random(0)
     problems = [
-        Problem(int(2 ** draw.uniform(5, 12)), draw.randrange(512, 8192), 4096) for _ in range(460)
+        Problem(int(2 ** draw.uniform(7.1, 12)), draw.randrange(512, 8192), 4096)
+        for _ in range(460)
     ]
     quirks = [1, 1.25, 1, 0.85, 1.1]
     times = {
@@ -110,9 +111,8 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
         for p in problems
     }
     monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._FOR_CORRECTION._replace(steps=2000))
-    _, fitted = fit.fit_models([Trial(p, times[p], {}, OLD, None) for p in problems[:420]], CARD)[
-        "dense"
-    ]
+    trials = [Trial(p, times[p], {}, OLD, None) for p in problems[:420]]
+    _, fitted = fit.fit_models(trials, CARD)["many rows"]
 
     def worst_regret(model):
         return max(
@@ -122,16 +122,25 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
     assert worst_regret(fitted) < 1.05 < 1.1 < worst_regret(truth)
 
 
-def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("dense", range(1, 101)), ("many rows", range(200, 300))]
+)
+def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch, kind, rows):
     (table,) = shipped_tables("sm90")
-    problems = [Problem(8 * m, 4096, 4096) for m in range(1, 101)]
+    problems = [Problem(m, 4096, 4096) for m in rows]
     shipped = next(model for condition, model in table.models if condition.matches(problems[0]))
     trials = [Trial(problem, {OLD: 10.0}, {}, OLD, None) for problem in problems]
     monkeypatch.setattr(fit, "_FOR_CORRECTION", fit._Descent(1, 0.0, 0.0))
-    _, fitted = fit.fit_models(trials, replace(CARD, card=table.measured_on.split(",")[0]))["dense"]
+    _, fitted = fit.fit_models(trials, replace(CARD, card=table.measured_on.split(",")[0]))[kind]
     assert set(fitted.candidates) == {*shipped.candidates, OLD}
     before, after = (model.times([OLD], problems[50], 100) for model in (shipped, fitted))
     assert after == pytest.approx(before, rel=0.02)
+
+
+def test_too_few_problems_of_a_narrow_kind_count_towards_the_wider_one(monkeypatch):
+    monkeypatch.setattr(fit, "_FOR_FORMULA", fit._Descent(1, 0.0, 0.0))
+    trials = [Trial(Problem(m, 512, 512), {OLD: 10.0}, {}, OLD, None) for m in range(115, 140)]
+    assert list(fit.fit_models(trials, CARD)) == ["dense"]
 
 
 @pytest.mark.gpu
