@@ -15,6 +15,7 @@ from fp8gemm._problem.config import Config
 
 pytestmark = pytest.mark.microscaled
 WIDE_TILE = Config((128, 128, 128), "requantizing", transposed=True)
+WORTH_ROUNDING = (2064, 2048)  # Smaller weights do not repay the extra launch.
 
 
 def rounding_mm(case, config, offs=None):
@@ -63,7 +64,7 @@ def test_in_batch_invariant_mode_few_tokens_are_quantised_too(device):
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_fp8_is_a_permission(device, recipe, tokens):
     torch._dynamo.reset()
-    layer = dense_layer((tokens,), recipe, device, gated=False)
+    layer = dense_layer((tokens,), recipe, device, *WORTH_ROUNDING, gated=False)
     asked = layer.but(activations="fp8")
     rounds = (device, ARCH.name, recipe, tokens) == ("cuda", "sm90", "mxfp4", 300)
     assert torch.equal(asked.run(), layer.run()) != rounds
@@ -91,7 +92,9 @@ def test_bad_words_are_named():
 
 
 def test_fast_accumulation_alone_does_not_round_tokens(emulator):
-    layer = dense_layer((300,), "mxfp4", "cpu", gated=False).but(use_fast_accum=True)
+    layer = dense_layer((300,), "mxfp4", "cpu", *WORTH_ROUNDING, gated=False).but(
+        use_fast_accum=True
+    )
     for activations, family in ((None, "dequantizing"), ("fp8", "requantizing")):
         layer.but(activations=activations).run()
         assert emulator.kernels[-1].config.family == family

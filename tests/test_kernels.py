@@ -78,6 +78,15 @@ def test_every_cluster_and_split_on_a_small_grid(usable_sms, variant, sms):
 
 
 @pytest.mark.sm90
+@pytest.mark.parametrize("stages", [0, 2])
+def test_a_block_beyond_the_corner_does_not_run_ahead_of_its_cluster(stages):
+    case = exact_case(567, 3200, 7680, BLOCKWISE, "cuda")
+    expected = case.run(config=Config((192, 128, 128)))
+    config = Config((192, 128, 128), cluster=(2, 2), stages=stages)
+    assert not sum((case.run(config=config) != expected).any() for _ in range(500))
+
+
+@pytest.mark.sm90
 @pytest.mark.parametrize("raster", ["m", "n"])
 @pytest.mark.parametrize(
     ("family", "swizzles"), [("persistent", (1, 2, 3, 5, 64)), ("collective", (1, 2, 4, 8))]

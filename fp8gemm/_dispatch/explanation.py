@@ -28,7 +28,7 @@ class Explanation(Choice):
         origin = "the cost model" if self.rule is None else f"rule {self.rule}"
         basis = f"measured on {self.measured_on}" if self.measured_on else "a prior, not measured"
         lines = [str(self.config), f"from {origin} of {self.file} ({basis})"]
-        lines += ["torch._scaled_mm was faster here"] * self.torch_is_faster
+        lines += ["torch._scaled_mm is likely to be faster here"] * self.torch_is_faster
         lines += [f"passed over {reason}" for reason in self._passed_over]
         lines += [f"predicted {time:8.2f} us  {config}" for config, time in self._predictions]
         return printable("\n  ".join([*lines, f"for a rule: config = {self._for_a_rule}"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 
 from ..._problem.shape_list import Shape
 
@@ -51,21 +52,22 @@ def _training_step(n: int, k: int) -> list[Shape]:
     return [Shape(*sizes, band="training") for sizes in ((t, n, k), (t, k, n), (n, k, t))]
 
 
-def _unseen(count: int) -> list[Shape]:
-    """Random layers of invented models, in each kind of accumulation by turns."""
-    rng, shapes = random.Random(20261225), []
-    kinds = (("rowwise", "fast"), ("rowwise", "accurate"), ("blockwise", "accurate"))
-    for index in range(count):
+def _invented_layers(count: int, seed: int, log_most_rows: float) -> Iterator[Shape]:
+    """Random layers of invented models."""
+    rng = random.Random(seed)
+    for _ in range(count):
         width = rng.choice((1792, 2304, 2816, 3328, 3840, 4352, 4864, 5632, 6656, 7680, 8704))
         inner = 128 * round(width * rng.uniform(2.3, 4) / 128 / rng.choice((1, 1, 2, 4)))
         attention = width + 256 * rng.choice((2, 4, 8))
         n, k = rng.choice(((attention, width), (width, width), (2 * inner, width), (width, inner)))
-        m = int(2 ** rng.uniform(0, 12.3))
-        words = tuple(zip(("recipe", "accumulation"), kinds[index % 3], strict=True))
-        shapes.append(Shape(m, n, k, 1, words, band_of(m)))
-    return shapes
+        m = int(2 ** rng.uniform(0, log_most_rows))
+        yield Shape(m, n, k, band=band_of(m))
 
 
+_KINDS_OF_SUMS = [
+    (("recipe", recipe), ("accumulation", kind))
+    for recipe, kind in (("rowwise", "fast"), ("rowwise", "accurate"), ("blockwise", "accurate"))
+]
 _STANDARD = [
     *_layers(_LLAMA_8B + _DEEPSEEK_V3),
     *(Shape(*sizes, band="prefill") for sizes in _LARGE),
@@ -84,7 +86,11 @@ SUITES = {
     "large": [Shape(*sizes, band="large") for sizes in _LARGE[:3]],
     "small-layers": [Shape(*sizes, band="small layers") for sizes in _SMALL_LAYERS],
     "other-models": _layers(_GEMMA_27B + _QWEN_7B + _PHI_3),
-    "unseen": _unseen(60),
+    "unseen": [
+        shape._replace(words=_KINDS_OF_SUMS[index % 3])
+        for index, shape in enumerate(_invented_layers(60, 20261225, 12.3))
+    ],
+    "any-m": list(_invented_layers(150, 20261229, 13)),
     "training": list(dict.fromkeys(s for n, k in _LLAMA_8B for s in _training_step(n, k))),
     "experts": [
         Shape(m, n, k, experts, (("grouping", "m"),), f"{m} rows")

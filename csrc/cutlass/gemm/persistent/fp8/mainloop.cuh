@@ -121,10 +121,13 @@ class MmaTurns {
 };
 
 // All fragments share one scratch. While this warpgroup promotes, another one multiplies, and has
-// barely enough work to cover that. So nothing but promotion lies between two MMAs: the loop turns,
-// and waits for its next stage, while one is in flight.
+// barely enough work to cover that. So the loop turns while an MMA is in flight.
 template <class T>
 class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
+  // Waiting for the next stage behind the MMA holds this one longer, which half an SM cannot
+  // afford.
+  static constexpr bool kWaitsAhead = T::kBlockScaled && T::kBlocksPerSm == 1;
+
  public:
   using Fp8MainloopBase<T>::Fp8MainloopBase;
 
@@ -155,8 +158,9 @@ class Fp8Mainloop<T, 1> : public Fp8MainloopBase<T> {
     start_the_others();
 #pragma unroll 2
     for (int block = 1; block < blocks; ++block) {
+      if constexpr (!kWaitsAhead) finish(kLast);
       int const next = this->stages_.acquire();
-      finish(kLast);
+      if constexpr (kWaitsAhead) finish(kLast);
       slot = next;
       start(0);
       start_the_others();
