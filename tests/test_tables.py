@@ -189,7 +189,7 @@ def test_every_problem_gets_a_legal_configuration(arch, m, n, k, variant, sm_cou
     types = (variant.a_dtype, variant.b_dtype, variant.grouping)
     assume(arch.name != "sm89" or not variant.microscaled or types == ("bf16", "e2m1", "none"))
     assume(not variant.gated)  # Layers do without, where no table has it.
-    k += k % 2 * variant.microscaled
+    k += -k % (4 if variant.recipe == "mxfp6" else 2) * variant.microscaled
     problem, target = Problem(m, n, k, variant), Target(arch, "any card", sm_count)
     with fp8gemm.batch_invariant() if invariant else contextlib.nullcontext():
         config = choose(problem, target).config
