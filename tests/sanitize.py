@@ -24,7 +24,7 @@ NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
 
 def representatives(variant):
     configs = shipped_configs(variant)
-    if ARCH.name == "sm90":
+    if ARCH.name == "sm90" and "--own" not in sys.argv:
         configs += [
             config for config in ARCH.search_space(variant) if config.family == "collective"
         ]
@@ -50,6 +50,7 @@ def main():
     torch._C._set_sm_carveout_experimental(total - 8)  # So that blocks take several tiles.
     microscaled = () if ARCH.name == "sm89" else (MXFP8, NVFP4, WEIGHT_ONLY[1])
     for variant in (*MAIN_VARIANTS, *microscaled):
+        print(variant, flush=True)
         for shape in ((3, 203, 400), (333, 648, 656)):
             if variant.microscaled:
                 case = micro_case(*shape[:2], shape[2] + 16, variant)
