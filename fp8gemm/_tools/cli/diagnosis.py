@@ -109,7 +109,7 @@ def _gpus() -> Iterator[str]:
     yield "tested so far: " + "; ".join(
         f"{a.name} {a.evidence.value}" for a in ARCHITECTURES.values()
     )
-    yield "on sm89 and sm120, microscales and fused layers are in part compiled only"
+    yield "on sm120, microscales and fused layers are in part compiled only"
 
 
 def _compiler() -> Iterator[str]:
