@@ -11,13 +11,19 @@ import fp8gemm
 E4M3 = torch.float8_e4m3fn
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "1x128")
 MICRO_RECIPES = ("mxfp4", "nvfp4")
+
+
+def clamped_gate(gate, up):
+    """Not through `clamp`, whose slope at the limit itself differs between versions of torch."""
+    gate, up = torch.where(gate > 7, 7, gate), torch.where(up.abs() > 7, 7 * up.sign(), up)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
 ACTIVATIONS = {
     "silu": lambda g, u: g * g.sigmoid() * u,
     "gelu": lambda g, u: g * (1 + (g / 2**0.5).erf()) / 2 * u,
     "gelu_tanh": lambda g, u: g * (1 + (0.7978845608 * (g + 0.044715 * g**3)).tanh()) / 2 * u,
-    "swiglu_oai": lambda g, u: (
-        g.clamp(max=7) * (1.702 * g.clamp(max=7)).sigmoid() * (u.clamp(-7, 7) + 1)
-    ),
+    "swiglu_oai": clamped_gate,
 }
 
 
