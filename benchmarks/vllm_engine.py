@@ -173,7 +173,8 @@ def check(recipes: list[str], scratch: Path) -> None:
     }
     print("recipe,prompts_at_once,vllm_error,fp8gemm_error,spread")
     for (recipe, workers), size in itertools.product(pairs.items(), (1, len(prompts))):
-        parts = [ask(workers, log_probabilities, prompts[i : i + size]) for i in range(0, 64, size)]
+        starts = range(0, len(prompts), size)
+        parts = [ask(workers, log_probabilities, prompts[i : i + size]) for i in starts]
         errors = (
             statistics.mean(map(abs, map(operator.sub, itertools.chain(*own), exact[recipe])))
             for own in zip(*parts, strict=True)

@@ -136,8 +136,6 @@ class _Part:
             self._gathered = self._rows(rows, hidden, formats[0])
         self._both = None if first.variant.gated else self._wide(rows, 2 * width)
         self._inner = self._rows(rows, width, formats[1])
-        # A product that gathers microscaled weights' tokens can also gate them.
-        self._second_gates = self._second.gathers(program) and width * 2 % ALIGNMENT == 0
         self._products = self._wide(rows, hidden)
 
     def append(self, x: Layout, out: Layout, first_token: int) -> None:
@@ -158,22 +156,28 @@ class _Part:
         if self._both is None:
             gemm.gate.activation, gemm.scaling = activation, inner.scaling
             self._append_product(gemm, self._inner.data, self._first)
+            gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
         else:
             self._append_product(gemm, self._both, self._first)
-        gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
-        if self._both is not None and self._second_gates:
-            width = layer.sizes[2]
-            gate, up = (self._both.narrow(1, start, width) for start in (0, width))
-            gemm = steps.describe_projection(_Rows(gate, None).operand(), layer.down, ends)
-            gemm.up_tokens, gemm.gate.activation = up.word, activation
-        elif self._both is not None:
-            end = ends.narrow(0, ends.shape[0] - 1, 1)
-            both = steps.describe_tokens(self._both)
-            self._append("activate", abi.Activate(both, end.word, activation, inner))
+            gemm = self._gate_for_second(self._both, activation, inner)
         # The first product has waited for the routing before it lets any later kernel start.
         self._append_product(gemm, self._products, self._second, settled_groups=True)
         rows = steps.describe_tokens(self._products)
         self._append("combine", abi.Combine(rows, routing, places.word, steps.describe_tokens(out)))
+
+    def _gate_for_second(self, both: Layout, activation: int, inner: abi.Struct) -> abi.Struct:
+        """Describes the second product. One that gathers its tokens can also gate them; any other
+        gets a kernel before it."""
+        down, ends, width = self._layer.down, self._ends, self._layer.sizes[2]
+        if self._second.gathers(self._program) and width * 2 % ALIGNMENT == 0:
+            gate, up = (both.narrow(1, start, width) for start in (0, width))
+            gemm = steps.describe_projection(_Rows(gate, None).operand(), down, ends)
+            gemm.up_tokens, gemm.gate.activation = up.word, activation
+            return gemm
+        end = ends.narrow(0, ends.shape[0] - 1, 1)
+        tokens = steps.describe_tokens(both)
+        self._append("activate", abi.Activate(tokens, end.word, activation, inner))
+        return steps.describe_projection(self._inner.operand(), down, ends)
 
     def _append(self, step: str, arguments: abi.Struct) -> None:
         kernels = ExpertKernels(self._program.target.arch)

@@ -19,13 +19,7 @@ from ..._dispatch.table import ANY_SIZE, Condition
 from ..._kernels.instance import Kernel
 from ..._kernels.target import Target
 from ..._problem.config import Config
-from ..._problem.problem import (
-    FP8_RECIPES,
-    GROUPINGS,
-    MICRO_BLOCKS,
-    Problem,
-    Variant,
-)
+from ..._problem.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
 from .journal import Trial
 from .selection import NOISE, Timings, worthwhile
 
