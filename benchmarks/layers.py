@@ -6,14 +6,13 @@ import argparse
 import copy
 import csv
 import functools
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from racing import Calls, by_the_clock, in_graphs
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,11 +20,9 @@ import fp8gemm
 from fp8gemm._tools.bench.timing import Timer
 
 BF16 = torch.bfloat16
-ROTATED_BYTES, ROUNDS, TOLERANCE = 200 << 20, 7, 0.1
-ROTATIONS = 4  # In one graph, so that the cost of starting it hardly counts.
+ROTATED_BYTES, TOLERANCE = 200 << 20, 0.1
 GRANULARITIES = {"rowwise": "rowwise", "blockwise": "128x128"}
 
-Calls = Sequence[Callable[[], Tensor]]  # One for each copy of the weights.
 Rows = Iterator[tuple[str, int, dict[str, float]]]  # A label, the tokens, and figures by contender.
 
 
@@ -63,16 +60,7 @@ def compiled(function: Any) -> Any:
 
 
 def race(timer: Timer, contenders: dict[str, Calls]) -> dict[str, float]:
-    expected = contenders["bf16"][0]().float()
-    for name, calls in contenders.items():
-        if not (error := (calls[0]() - expected).norm() / expected.norm()) < TOLERANCE:
-            raise ValueError(f"{name} has a relative error of {error:.3g}")
-    count = len(contenders["bf16"])
-    for calls in contenders.values():
-        for call in calls:
-            call()
-    chains = [lambda i, calls=calls: calls[i % count]() for calls in contenders.values()]
-    return dict(zip(contenders, timer.microseconds(chains, ROTATIONS * count), strict=True))
+    return in_graphs(timer, contenders, contenders["bf16"][0]().float(), TOLERANCE)
 
 
 def torch_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
@@ -179,24 +167,11 @@ def decoder_rows(timer: Timer, sizes: Sizes, _: Sequence[int]) -> Rows:
         yield "compiled layer", batch, race(timer, contenders)
 
 
-def in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Median wall times in microseconds, after a round to warm up."""
-    spans: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + ROUNDS):
-        for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            call()
-            torch.cuda.synchronize()
-            spans[name].append(1e6 * (time.perf_counter() - start))
-    return {name: statistics.median(times[1:]) for name, times in spans.items()}
-
-
 def generate_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
     wide, prompt, count = llama(sizes, 8), torch.arange(32, device="cuda")[None], 40
     models = {"bf16": wide, "fp8gemm rowwise": fp8gemm.nn.convert(copy.deepcopy(wide), "rowwise")}
     options = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    times = in_turns(
+    times = by_the_clock(
         {n: functools.partial(m.generate, prompt, **options) for n, m in models.items()}
     )
     yield "a token of 8 eager layers", 1, {name: span / count for name, span in times.items()}

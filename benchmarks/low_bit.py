@@ -10,6 +10,7 @@ from collections.abc import Callable
 import peers
 import torch
 from expert_case import Weights, activations_of
+from racing import in_graphs
 from torch import Tensor
 
 import fp8gemm
@@ -29,13 +30,8 @@ def race(timer: Timer, x: Tensor, weights: Weights, recipe: str) -> dict[str, fl
     values = weights.values(0)
     expected, count = x.float() @ values.T, -(-ROTATED_VALUES // values.numel())
     builders = {"fp8gemm": functools.partial(ours, recipe=recipe), **peers.LINEAR[recipe]}
-    chains = []
-    for name, build in builders.items():
-        calls = [build(x, weights) for _ in range(count)]
-        if not (error := max((c() - expected).norm() for c in calls) / expected.norm()) < TOLERANCE:
-            raise ValueError(f"{name} has a relative error of {error:.3g}")
-        chains.append(lambda i, calls=calls: calls[i % count]())
-    return dict(zip(builders, timer.microseconds(chains, 4 * count), strict=True))
+    calls = {name: [build(x, weights) for _ in range(count)] for name, build in builders.items()}
+    return in_graphs(timer, calls, expected, TOLERANCE)
 
 
 @torch.no_grad()

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import torch
 from expert_case import Sizes
-from layers import GRANULARITIES, MODELS, compiled, in_turns, llama, normal
+from layers import GRANULARITIES, MODELS, compiled, llama, normal
+from racing import by_the_clock
 from torch import Tensor
 from torch.nn import functional
 
@@ -117,7 +118,9 @@ def main() -> None:
     for model in options.models:
         torch.manual_seed(0)
         check(steps := (mlp_steps if model in MODELS else expert_steps)(model, options.tokens))
-        times = in_turns({name: functools.partial(repeat, step) for name, step in steps.items()})
+        times = by_the_clock(
+            {name: functools.partial(repeat, step) for name, step in steps.items()}
+        )
         for name, step in steps.items():
             figures = f"{times[name] / STEPS:.0f}", f"{peak_mib(step):.0f}"
             writer.writerow((torch.cuda.get_device_name(), model, options.tokens, name, *figures))

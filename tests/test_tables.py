@@ -101,6 +101,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, save):
         (rule("m = 1\nM = 2"), "written in two ways"),
         ("[[model]]\ncandidates = [{ tile = [64, 64], stages = 1 }]", "model 1: candidates 1"),
         ("[[model]]\ncandidates = [{ tile = [64, 64] }]\ncorrection.k = [1]", "correction takes"),
+        ("[[torch_is_faster]]\nresults_per_sm = [9, 3]", "torch_is_faster 1: it can never match"),
         ("[[rule]\n", "line 3"),
     ],
 )
@@ -119,6 +120,19 @@ def test_other_formats_and_huge_files_are_refused(table_file, tmp_path):
         read_table(table_file("#" * 2**24))
     with pytest.raises(TableError, match="No such file"):
         read_table(tmp_path / "absent.toml")
+
+
+def test_a_region_marks_what_cost_models_choose_in_it_but_no_rule(table_file):
+    region = "[[Torch_Is_Faster]]\nk = 640\nresults_per_sm = [1000, 2000]\n"
+    fp8gemm.load_table(table_file(region + rule("m = 48")))
+    for m, k, sm_count, marked in (
+        (32, 640, 100, True),
+        (32, 640, 50, False),
+        (16, 640, 100, False),
+        (32, 768, 100, False),
+        (48, 640, 100, False),
+    ):
+        assert fp8gemm.explain(m, 4096, k, arch="sm90", sm_count=sm_count).torch_is_faster == marked
 
 
 def test_a_rule_behind_one_that_is_illegal_for_some_variants_is_reachable(table_file):

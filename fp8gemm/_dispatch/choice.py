@@ -185,21 +185,12 @@ def _choice(entry: Entry, m: int) -> Choice:
     weights, table, config = entry.weights, entry.table, entry.configs[0]
     torch_is_faster = entry.rule is not None and table.rules[entry.rule - 1].torch_is_faster
     if entry.model is not None:
-        config = entry.model.best(entry.configs, weights.problem(m), weights.target.sm_count)
-        torch_is_faster = _suits_cublas(weights.problem(m), weights.target)
+        problem, sm_count = weights.problem(m), weights.target.sm_count
+        config = entry.model.best(entry.configs, problem, sm_count)
+        regions = (region for t in tables_for(weights.target) for region in t.torch_is_faster)
+        torch_is_faster = any(region.contains(problem, sm_count) for region in regions)
     completed = _completed(config, weights, m)
     return Choice(completed, table.name, entry.rule, table.measured_on, torch_is_faster)
-
-
-def _suits_cublas(problem: Problem, target: Target) -> bool:
-    """On Hopper its tensorwise kernels often win where large tiles make about one wave."""
-    is_plain = problem.variant.grouping == "none" and problem.groups == 1
-    return (
-        (target.arch.name, problem.variant.recipe, is_plain) == ("sm90", "tensorwise", True)
-        and problem.m > 256
-        and problem.k > 1024
-        and 11_000 < problem.m * problem.n / target.sm_count < 46_000
-    )
 
 
 def _completed(config: Config, weights: Weights, m: int) -> Config:

@@ -64,6 +64,17 @@ class Rule(NamedTuple):
     torch_is_faster: bool = False
 
 
+class Region(NamedTuple):
+    """Problems that give each SM a certain amount of output, however it is shaped."""
+
+    condition: Condition
+    results_per_sm: tuple[int, int]
+
+    def contains(self, problem: Problem, sm_count: int) -> bool:
+        low, high = self.results_per_sm
+        return low <= problem.m * problem.n / sm_count <= high and self.condition.matches(problem)
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -73,6 +84,7 @@ class Table:
     measured_on: str | None = None  # None for a prior.
     rules: tuple[Rule, ...] = ()
     models: tuple[tuple[Condition, CostModel], ...] = ()
+    torch_is_faster: tuple[Region, ...] = ()  # Than whatever a cost model chooses.
 
     @property
     def basis(self) -> str:

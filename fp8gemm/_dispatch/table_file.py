@@ -20,13 +20,13 @@ from .cost_model import COEFFICIENTS, CostModel
 from .networks import path_beside, read_networks
 from .quantities import NAMES
 from .reachability import first_unreachable
-from .table import SIZES, Condition, Rule, Table
+from .table import ANY_SIZE, SIZES, Condition, Region, Rule, Table
 
 FORMAT_VERSION = 2
 MAX_ENTRIES = 20_000
 _LARGEST = 1e6
 _CONDITION_KEYS = (*VOCABULARY, *SIZES)
-_SECTION = re.compile(r"^[ \t]*\[\[?[A-Za-z. ]+\]", re.MULTILINE)
+_SECTION = re.compile(r"^[ \t]*\[\[?[A-Za-z._ ]+\]", re.MULTILINE)
 _LONG_KEY = re.compile(
     r"(?:^|[{,])(?:[^.\n#=,{]+\.){100}", re.MULTILINE
 )  # tomllib takes its square.
@@ -85,7 +85,7 @@ def _parse_table(name: str, data: dict[str, Any]) -> Table:
         raise ValueError(
             f"format {version} is newer than this fp8gemm reads ({FORMAT_VERSION}); upgrade fp8gemm"
         )
-    keys = ("format", "arch", "card", "sm_count", "measured_on", "rule", "model")
+    keys = ("format", "arch", "card", "sm_count", "measured_on", "rule", "model", "torch_is_faster")
     reject_unknown_keys(data, keys, "the table")
     arch = architecture_named(data.get("arch"))
     sm_count = data.get("sm_count")
@@ -98,6 +98,7 @@ def _parse_table(name: str, data: dict[str, Any]) -> Table:
         measured_on=_optional_text(data, "measured_on"),
         rules=_entries(data, "rule", lambda entry: _parse_rule(entry, arch)),
         models=_entries(data, "model", lambda entry: _parse_model(entry, arch, networks, name)),
+        torch_is_faster=_entries(data, "torch_is_faster", _parse_region),
     )
     if unreachable := first_unreachable(table):
         raise ValueError(unreachable)
@@ -134,6 +135,13 @@ def _parse_rule(entry: dict[str, Any], arch: Architecture) -> Rule:
     return Rule(
         condition, config, parse_flag("torch_is_faster", entry.get("torch_is_faster", False))
     )
+
+
+def _parse_region(entry: dict[str, Any]) -> Region:
+    name = "results_per_sm"
+    reject_unknown_keys(entry, (*_CONDITION_KEYS, name), "it")
+    results = _parse_range(name, entry[name]) if name in entry else ANY_SIZE
+    return Region(_parse_condition(entry), results)
 
 
 def _parse_model(
@@ -180,14 +188,15 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) <= _LARGEST
 
 
-def _parse_condition(entry: dict[str, Any]) -> Condition:
-    def listed(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
+
+def _parse_condition(entry: dict[str, Any]) -> Condition:
     condition = Condition(
-        {name: _parse_range(name, listed(entry[name])) for name in SIZES if name in entry},
+        {name: _parse_range(name, entry[name]) for name in SIZES if name in entry},
         {
-            name: tuple(parse_word(name, word, words) for word in listed(entry[name]))
+            name: tuple(parse_word(name, word, words) for word in _listed(entry[name]))
             for name, words in VOCABULARY.items()
             if name in entry
         },
@@ -200,8 +209,8 @@ def _parse_condition(entry: dict[str, Any]) -> Condition:
     return condition
 
 
-def _parse_range(name: str, bounds: list[Any]) -> tuple[int, int]:
-    if len(bounds) not in (1, 2):
+def _parse_range(name: str, value: Any) -> tuple[int, int]:
+    if len(bounds := _listed(value)) not in (1, 2):
         raise ValueError(f"{name} is {bounds}; use a size, or [smallest, largest]")
     low = parse_integer(name, bounds[0], 1, MAX_DIMENSION)
     high = parse_integer(

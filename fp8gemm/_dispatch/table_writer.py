@@ -39,6 +39,9 @@ def format_table(table: Table, network_names: Sequence[str] = ()) -> str:
             "torch_is_faster": rule.torch_is_faster or None,
         }
         sections.append(f"[[rule]]\n{_assignments(entries)}")
+    for condition, results in table.torch_is_faster:
+        entries = {**_condition_entries(condition), "results_per_sm": _range_entry(*results)}
+        sections.append(f"[[torch_is_faster]]\n{_assignments(entries)}")
     for (condition, model), network in itertools.zip_longest(table.models, network_names):
         entries = {
             **_condition_entries(condition),
@@ -56,9 +59,11 @@ def format_table(table: Table, network_names: Sequence[str] = ()) -> str:
 
 def _condition_entries(condition: Condition) -> dict[str, Any]:
     entries: dict[str, Any] = {k: v[0] if len(v) == 1 else v for k, v in condition.words.items()}
-    for name, (low, high) in condition.sizes.items():
-        entries[name] = low if low == high else (low, math.inf if high == MAX_DIMENSION else high)
-    return entries
+    return entries | {name: _range_entry(*bounds) for name, bounds in condition.sizes.items()}
+
+
+def _range_entry(low: int, high: int) -> object:
+    return low if low == high else (low, math.inf if high == MAX_DIMENSION else high)
 
 
 def _assignments(entries: Mapping[str, Any]) -> str:
