@@ -1,11 +1,13 @@
 """Times vLLM's engine with and without the plugin, on dummy weights, and prints CSV.
 
-All engines stay on the GPU together and take turns. With --check it prints instead how far each
+Both engines stay on the GPU together and take turns. With --check it prints instead how far each
 engine's log-probabilities are from those of a tiny checkpoint's weights in FP32.
 """
 
 import argparse
+import contextlib
 import csv
+import functools
 import itertools
 import json
 import multiprocessing
@@ -16,12 +18,12 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 5
+ROUNDS = 9
 # Requests, and the tokens that each reads and writes.
 CASES = {
     "batch 1": (1, 32, 96),
@@ -46,13 +48,15 @@ MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "num_experts": 128,
         "num_experts_per_tok": 8,
-        "num_hidden_layers": 12,  # Of 48, so that four engines fit.
+        "num_hidden_layers": 48,
         "num_key_value_heads": 4,
         "vocab_size": 151936,
     },
 }
 TINY: dict[str, Any] = {
     "hidden_size": 512,
+    "mlp_only_layers": [0],
+    "intermediate_size": 1024,
     "moe_intermediate_size": 256,
     "num_experts": 8,
     "num_experts_per_tok": 4,
@@ -85,12 +89,16 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+Rows = Iterator[tuple[str, list[float]]]  # A case, and a figure for each engine.
+
 engine: Any  # Each worker process has one.
 
 
 def load(folder: str, with_plugin: bool, options: dict[str, Any]) -> None:
     global engine
     os.environ["FP8GEMM_VLLM"] = str(int(with_plugin))
+    # Every round then has the same batches, so that only the first makes DeepGEMM compile.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     import vllm
 
@@ -133,7 +141,7 @@ def log_probabilities(prompts: list[list[int]]) -> list[float]:
 
 
 def write_tiny(folder: Path, recipe: str, prompts: list[list[int]]) -> list[float]:
-    """Saves a random mixture of experts, and returns what log_probabilities would in FP32."""
+    """Saves a dense layer and one of experts, and returns what log_probabilities would in FP32."""
     import torch
     import transformers
 
@@ -150,55 +158,44 @@ def write_tiny(folder: Path, recipe: str, prompts: list[list[int]]) -> list[floa
     return list(found.gather(2, tokens[:, 1:, None]).flatten().tolist())
 
 
-def start(folder: Path, **options: Any) -> dict[str, Executor]:
-    context, workers = multiprocessing.get_context("spawn"), {}
-    for name in ("vllm", "fp8gemm"):
-        workers[name] = ProcessPoolExecutor(
-            1, context, load, (str(folder), name != "vllm", options)
-        )
-        workers[name].submit(bool)  # The first task starts the process.
-    return workers
+@contextlib.contextmanager
+def engines(folder: Path, **options: Any) -> Iterator[list[Executor]]:
+    """Stock vLLM, and then the one with the plugin."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, context, load, (str(folder), False, options)) as stock,
+        ProcessPoolExecutor(1, context, load, (str(folder), True, options)) as ours,
+    ):
+        wait([stock.submit(bool), ours.submit(bool)])  # The first task starts the process.
+        yield [stock, ours]
 
 
-def ask(workers: dict[str, Executor], task: Callable[..., Any], *arguments: Any) -> list[Any]:
-    return [worker.submit(task, *arguments).result() for worker in workers.values()]
+def ask(workers: list[Executor], task: Callable[..., Any], *arguments: Any) -> list[Any]:
+    return [worker.submit(task, *arguments).result() for worker in workers]
 
 
-def check(recipes: list[str], scratch: Path) -> None:
+def check(recipe: str, folder: Path) -> Rows:
     draw = random.Random(0)
     prompts = [draw.choices(range(TINY["vocab_size"]), k=32) for _ in range(64)]
-    exact = {recipe: write_tiny(scratch / recipe, recipe, prompts) for recipe in recipes}
-    pairs = {
-        r: start(scratch / r, max_model_len=64, kv_cache_memory_bytes=1 << 26) for r in recipes
-    }
-    print("recipe,prompts_at_once,vllm_error,fp8gemm_error,spread")
-    for (recipe, workers), size in itertools.product(pairs.items(), (1, len(prompts))):
-        starts = range(0, len(prompts), size)
-        parts = [ask(workers, log_probabilities, prompts[i : i + size]) for i in starts]
-        errors = (
-            statistics.mean(map(abs, map(operator.sub, itertools.chain(*own), exact[recipe])))
-            for own in zip(*parts, strict=True)
-        )
-        figures = (*errors, statistics.stdev(exact[recipe]))
-        print(recipe, size, *(f"{figure:.4f}" for figure in figures), sep=",", flush=True)
+    exact = write_tiny(folder, recipe, prompts)
+    with engines(folder, max_model_len=64, kv_cache_memory_bytes=1 << 26) as workers:
+        for size in (1, len(prompts)):
+            starts = range(0, len(prompts), size)
+            parts = [ask(workers, log_probabilities, prompts[i : i + size]) for i in starts]
+            errors = [
+                statistics.mean(map(abs, map(operator.sub, itertools.chain(*own), exact)))
+                for own in zip(*parts, strict=True)
+            ]
+            yield f"{size} at once", errors
 
 
-def race(model: str, recipes: list[str], scratch: Path) -> None:
-    pairs = {}
-    for recipe in recipes:
-        (folder := scratch / recipe).mkdir()
-        config = COMMON | MODELS[model] | {"quantization_config": RECIPES[recipe]}
-        (folder / "config.json").write_text(json.dumps(config))
-        pairs[recipe] = start(folder, load_format="dummy", kv_cache_memory_bytes=5 << 29)
-    for workers in pairs.values():
-        ask(workers, bool)
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["model", "recipe", "case", "vllm", "fp8gemm", "ratio"])
-    for (recipe, workers), (case, sizes) in itertools.product(pairs.items(), CASES.items()):
-        rounds = [ask(workers, tokens_per_second, *sizes) for _ in range(1 + ROUNDS)]
-        theirs, ours = map(statistics.median, zip(*rounds[1:], strict=True))
-        writer.writerow([model, recipe, case, round(theirs), round(ours), f"{ours / theirs:.3f}"])
-        sys.stdout.flush()
+def race(model: str, recipe: str, folder: Path) -> Rows:
+    config = COMMON | MODELS[model] | {"quantization_config": RECIPES[recipe]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with engines(folder, load_format="dummy", kv_cache_memory_bytes=5 << 29) as workers:
+        for case, sizes in CASES.items():
+            rounds = [ask(workers, tokens_per_second, *sizes) for _ in range(1 + ROUNDS)]
+            yield case, [statistics.median(own) for own in zip(*rounds[1:], strict=True)]
 
 
 def main() -> None:
@@ -206,12 +203,16 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="llama-8b")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--check", action="store_true")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if options.check:
-            check(options.recipes, Path(scratch))
-        else:
-            race(options.model, options.recipes, Path(scratch))
+    options, writer = parser.parse_args(), csv.writer(sys.stdout, lineterminator="\n")
+    measure = check if options.check else functools.partial(race, options.model)
+    writer.writerow(["recipe", "case", "vllm", "fp8gemm", "ratio"])
+    for recipe in options.recipes:
+        with tempfile.TemporaryDirectory() as folder:
+            for case, (theirs, ours) in measure(recipe, Path(folder)):
+                writer.writerow(
+                    [recipe, case, *(f"{x:.6g}" for x in (theirs, ours, ours / theirs))]
+                )
+                sys.stdout.flush()
 
 
 if __name__ == "__main__":

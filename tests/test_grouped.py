@@ -97,7 +97,8 @@ def test_every_grouped_configuration(variant, usable_sms):
         experts = Experts(SIZES[sizes], variant, "cuda", n=648)
         for config in configs:
             experts.assert_gives(experts.run(config=config))
-        experts.assert_gives(experts.run(config=replace(configs[0], swizzle=3)))
+        swizzle = 4 if configs[0].family == "collective" else 3  # CUTLASS takes powers of two.
+        experts.assert_gives(experts.run(config=replace(configs[0], swizzle=swizzle)))
         changes = ({"cluster": (2, 1)}, {"cluster": (1, 2), "swizzle": 3}, {"split_k": 2})
         for change in changes if ARCH.name == "sm90" else ():
             experts.assert_gives(experts.run(config={"tile": (128, 128), **change}))

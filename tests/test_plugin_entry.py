@@ -5,6 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from cases import BLOCKWISE
+
+from fp8gemm._integrations.vllm import admission
 
 PROGRAM = """
 import os, sys, importlib.metadata
@@ -21,3 +25,15 @@ def test_it_imports_nothing_unless_asked_and_never_raises(tmp_path, value, is_on
     command = [sys.executable, "-c", PROGRAM, value]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (done.stdout.strip(), "serves nothing" in done.stderr) == (str(is_on), is_on)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+def test_kernels_pass_their_checks_under_the_defaults_that_vllm_builds_models_with():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("cuda"):
+            verdict = admission.admit("layers", lambda: [admission.problem_of(512, 512, BLOCKWISE)])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert verdict == (True, None)

@@ -10,6 +10,7 @@ import types
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 os.environ |= {"FP8GEMM_VLLM": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -159,6 +160,26 @@ def test_a_tensor_parallel_shard(recipe, kind, monkeypatch):
     shard = exact[256:] if kind is linear.ColumnParallelLinear else exact[:, 256:]
     x = torch.randn(5, shard.shape[1])
     assert error(layer.quant_method.apply(layer, x), x.float() @ shard.T) < 0.04
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_vllms_quantiser_stays_after_a_norm_and_ours_is_fused_with_a_gate(recipe):
+    torch._dynamo.reset()
+    first, _ = loaded_linear(recipe, 512, 256, linear.ColumnParallelLinear)
+    second, exact = loaded_linear(recipe, 384, 256, linear.RowParallelLinear)
+    assert isinstance(kernel_of(first).quant_fp8, QuantFP8)
+
+    def gated(x):
+        return second(torch.nn.functional.silu(x[:, :256]) * x[:, 256:])
+
+    x = torch.randn(7, 512)
+    inner = torch.nn.functional.silu(x[:, :256]) * x[:, 256:]
+    torch._dynamo.mark_dynamic(x, 0)
+    with torch.no_grad():
+        for call, apart in ((gated, False), (lambda x: second(inner), True)):
+            found, (code,) = run_and_get_code(torch.compile(call, fullgraph=True), x)
+            assert error(found, inner.float() @ exact.T + second.bias) < 0.04
+            assert ("torch.ops.fp8gemm.quantize.default(" in code) == apart
 
 
 def experts_layer(recipe, name, **options):

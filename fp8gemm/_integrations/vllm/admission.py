@@ -17,6 +17,7 @@ from ..._verify import experts_check, self_check
 
 _log = logging.getLogger("vllm.fp8gemm")
 _verdicts: dict[tuple[str, str | None], None] = {}
+_check_quantizers = functools.cache(self_check.check_quantizers)
 _TYPICAL_ROWS = 16
 
 
@@ -75,3 +76,5 @@ def _make_ready(target: Target, variant: Variant, device: int) -> None:
     self_check.check_tables(target, [variant], device)
     if variant.grouping == "m" and not variant.gated:
         experts_check.check(target, device)
+    if variant.grouping == "none":
+        _check_quantizers(target, device)

@@ -1,4 +1,4 @@
-"""vLLM's FP8 linear kernels with our product. Its own quantisers stay, and so do their fusions.
+"""vLLM's FP8 linear kernels with our product. Its fusions of a norm and a quantiser stay.
 
 Both derive from its CUTLASS kernels, whose layouts they share and which it asks for by class.
 """
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 from ..._ops.products import scaled_mm
+from ..._ops.quantizers import quantize
 from ..._problem.checks import check_dtype
 from ..._problem.formats import WIDE_DTYPES
 from ..._problem.problem import BLOCK, Problem
@@ -38,7 +40,10 @@ class Fp8GemmLinear(cutlass.CutlassFP8ScaledMMLinearKernel):
         )
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        """CUTLASS would need the weights padded."""
+        """Unlike CUTLASS, we need no padded weights."""
+        tokens, cap = self.config.activation_quant_key.scale, self._get_layer_params(layer)[3]
+        if not tokens.static and tokens.group_shape.is_per_token() and cap is None:
+            _take_over_quantizer(self, layer, "rowwise")
 
     def apply_scaled_mm(
         self,
@@ -74,6 +79,7 @@ class Fp8GemmBlockLinear(cutlass.CutlassFp8BlockScaledMMKernel):
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         super().process_weights_after_loading(layer)
+        _take_over_quantizer(self, layer, "1x128")
         for name in ("weight_scale", "weight_scale_inv"):
             scale = getattr(layer, name, None)
             if scale is not None and scale.dtype != torch.float32:
@@ -90,6 +96,13 @@ def register() -> None:
     lists = kernels._POSSIBLE_FP8_KERNELS, kernels._POSSIBLE_FP8_BLOCK_KERNELS
     for by_platform, ours in zip(lists, (Fp8GemmLinear, Fp8GemmBlockLinear), strict=True):
         by_platform.setdefault(current_platform._enum, []).insert(0, ours)
+
+
+def _take_over_quantizer(kernel: Any, layer: torch.nn.Module, granularity: str) -> None:
+    """Attention or a gate feeds a row-parallel layer, not a norm. Our quantiser overlaps the
+    product after it, or Inductor fuses it with the gate."""
+    if isinstance(layer, RowParallelLinear):
+        kernel.quant_fp8 = lambda x, *_, **__: quantize(x, granularity)
 
 
 def _problems(config: Any, tokens: tuple[str, ...], weights: tuple[str, ...]) -> Iterator[Problem]:
