@@ -41,8 +41,8 @@ class Fp8GemmLinear(cutlass.CutlassFP8ScaledMMLinearKernel):
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """Unlike CUTLASS, we need no padded weights."""
-        tokens, cap = self.config.activation_quant_key.scale, self._get_layer_params(layer)[3]
-        if not tokens.static and tokens.group_shape.is_per_token() and cap is None:
+        tokens, cap = self.config.activation_quant_key.scale, getattr(layer, "input_scale_ub", None)
+        if not tokens.static and tuple(tokens.group_shape) == (1, -1) and cap is None:
             _take_over_quantizer(self, layer, "rowwise")
 
     def apply_scaled_mm(
