@@ -65,6 +65,13 @@ union GateStorage {
 };
 static_assert(sizeof(Columns) <= sizeof(Shelf));
 
+// Where an SM has shared memory for only one of those, sparing registers gains nothing.
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+constexpr int kGateBlocksPerSm = 1;
+#else
+constexpr int kGateBlocksPerSm = 3;
+#endif
+
 __device__ __forceinline__ GateStorage& gate_storage() {
   extern __shared__ uint4 words[];
   return *reinterpret_cast<GateStorage*>(words);
@@ -123,7 +130,8 @@ class StoredHalves {
   ByRow gate_scales_, up_scales_;
 };
 
-__global__ void __launch_bounds__(kTileThreads, 3) apply_gate(__grid_constant__ GateJob const job) {
+__global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
+    apply_gate(__grid_constant__ GateJob const job) {
   Shelf &gates = gate_storage().shelves[0], &ups = gate_storage().shelves[1];
   WideSquare patch(job.gate, blockIdx.x), up = patch;
   join_chain();
@@ -162,7 +170,7 @@ __device__ __forceinline__ void store_row_sum(float* sums, int rows, WideSquare 
   }
 }
 
-__global__ void __launch_bounds__(kTileThreads, 3)
+__global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
     differentiate_gate(__grid_constant__ GateGradientJob const job) {
   Shelf* const shelves = gate_storage().shelves;
   GateJob const& forward = job.forward;
