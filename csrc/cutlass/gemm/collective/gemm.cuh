@@ -6,6 +6,11 @@
 #include "common/small_tensors.h"
 #include "gemm/collective/groups.cuh"
 
+// CUTLASS 4.3.5 calls this as it describes a tensor, and our libraries do not link the driver.
+inline CUresult cuDriverGetVersion(int* version) {
+  return cudaDriverGetVersion(version) == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+}
+
 namespace fp8gemm::collective {
 
 using fp8gemm::describe;
