@@ -60,7 +60,7 @@ def compiled(function: Any) -> Any:
 
 
 def race(timer: Timer, contenders: dict[str, Calls]) -> dict[str, float]:
-    return in_graphs(timer, contenders, contenders["bf16"][0]().float(), TOLERANCE)
+    return in_graphs(timer, contenders, [contenders["bf16"][0]().float()], TOLERANCE)
 
 
 def torch_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:

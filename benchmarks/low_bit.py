@@ -31,7 +31,7 @@ def race(timer: Timer, x: Tensor, weights: Weights, recipe: str) -> dict[str, fl
     expected, count = x.float() @ values.T, -(-ROTATED_VALUES // values.numel())
     builders = {"fp8gemm": functools.partial(ours, recipe=recipe), **peers.LINEAR[recipe]}
     calls = {name: [build(x, weights) for _ in range(count)] for name, build in builders.items()}
-    return in_graphs(timer, calls, expected, TOLERANCE)
+    return in_graphs(timer, calls, [expected] * count, TOLERANCE)
 
 
 @torch.no_grad()

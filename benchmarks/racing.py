@@ -16,13 +16,13 @@ Calls = Sequence[Callable[[], Tensor]]  # One for each copy of the weights.
 
 
 def in_graphs(
-    timer: Timer, contenders: dict[str, Calls], expected: Tensor, tolerance: float
+    timer: Timer, contenders: dict[str, Calls], expected: Sequence[Tensor], tolerance: float
 ) -> dict[str, float]:
-    """Microseconds a call. Each contender's first call has to give the expected result."""
+    """Microseconds a call. Each contender's calls have to give `expected`, as far as that goes."""
     for name, calls in contenders.items():
-        first, *_ = (call() for call in calls)
-        if not (error := (first - expected).norm() / expected.norm()) < tolerance:
-            raise ValueError(f"{name} has a relative error of {error:.3g}")
+        for found, right in zip([call() for call in calls], expected, strict=False):
+            if not (error := (found - right).norm() / right.norm()) < tolerance:
+                raise ValueError(f"{name} has a relative error of {error:.3g}")
     (count,) = set(map(len, contenders.values()))
     chains = [lambda i, calls=calls: calls[i % count]() for calls in contenders.values()]
     return dict(zip(contenders, timer.microseconds(chains, ROTATIONS * count), strict=True))

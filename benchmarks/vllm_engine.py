@@ -178,6 +178,7 @@ def check(recipe: str, folder: Path) -> Rows:
     draw = random.Random(0)
     prompts = [draw.choices(range(TINY["vocab_size"]), k=32) for _ in range(64)]
     exact = write_tiny(folder, recipe, prompts)
+    print(f"{recipe}: the exact values spread by {statistics.stdev(exact):.4f}", file=sys.stderr)
     with engines(folder, max_model_len=64, kv_cache_memory_bytes=1 << 26) as workers:
         for size in (1, len(prompts)):
             starts = range(0, len(prompts), size)
