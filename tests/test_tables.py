@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -22,14 +23,13 @@ from fp8gemm._dispatch import choose, reachability
 from fp8gemm._dispatch.choice import coarse_m, rows_alike
 from fp8gemm._dispatch.cost_model import CostModel
 from fp8gemm._dispatch.layers import shipped_tables
-from fp8gemm._dispatch.table import all_variants
 from fp8gemm._dispatch.table_file import TableError, read_table
 from fp8gemm._dispatch.table_writer import format_table, write_table
 from fp8gemm._kernels import ARCHITECTURES
 from fp8gemm._kernels.instance import Kernel
 from fp8gemm._kernels.target import Target, architecture_with
 from fp8gemm._problem.config import Config
-from fp8gemm._problem.problem import MAX_DIMENSION, Problem
+from fp8gemm._problem.problem import MAX_DIMENSION, VOCABULARY, Problem, Variant, all_variants
 
 SM90 = ARCHITECTURES["sm90"]
 H100 = Target(SM90, "NVIDIA H100 80GB HBM3", 132)
@@ -195,6 +195,14 @@ def test_variables_name_tables_and_the_mode(table_file):
             ).strip()
             == tile
         )
+
+
+def test_tables_know_every_variant_that_words_can_name():
+    named = set()
+    for words in itertools.product(*VOCABULARY.values()):
+        with contextlib.suppress(ValueError):
+            named.add(Variant.of(**dict(zip(VOCABULARY, words, strict=True))))
+    assert sorted(all_variants()) == sorted(named)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES.values(), ids=ARCHITECTURES)

@@ -6,8 +6,8 @@ import numpy as np
 
 from .._kernels import Architecture
 from .._problem.config import Config
-from .._problem.problem import Variant
-from .table import ANY_SIZE, SIZES, Table, all_variants
+from .._problem.problem import Variant, all_variants
+from .table import ANY_SIZE, SIZES, Table
 
 _Box = tuple[tuple[int, int], ...]
 _MAX_PIECES = 256  # Past this a rule is taken to be reachable.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,20 +10,11 @@ from typing import NamedTuple
 from .._kernels import Architecture
 from .._kernels.target import Target
 from .._problem.config import Config
-from .._problem.problem import MAX_DIMENSION, VOCABULARY, Problem, Variant
+from .._problem.problem import MAX_DIMENSION, Problem, Variant, all_variants
 from .cost_model import CostModel
 
 SIZES = ("m", "n", "k", "groups")
 ANY_SIZE = (1, MAX_DIMENSION)
-
-
-@functools.cache
-def all_variants() -> tuple[Variant, ...]:
-    variants = []
-    for words in itertools.product(*VOCABULARY.values()):
-        with contextlib.suppress(ValueError):
-            variants.append(Variant.of(**dict(zip(VOCABULARY, words, strict=True))))
-    return tuple(dict.fromkeys(variants))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 from dataclasses import dataclass, replace
 
 from .._support.words import parse_integer
@@ -140,6 +143,19 @@ class Variant:
             recipe += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
         recipe += " fast" * self.rounds_tokens + " gated" * self.gated
         return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
+
+
+@functools.cache
+def all_variants() -> tuple[Variant, ...]:
+    """A process's first call waits for this, so it tries only the words that a recipe takes."""
+    variants = []
+    for recipe in RECIPES:
+        blocks = tuple(BLOCK_ROWS) if recipe == "blockwise" else (NO_BLOCKS,)
+        taken = {**VOCABULARY, **_TYPES[recipe], "recipe": (recipe,), "blocks": blocks}
+        for words in itertools.product(*taken.values()):
+            with contextlib.suppress(ValueError):
+                variants.append(Variant.of(**dict(zip(taken, words, strict=True))))
+    return tuple(dict.fromkeys(variants))
 
 
 @dataclass(frozen=True, order=True)
