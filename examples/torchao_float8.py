@@ -57,7 +57,9 @@ def inference(compiled: bool) -> Step:
     block = Block()
     # With MSLK installed, torchao would otherwise go round PyTorch's operator.
     options = {"granularity": PerRow(), "kernel_preference": KernelPreference.TORCH}
-    quantize_(block, Float8DynamicActivationFloat8WeightConfig(**options))
+    # Its Inductor settings are global, and would have the training steps tuned for minutes.
+    config = Float8DynamicActivationFloat8WeightConfig(**options, set_inductor_config=False)
+    quantize_(block, config)
     forward = torch.compile(block) if compiled else block
     x = torch.randn(*TOKENS, WIDTH, device="cuda").bfloat16()
     return torch.no_grad()(lambda: [forward(x) - x])
