@@ -1,4 +1,4 @@
-// The gates of a gated MLP.
+// The gates of a gated MLP. Each is a function of the gate's value times one of the up value.
 #pragma once
 
 #include "common/abi.h"
@@ -17,30 +17,81 @@ __device__ __forceinline__ float times_sigmoid(float x, float half_argument) {
 __device__ __forceinline__ float at_most(float x, float limit) { return x > limit ? limit : x; }
 __device__ __forceinline__ float at_least(float x, float limit) { return x < limit ? limit : x; }
 
-// Calls use(gated), where gated(gate, up) gives a value. The choice stays outside the caller's
-// loop.
+// A function's value, and its derivative.
+struct Sloped {
+  float value, slope;
+};
+
+// x * sigmoid(2 * half_argument), where that argument changes with x at `rate`.
+__device__ __forceinline__ Sloped sloped_times_sigmoid(float x, float half_argument, float rate) {
+  float const sigmoid = times_sigmoid(1.0f, half_argument), value = x * sigmoid;
+  return {value, fmaf(value * (1.0f - sigmoid), rate, sigmoid)};
+}
+
+struct PlainUp {
+  __device__ static float of_up(float up) { return up; }
+  __device__ static Sloped sloped_up(float up) { return {up, 1.0f}; }
+};
+
+struct Silu : PlainUp {
+  __device__ static float of_gate(float gate) { return times_sigmoid(gate, 0.5f * gate); }
+  __device__ static Sloped sloped_gate(float gate) {
+    return sloped_times_sigmoid(gate, 0.5f * gate, 1.0f);
+  }
+};
+
+struct Gelu : PlainUp {
+  __device__ static float twice_below(float gate) { return 1.0f + erff(gate * 0.7071067812f); }
+  __device__ static float of_gate(float gate) { return 0.5f * gate * twice_below(gate); }
+  __device__ static Sloped sloped_gate(float gate) {
+    float const below = 0.5f * twice_below(gate);
+    return {gate * below, fmaf(gate, 0.3989422804f * __expf(-0.5f * gate * gate), below)};
+  }
+};
+
+struct GeluTanh : PlainUp {
+  static constexpr float kLinear = 0.7978845608f, kCubic = 0.044715f * kLinear;
+
+  __device__ static float inner(float gate) { return fmaf(gate * gate, kCubic, kLinear) * gate; }
+  __device__ static float of_gate(float gate) { return times_sigmoid(gate, inner(gate)); }
+  __device__ static Sloped sloped_gate(float gate) {
+    return sloped_times_sigmoid(gate, inner(gate), fmaf(gate * gate, 6 * kCubic, 2 * kLinear));
+  }
+};
+
+struct SwigluOai {
+  static constexpr float kLimit = 7.0f, kSlope = 1.702f;
+
+  __device__ static float of_gate(float gate) {
+    float const held = at_most(gate, kLimit);
+    return times_sigmoid(held, 0.5f * kSlope * held);
+  }
+  __device__ static float of_up(float up) { return at_least(at_most(up, kLimit), -kLimit) + 1.0f; }
+  __device__ static Sloped sloped_gate(float gate) {
+    float const held = at_most(gate, kLimit);
+    Sloped const free = sloped_times_sigmoid(held, 0.5f * kSlope * held, kSlope);
+    return {free.value, gate > kLimit ? 0.0f : free.slope};
+  }
+  __device__ static Sloped sloped_up(float up) { return {of_up(up), float(fabsf(up) <= kLimit)}; }
+};
+
+// Calls use with one of the structs above. The choice stays outside the caller's loop.
+template <class Use>
+__device__ __forceinline__ void with_activation(Activation activation, Use use) {
+  if (activation == Activation::kSilu) return use(Silu{});
+  if (activation == Activation::kGeluTanh) return use(GeluTanh{});
+  if (activation == Activation::kSwigluOai) return use(SwigluOai{});
+  if (activation == Activation::kGelu) return use(Gelu{});
+  __trap();
+}
+
+// Calls use(gated), where gated(gate, up) gives a value.
 template <class Use>
 __device__ __forceinline__ void with_gate(Activation activation, Use use) {
-  if (activation == Activation::kSilu) {
-    use([](float gate, float up) { return times_sigmoid(gate, 0.5f * gate) * up; });
-  } else if (activation == Activation::kGeluTanh) {
-    use([](float gate, float up) {
-      constexpr float kRootOfTwoOverPi = 0.7978845608f;
-      float const slope = fmaf(gate * gate, 0.044715f * kRootOfTwoOverPi, kRootOfTwoOverPi);
-      return times_sigmoid(gate, slope * gate) * up;
-    });
-  } else if (activation == Activation::kSwigluOai) {
-    use([](float gate, float up) {
-      constexpr float kLimit = 7.0f, kSlope = 1.702f;
-      gate = at_most(gate, kLimit);
-      return times_sigmoid(gate, 0.5f * kSlope * gate) *
-             (at_least(at_most(up, kLimit), -kLimit) + 1.0f);
-    });
-  } else {
-    use([](float gate, float up) {
-      return 0.5f * gate * (1.0f + erff(gate * 0.7071067812f)) * up;
-    });
-  }
+  with_activation(activation, [&](auto kind) {
+    using Kind = decltype(kind);
+    use([](float gate, float up) { return Kind::of_gate(gate) * Kind::of_up(up); });
+  });
 }
 
 }  // namespace fp8gemm::epilogue

@@ -2,7 +2,7 @@
 // inputs are kept for the backward pass in FP8.
 #pragma once
 
-#include "epilogue/slopes.cuh"
+#include "epilogue/activation.cuh"
 #include "quantize/both_ways.cuh"
 
 namespace fp8gemm::quantize {
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
   ByRow const factors(forward.factors, forward.gate.rows, patch);
   shelves[0].put(patch);
   shelves[1].put(copies);
-  epilogue::with_slopes(forward.activation, [&](auto first_factor, auto second_factor) {
+  epilogue::with_activation(forward.activation, [&](auto kind) {
 #pragma unroll 1
     for (int i = 0; i < kWidth; ++i) {
       WideRow const given = shelves[0][i];
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
       float const factor = factors[i];
       float of_factor = 0.0f, of_up[kWidth];
       auto const of_gate = [&](int j, float gate, float up) {
-        epilogue::Sloped const first = first_factor(gate), second = second_factor(up);
+        epilogue::Sloped const first = kind.sloped_gate(gate), second = kind.sloped_up(up);
         of_factor = fmaf(given[j] * first.value, second.value, of_factor);
         of_up[j] = given[j] * factor * first.value * second.slope;
         return given[j] * factor * first.slope * second.value;

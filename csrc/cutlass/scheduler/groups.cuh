@@ -8,14 +8,29 @@ namespace fp8gemm {
 // The smallest step of an offset along K.
 constexpr int kGroupStepK = 16;
 
+template <class T>
+constexpr int kGroupStep = !T::kRaggedK      ? 1
+                           : T::kBlockScaled ? kScaleBlock
+                                             : kGroupStepK;
+
 // A group's offset or count, clamped to the tensors so that no value can lead to an access outside
 // them.
 template <class T>
 __device__ __forceinline__ int group_end(Gemm const& gemm, int group) {
-  constexpr int kUnit = !T::kRaggedK ? 1 : T::kBlockScaled ? kScaleBlock : kGroupStepK;
   int const length = T::kRaggedM ? gemm.a.rows : T::kRaggedN ? gemm.b.rows : gemm.k;
   int const end = max(gemm.groups[group], 0);
-  return end >= length ? length : end / kUnit * kUnit;
+  return end >= length ? length : end / kGroupStep<T> * kGroupStep<T>;
+}
+
+// Whether a group along K begins or ends between two steps. The host cannot know that, so its
+// results are NaN.
+template <class T>
+__device__ __forceinline__ bool is_off_step(Gemm const& gemm, int group) {
+  auto const is_rounded = [&](int which) {
+    int const end = gemm.groups[which];
+    return end > 0 && end < gemm.k && end % kGroupStep<T> != 0;
+  };
+  return T::kRaggedK && (is_rounded(group) || (group != 0 && is_rounded(group - 1)));
 }
 
 // A place among a group's tiles, along the axis whose length differs from group to group and along

@@ -113,7 +113,8 @@ class CollectiveGemm {
   void describe_order(typename Kernel::TileSchedulerArguments& scheduler) const {
     using Order = decltype(scheduler.raster_order);
     scheduler.raster_order = options_.raster == Raster::kAlongM ? Order::AlongM : Order::AlongN;
-    scheduler.max_swizzle_size = options_.swizzle;
+    // Before CUTLASS 4.4.0 the host picks one swizzle for all groups, whose sizes it cannot see.
+    scheduler.max_swizzle_size = T::kGrouped ? 1 : options_.swizzle;
     if constexpr (T::kStreamK) {
       scheduler.reduction_mode = decltype(scheduler.reduction_mode)::Deterministic;
     }

@@ -3,6 +3,7 @@
 
 #include "epilogue/evt.cuh"
 #include "gemm/mma_sync/traits.cuh"
+#include "scheduler/groups.cuh"
 
 namespace fp8gemm::mma_sync {
 
@@ -91,6 +92,7 @@ struct Epilogue {
   CUTLASS_DEVICE void run(Gemm const& gemm, Tile const& tile, typename T::Sums& sums,
                           typename T::Staging& staging) const {
     Store<T> const store{staging};
+    if (is_off_step<T>(gemm, tile.batch)) cute::fill(sums, NAN);
     visitor.visit(gemm, tile, sums,
                   [&](float*, int row, int column, auto pair) { store.put(row, column, pair); });
     store.flush(gemm, tile);

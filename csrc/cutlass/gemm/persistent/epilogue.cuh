@@ -140,10 +140,11 @@ class Epilogue {
  private:
   using Chain = typename T::Epilogue;
 
-  // With block scales, the mainloop's sums are often final.
+  // With block scales, the mainloop's sums are often final. See also is_off_step.
   CUTLASS_DEVICE bool has_vectors() const {
     return !T::kBlockScaled || gemm_.alpha != 1.0f || gemm_.bias.data != nullptr ||
-           T::channels(gemm_).scale.data != nullptr;
+           T::channels(gemm_).scale.data != nullptr ||
+           (T::kRaggedK && isnan(control_.vectors[team_].channels[0][0].scales[0]));
   }
 
   Gemm const& gemm_;

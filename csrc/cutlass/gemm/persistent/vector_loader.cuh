@@ -4,6 +4,7 @@
 #include "common/dependent_launch.cuh"
 #include "common/view.cuh"
 #include "gemm/persistent/pipeline.cuh"
+#include "scheduler/groups.cuh"
 
 namespace fp8gemm::persistent {
 
@@ -57,7 +58,8 @@ CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared,
       View const &scale = T::weights(gemm, set).scale, &bias = T::bias(gemm, set);
       Vector const scales(scale, scale.row_stride, 1.0f, tile);
       Vector const biases(bias, set == 0 ? T::bias_stride(gemm) : bias.column_stride, 0.0f, tile);
-      float const factor = epilogue::common_factor<T>(gemm) * T::kShortfall;
+      float const factor =
+          is_off_step<T>(gemm, tile.batch) ? NAN : epilogue::common_factor<T>(gemm) * T::kShortfall;
       Vectors<T>& vectors = acquire();
       auto& channels = vectors.channels[set];
       if (set == 0 && lane_index() == 0) vectors.tile = tile;
