@@ -3,15 +3,15 @@
 import importlib as _importlib
 
 from . import functional, nn
-from ._dispatch import explain, load_table
+from ._core.dispatch import explain, load_table
+from ._core.runtime.registry import meet_dtensor as _meet_dtensor
+from ._formats.elements import swizzle_scales, unswizzle_scales
 from ._integrations.pytorch import install, installed, stats, uninstall
-from ._ops.fused import gated_mlp
-from ._ops.linear import linear
-from ._ops.moe import moe
-from ._ops.products import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
-from ._ops.quantizers import dequantize, quantize
-from ._ops.registry import meet_dtensor as _meet_dtensor
-from ._problem.formats import swizzle_scales, unswizzle_scales
+from ._ops.dense.fused import gated_mlp
+from ._ops.dense.linear import linear
+from ._ops.experts.calls import moe
+from ._ops.matmul.calls import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
+from ._ops.quantize.calls import dequantize, quantize
 from ._support.settings import batch_invariant
 from ._tools.tune import tune
 from .nn._warm_up import warm_up

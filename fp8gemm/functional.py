@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from ._ops import products
-from ._problem.scale_layouts import (
+from ._ops.matmul import calls as products
+from ._ops.matmul.scale_layouts import (
     MICRO_RECIPES,
     Level,
     dense_scale,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 import fp8gemm
-from fp8gemm._dispatch.layers import shipped_tables
-from fp8gemm._kernels.target import named_target
-from fp8gemm._problem.formats import DTYPES
-from fp8gemm._problem.problem import Variant
+from fp8gemm._core.dispatch.layers import shipped_tables
+from fp8gemm._core.kernels.target import named_target
+from fp8gemm._core.problem import Variant
+from fp8gemm._formats.elements import DTYPES
 
 FAST = Variant.of(accumulation="fast")
 ACCURATE = Variant.of()

@@ -4,12 +4,12 @@ import torch
 from cases import ARCH
 from emulator import Emulator
 
-from fp8gemm._dispatch import choice, layers
-from fp8gemm._ops.both_ways import BOTH_WAYS, GATE, GATE_GRADIENT
-from fp8gemm._ops.fused import GATED_MLP, QKV_LINEAR
-from fp8gemm._ops.linear import LINEAR
-from fp8gemm._ops.products import MICROSCALED_MM, SCALED_MM
-from fp8gemm._ops.quantizers import QUANTIZE
+from fp8gemm._core.dispatch import choice, layers
+from fp8gemm._ops.dense.fused import GATED_MLP, QKV_LINEAR
+from fp8gemm._ops.dense.linear import LINEAR
+from fp8gemm._ops.matmul.calls import MICROSCALED_MM, SCALED_MM
+from fp8gemm._ops.quantize.calls import QUANTIZE
+from fp8gemm._ops.training.quantizers import BOTH_WAYS, GATE, GATE_GRADIENT
 from fp8gemm._support import settings
 
 hypothesis.settings.register_profile(

@@ -11,9 +11,12 @@ import struct
 import torch
 from expert_cases import ACTIVATIONS
 
-from fp8gemm._kernels import ARCHITECTURES, abi
-from fp8gemm._kernels.target import Target
-from fp8gemm._problem.formats import (
+from fp8gemm._core.kernels import ARCHITECTURES, abi
+from fp8gemm._core.kernels.target import Target
+from fp8gemm._core.problem import MICRO_BLOCKS
+from fp8gemm._core.runtime import first_use, gpu, library, steps
+from fp8gemm._formats import request as quantizer_reference
+from fp8gemm._formats.elements import (
     DTYPES,
     FP4,
     SCALE_DTYPES,
@@ -21,10 +24,7 @@ from fp8gemm._problem.formats import (
     unswizzle_scales,
     values_of,
 )
-from fp8gemm._problem.problem import MICRO_BLOCKS
-from fp8gemm._problem.quantization import Request
-from fp8gemm._runtime import gpu, library, steps
-from fp8gemm._verify import first_use, quantizer_reference
+from fp8gemm._ops.quantize.check import Request
 
 E4M3 = torch.float8_e4m3fn
 TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}

@@ -16,10 +16,10 @@ from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
 from microscaled_cases import MICRO_VARIANTS, micro_case
 
 import fp8gemm
-from fp8gemm._dispatch import choose
-from fp8gemm._dispatch.layers import configs_in_tables
-from fp8gemm._kernels.target import named_target
-from fp8gemm._problem.problem import BLOCK_ROWS, Problem
+from fp8gemm._core.dispatch import choose
+from fp8gemm._core.dispatch.layers import configs_in_tables
+from fp8gemm._core.kernels.target import named_target
+from fp8gemm._core.problem import BLOCK_ROWS, Problem
 
 RARE_VARIANTS = (
     *(replace(v, **types) for v in (ACCURATE, BLOCKWISE) for types in RARE_TYPES),

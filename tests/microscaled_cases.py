@@ -6,8 +6,8 @@ import torch
 from cases import MAIN_VARIANTS, Case, integers, quarters
 
 from fp8gemm import functional
-from fp8gemm._problem.formats import DTYPES
-from fp8gemm._problem.problem import Variant
+from fp8gemm._core.problem import Variant
+from fp8gemm._formats.elements import DTYPES
 from fp8gemm.functional import ScalingType, SwizzleType
 
 FP4 = torch.float4_e2m1fn_x2

@@ -5,19 +5,19 @@ import itertools
 import sys
 from dataclasses import replace
 
-import test_training
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from dense_cases import dense_layer
 from expert_cases import expert_layer
 from microscaled_cases import FP6_WEIGHT_ONLY, MXFP8, NVFP4, ROUNDING, WEIGHT_ONLY, micro_case
-from test_activations import WIDE_TILE, rounding_mm
-from test_grouped import SIZES, Experts
+from ops import test_training
+from ops.test_activations import WIDE_TILE, rounding_mm
+from ops.test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, quantize
-from fp8gemm._ops.both_ways import quantize_both_ways
-from fp8gemm._problem.config import Config
-from fp8gemm._problem.quantization import GRANULARITIES
+from fp8gemm._core.config import Config
+from fp8gemm._ops.quantize.check import GRANULARITIES
+from fp8gemm._ops.training.quantizers import quantize_both_ways
 
 NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
 

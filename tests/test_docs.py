@@ -8,7 +8,7 @@ import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, exact_case, integers, name_of, relative_error
 
 import fp8gemm
-from fp8gemm._problem.problem import Variant
+from fp8gemm._core.problem import Variant
 
 ROOT = Path(__file__).parent.parent
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 import fp8gemm
-from fp8gemm._dispatch import choose
-from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._kernels.target import Target
-from fp8gemm._problem.config import Config
-from fp8gemm._problem.problem import Problem, Variant
+from fp8gemm._core.config import Config
+from fp8gemm._core.dispatch import choose
+from fp8gemm._core.kernels import ARCHITECTURES
+from fp8gemm._core.kernels.target import Target
+from fp8gemm._core.problem import Problem, Variant
 from fp8gemm._tools.tune.journal import Journal
 
 DATA = Path(__file__).with_name("data")

@@ -3,8 +3,8 @@
 import stress
 
 import fp8gemm
-from fp8gemm._ops.products import SCALED_MM
-from fp8gemm._runtime import call_cache
+from fp8gemm._core.runtime import call_cache
+from fp8gemm._ops.matmul.calls import SCALED_MM
 
 
 def test_threads_share_plans_that_keep_being_dropped(device, monkeypatch):

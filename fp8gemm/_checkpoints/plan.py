@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem.formats import depth
+from .._formats.elements import depth
+from .._formats.joining import Matrix, Mismatch, one_below_another, stacked
+from .._fusion.gates import in_halves
 from ..nn._convert import adopt
 from ..nn._experts import PROJECTIONS, WideForm
-from ..nn._gates import in_halves
 from ..nn._layer import unpacked
 from ..nn._linear import Linear
 from .files import Files
-from .matrix import Matrix, Mismatch, one_below_another, stacked
 from .names import Names, Target
 from .settings import Settings
 from .stored import Read, Stored, find_stored

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem.formats import FP4
-from .._problem.operand import Format, quantized_operand
-from .._problem.problem import BLOCK
+from .._core.problem import BLOCK
+from .._formats.elements import FP4
+from .._formats.joining import Matrix
+from .._formats.quantized import Format, quantized_operand
+from .._fusion.gates import interleaved
 from ..nn._experts import PROJECTIONS, Experts
-from ..nn._gates import interleaved
 from ..nn._layer import Layer, unpacked
 from ..nn._linear import Linear
-from .matrix import Matrix
 
 _OWN_ENTRIES = ("_scale", "amax_cap", "scales_round_up")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._problem.problem import BLOCK
-from .._problem.quantization import check_cap
+from .._core.problem import BLOCK
+from .._ops.quantize.check import check_cap
 from .files import read_object
 
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4", "mxfp8")

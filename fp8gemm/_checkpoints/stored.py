@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem.formats import FP4, FP8_DTYPES, WIDE_DTYPES, depth
-from .._problem.operand import scale_blocks
-from .._problem.problem import ceil_div
+from .._core.problem import ceil_div
+from .._formats.elements import FP4, FP8_DTYPES, WIDE_DTYPES, depth
+from .._formats.joining import Matrix
+from .._formats.quantized import scale_blocks
 from .files import Files
-from .matrix import Matrix
 
 Read = Callable[[str], Tensor]  # Gives the tensor for a key, on the device where it belongs.
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._problem.problem import MAX_DIMENSION, ceil_div
-from .._problem.shape_list import Shape
+from .._core.problem import MAX_DIMENSION, ceil_div
+from .._core.shape_list import Shape
 from .._support.files import StrPath, read_text
 from .._support.words import parse_integer
 from .model_layers import Weight, build_empty, weights_of

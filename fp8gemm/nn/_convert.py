@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from .._formats.elements import WIDE_DTYPES
 from .._integrations import accelerate
-from .._problem.checks import check_tensor
-from .._problem.formats import WIDE_DTYPES
+from .._support.checks import check_tensor
 from ._experts import PROJECTIONS, Experts, WideForm
 from ._fusion import fuse
 from ._layer import Layer

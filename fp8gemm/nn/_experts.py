@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._formats.elements import WIDE_DTYPES
+from .._formats.quantized import Operand
+from .._fusion.gates import activation_of, in_halves, interleaved
 from .._integrations import accelerate
-from .._ops.dense import autocast
-from .._ops.expert_steps import run_frozen, run_trainable
-from .._ops.moe import MOE, Pair, extras_of
-from .._problem.checks import check_rank, check_tensor
-from .._problem.experts import ACTIVATIONS, check_experts, stacked_weights
-from .._problem.formats import WIDE_DTYPES
-from .._problem.operand import Operand
+from .._ops.dense.apart import autocast
+from .._ops.experts.apart import run_frozen, run_trainable
+from .._ops.experts.calls import MOE, Pair, extras_of
+from .._ops.experts.check import ACTIVATIONS, check_experts, stacked_weights
+from .._ops.experts.reference import gated
+from .._ops.matmul.reference import dequantized
+from .._support.checks import check_rank, check_tensor
 from .._support.words import parse_word
-from .._verify.experts_reference import gated
-from .._verify.reference import dequantized
-from ._gates import activation_of, in_halves, interleaved
 from ._layer import Layer, unpacked
 from ._recipes import parse_recipe, quantize_stack
 

@@ -17,19 +17,19 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from .._core.problem import BLOCK
+from .._core.runtime import gpu
+from .._formats.elements import WIDE_DTYPES
+from .._fusion.gates import activation_of
 from .._integrations import accelerate
-from .._ops.dense import as_rows, autocast, like
-from .._ops.fused import GATED_MLP, QKV_LINEAR
-from .._ops.linear import RECIPES
-from .._ops.training_mlp import trainable_mlp
-from .._problem.checks import check_tensor
-from .._problem.dense import check_depths
-from .._problem.formats import WIDE_DTYPES
-from .._problem.layout import ALIGNMENT
-from .._problem.problem import BLOCK
-from .._runtime import gpu
+from .._ops.dense.apart import as_rows, autocast, like
+from .._ops.dense.check import check_depths
+from .._ops.dense.fused import GATED_MLP, QKV_LINEAR
+from .._ops.dense.linear import RECIPES
+from .._ops.training.mlp import trainable_mlp
+from .._support.checks import check_tensor
+from .._support.layout import ALIGNMENT
 from .._support.torch_internals import runs_only_its_forward
-from ._gates import activation_of
 from ._layer import unpacked
 from ._linear import Linear
 

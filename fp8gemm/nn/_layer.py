@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from .._integrations import accelerate, companions
-from .._problem.formats import FP4
+from .._formats.elements import FP4
+from .._integrations import accelerate
+from .._integrations import patches as companions
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ROUNDS_UP = "scales_round_up"

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._integrations import accelerate, companions
-from .._ops.linear import RECIPES, linear
-from .._ops.quantizers import dequantize
-from .._ops.training import trainable_linear
-from .._problem.operand import quantized_operand
+from .._formats.quantized import quantized_operand
+from .._integrations import accelerate
+from .._integrations import patches as companions
+from .._ops.dense.linear import RECIPES, linear
+from .._ops.quantize.calls import dequantize
+from .._ops.training.linear import trainable_linear
 from ._layer import Layer, unpacked
 from ._recipes import parse_recipe, quantize_weights
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._ops.linear import RECIPES
-from .._ops.quantizers import quantize
+from .._ops.dense.linear import RECIPES
+from .._ops.quantize.calls import quantize
 from .._support.words import parse_word
 
 _NVFP4_RANGE = 6 * 448  # Of a value times its block's scale.

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
-from .._dispatch.layers import configs_in_tables
-from .._kernels.target import Target, device_target
-from .._ops.linear import RECIPES
-from .._problem.checks import check_dtype
-from .._problem.dense import activation_granularity
-from .._problem.formats import WIDE_DTYPES, depth
-from .._problem.operand import WIDE, Format, quantized_operand
-from .._problem.problem import BLOCK, Variant
-from .._problem.product import variant_of
-from .._problem.quantization import TELLING_ROWS, format_of
-from .._runtime import dense, experts, lowering
-from .._verify import experts_check, self_check, training_check
+from .._core.dispatch.layers import configs_in_tables
+from .._core.kernels.target import Target, device_target
+from .._core.problem import BLOCK, Variant
+from .._formats.elements import WIDE_DTYPES, depth
+from .._formats.quantized import WIDE, Format, quantized_operand
+from .._ops.dense import lowering as dense
+from .._ops.dense.check import activation_granularity
+from .._ops.dense.linear import RECIPES
+from .._ops.experts import lowering as experts
+from .._ops.experts import self_check as experts_check
+from .._ops.matmul import lowering, self_check
+from .._ops.matmul.check import variant_of
+from .._ops.quantize.check import TELLING_ROWS, format_of
+from .._ops.training import self_check as training_check
+from .._support.checks import check_dtype
 from ._experts import PROJECTIONS, Experts
 from ._fusion import GatedMlp
 from ._layer import unpacked

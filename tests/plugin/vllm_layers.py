@@ -37,11 +37,11 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 import fp8gemm
 from fp8gemm._checkpoints.saving import _group
+from fp8gemm._core.kernels.target import named_target
+from fp8gemm._formats.quantized import Format
 from fp8gemm._integrations.vllm import admission
 from fp8gemm._integrations.vllm.experts import Fp8GemmExperts
 from fp8gemm._integrations.vllm.linear import Fp8GemmBlockLinear, Fp8GemmLinear
-from fp8gemm._kernels.target import named_target
-from fp8gemm._problem.operand import Format
 
 GRANULARITIES = {"tensorwise": "tensorwise", "rowwise": "rowwise", "blockwise": "128x128"}
 each_recipe = pytest.mark.parametrize("recipe", GRANULARITIES)

@@ -1,5 +1,5 @@
-// The C interface of a kernel library. fp8gemm/_kernels/abi.py mirrors these structs, and every
-// library is compiled with assertions that the two agree.
+// The C interface of a kernel library. fp8gemm/_core/kernels/abi.py mirrors these structs, and
+// every library is compiled with assertions that the two agree.
 //
 // Each field of a kernel's arguments takes one 64-bit word, so that any of them can be left open
 // until the call: see program.cuh.

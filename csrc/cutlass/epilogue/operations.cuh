@@ -1,5 +1,5 @@
 // What happens to sums between the mainloop and the store. An epilogue is a chain of these
-// operations, which fp8gemm/_kernels/epilogue.py puts together, and which every family runs.
+// operations, which fp8gemm/_core/epilogue.py puts together, and which every family runs.
 //
 // An operation has the maths, and a family has the data. It hands over its thread's values as a
 // "site", whose methods call a function on each of them together with the inputs that it asks for:

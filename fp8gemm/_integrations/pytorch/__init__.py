@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.call_cache import CallCache
+from ..._core.runtime.call_cache import CallCache
+from .admission import MALFORMED, judge
 from .overloads import OVERLOADS, Call
-from .verdict import MALFORMED, judge
 
 _DISPATCH_KEY = "CUDA"
 _INSTALLED = object()  # Stands for `install` among the requests.

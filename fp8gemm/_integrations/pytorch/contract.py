@@ -9,10 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem.formats import BLOCKS, FP4, FP8_DTYPES, depth
-from ..._problem.layout import is_aligned
-from ..._problem.problem import BLOCK, ceil_div, round_up
-from ..._problem.scale_layouts import MICRO_RECIPES
+from ..._core.problem import BLOCK, ceil_div, round_up
+from ..._formats.elements import BLOCKS, FP4, FP8_DTYPES, depth
+from ..._ops.matmul.scale_layouts import MICRO_RECIPES
+from ..._support.layout import is_aligned
 from .overloads import Tensors
 
 E4M3, E5M2 = FP8_DTYPES

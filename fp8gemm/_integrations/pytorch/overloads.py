@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from ..._problem.scale_layouts import MICRO_RECIPES
+from ..._ops.matmul.scale_layouts import MICRO_RECIPES
 
 _RECIPES = {int(member.value): name for name, member in ScalingType.__members__.items()}
 # The recipes and swizzles of the microscaled forms, which are the same for both operands.

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from ... import _dispatch
-from ..._kernels.target import Target, current_target
-from ..._problem.problem import Problem, Variant
-from ..._verify import experts_check, self_check
+from ..._core import dispatch as _dispatch
+from ..._core.kernels.target import Target, current_target
+from ..._core.problem import Problem, Variant
+from ..._ops.experts import self_check as experts_check
+from ..._ops.matmul import self_check
 
 _log = logging.getLogger("vllm.fp8gemm")
 _verdicts: dict[tuple[str, str | None], None] = {}

@@ -13,12 +13,12 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from ..._ops.moe import MOE_INTO
-from ..._problem.checks import check_dtype
-from ..._problem.experts import MAX_EXPERTS
-from ..._problem.problem import BLOCK, Problem
-from ..._problem.quantization import format_of
-from ..._runtime.experts import variants_for
+from ..._core.problem import BLOCK, Problem
+from ..._ops.experts.calls import MOE_INTO
+from ..._ops.experts.check import MAX_EXPERTS
+from ..._ops.experts.lowering import variants_for
+from ..._ops.quantize.check import format_of
+from ..._support.checks import check_dtype
 from . import admission
 
 _SELECT = "select_fp8_moe_backend"

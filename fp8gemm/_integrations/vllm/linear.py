@@ -16,13 +16,13 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from ..._ops.products import scaled_mm
-from ..._ops.quantizers import quantize
-from ..._problem.checks import check_dtype
-from ..._problem.formats import WIDE_DTYPES
-from ..._problem.problem import BLOCK, Problem
-from ..._problem.product import variant_of
-from ..._problem.quantization import TELLING_ROWS, format_of
+from ..._core.problem import BLOCK, Problem
+from ..._formats.elements import WIDE_DTYPES
+from ..._ops.matmul.calls import scaled_mm
+from ..._ops.matmul.check import variant_of
+from ..._ops.quantize.calls import quantize
+from ..._ops.quantize.check import TELLING_ROWS, format_of
+from ..._support.checks import check_dtype
 from . import admission
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ... import _dispatch
-from ..._build.prebuild import build_all
-from ..._kernels.instance import Kernel
-from ..._kernels.target import Target
-from ..._problem.config import Config
-from ..._problem.problem import Problem, Variant
+from ..._core import dispatch as _dispatch
+from ..._core.build.prebuild import build_all
+from ..._core.config import Config
+from ..._core.kernels.instance import Kernel
+from ..._core.kernels.target import Target
+from ..._core.problem import Problem, Variant
 from ..._support import settings
 from ..._support.progress import progress_bar
 from . import peers, timing

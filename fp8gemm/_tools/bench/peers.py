@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._problem.formats import FP4, unswizzle_scales
-from ..._problem.problem import MICRO_BLOCKS, Problem, Variant, round_up
+from ..._core.problem import MICRO_BLOCKS, Problem, Variant, round_up
+from ..._formats.elements import FP4, unswizzle_scales
 from ..._support import torch_internals
 from .timing import Call
 from .workload import MicroscaledWorkload, Workload

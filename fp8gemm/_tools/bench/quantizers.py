@@ -10,9 +10,9 @@ import torch
 from rich.table import Table
 from torch import Tensor
 
-from ..._ops.quantizers import quantize
-from ..._problem.problem import ceil_div
-from ..._problem.quantization import FP8_GRANULARITIES, Request
+from ..._core.problem import ceil_div
+from ..._ops.quantize.calls import quantize
+from ..._ops.quantize.check import FP8_GRANULARITIES, Request
 from .timing import Call, Timer, copy_bandwidth
 
 _ROTATION_BYTES = 256 * 2**20

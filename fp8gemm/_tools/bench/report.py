@@ -12,7 +12,7 @@ from statistics import geometric_mean
 from rich.table import Table
 from rich.text import Text
 
-from ..._problem.problem import Variant
+from ..._core.problem import Variant
 from ..._support.files import write_text
 from ..._support.words import as_cell, printable
 from . import peers

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 
-from ..._problem.shape_list import Shape
+from ..._core.shape_list import Shape
 
 # Weights as (N, K).
 _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))

@@ -8,18 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._ops import products
-from ..._ops.gated import GATED
-from ..._ops.linear import linear
-from ..._ops.quantizers import dequantize, quantize
-from ..._problem.config import Config
-from ..._problem.formats import DTYPES
-from ..._problem.operand import Format
-from ..._problem.problem import BLOCK, OPERAND_BITS, Problem, ceil_div, round_up
-from ..._problem.product import Product, check_product
-from ..._runtime.copies import aligned_copy
-from ..._verify import reference
-from ..._verify.experts_reference import gated
+from ..._core.config import Config
+from ..._core.problem import BLOCK, OPERAND_BITS, Problem, ceil_div, round_up
+from ..._core.runtime.copies import aligned_copy
+from ..._formats.elements import DTYPES
+from ..._formats.quantized import Format
+from ..._ops.dense.linear import linear
+from ..._ops.experts.reference import gated
+from ..._ops.matmul import calls as products
+from ..._ops.matmul import reference
+from ..._ops.matmul.check import Product, check_product
+from ..._ops.matmul.gated import GATED
+from ..._ops.quantize.calls import dequantize, quantize
 from .timing import Call
 
 # Weights have to come from device memory. With a shorter rotation, loads that ask to be evicted

@@ -13,14 +13,17 @@ import typer
 
 import fp8gemm
 
-from ..._build import cache_folder, toolchain
-from ..._dispatch.layers import tables_for
-from ..._kernels import ARCHITECTURES
-from ..._kernels.target import current_target, device_target, named_target
-from ..._problem.problem import RECIPES, Problem, Variant
+from ..._core.build import cache_folder, toolchain
+from ..._core.dispatch.layers import tables_for
+from ..._core.kernels import ARCHITECTURES
+from ..._core.kernels.target import current_target, device_target, named_target
+from ..._core.problem import RECIPES, Problem, Variant
+from ..._ops.dense import self_check as norm_check
+from ..._ops.experts import self_check as experts_check
+from ..._ops.matmul import self_check
+from ..._ops.training import self_check as training_check
 from ..._support import paths
 from ..._support.words import printable
-from ..._verify import experts_check, norm_check, self_check, training_check
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import Workload

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from ..._kernels.target import current_target
-from ..._problem.shape_list import Shape
+from ..._core.kernels.target import current_target
+from ..._core.shape_list import Shape
 from ..._support.words import parse_word
 from ..bench import measure, peers, report
 from ..bench import quantizers as quantizer_bench

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from ..._problem.problem import NO_BLOCKS, VOCABULARY, Variant
-from ..._problem.shape_list import Shape, parse_shape, parse_size, read_shapes
+from ..._core.problem import NO_BLOCKS, VOCABULARY, Variant
+from ..._core.shape_list import Shape, parse_shape, parse_size, read_shapes
 from ..._support.words import parse_word
 from ..model_shapes import DEFAULT_TOKENS, model_shapes
 

@@ -8,15 +8,16 @@ from typing import Annotated
 
 import typer
 
-from ... import _build, _dispatch
-from ..._build.prebuild import build_all
-from ..._dispatch.explanation import explain_problem
-from ..._dispatch.layers import shipped_tables, user_tables
-from ..._dispatch.networks import path_beside
-from ..._dispatch.table import Table
-from ..._dispatch.table_file import read_table
-from ..._kernels.instance import SMALL_UNITS, Kernel
-from ..._kernels.target import named_target
+from ..._core import build as _build
+from ..._core import dispatch as _dispatch
+from ..._core.build.prebuild import build_all
+from ..._core.dispatch.explanation import explain_problem
+from ..._core.dispatch.layers import shipped_tables, user_tables
+from ..._core.dispatch.networks import path_beside
+from ..._core.dispatch.table import Table
+from ..._core.dispatch.table_file import read_table
+from ..._core.kernels.instance import SMALL_UNITS, Kernel
+from ..._core.kernels.target import named_target
 from ..._support.words import printable
 from ..tune.run import refit
 from . import options

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ..._problem.problem import Variant
-from ..._problem.shape_list import Shape, read_shapes
+from ..._core.problem import Variant
+from ..._core.shape_list import Shape, read_shapes
 from ..._support.files import StrPath
 
 if TYPE_CHECKING:

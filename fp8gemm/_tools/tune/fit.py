@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
-from ..._dispatch.layers import shipped_tables
-from ..._dispatch.quantities import NAMES, columns_of, quantities
-from ..._dispatch.table import ANY_SIZE, Condition
-from ..._kernels.instance import Kernel
-from ..._kernels.target import Target
-from ..._problem.config import Config
-from ..._problem.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
+from ..._core.config import Config
+from ..._core.dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
+from ..._core.dispatch.layers import shipped_tables
+from ..._core.dispatch.quantities import NAMES, columns_of, quantities
+from ..._core.dispatch.table import ANY_SIZE, Condition
+from ..._core.kernels.instance import Kernel
+from ..._core.kernels.target import Target
+from ..._core.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
 from .journal import Trial
 from .selection import NOISE, Timings, worthwhile
 

@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..._kernels import architecture_named
-from ..._kernels.target import Target
-from ..._problem.config import Config
-from ..._problem.problem import Problem, Variant
+from ..._core.config import Config
+from ..._core.kernels import architecture_named
+from ..._core.kernels.target import Target
+from ..._core.problem import Problem, Variant
 
 _MAX_BYTES = 512 << 20
 

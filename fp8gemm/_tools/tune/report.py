@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-from ..._problem.config import Config
-from ..._problem.problem import Problem
+from ..._core.config import Config
+from ..._core.problem import Problem
 from .journal import Trial
 
 

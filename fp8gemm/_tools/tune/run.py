@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from ... import _dispatch
-from ..._build.prebuild import build_all
-from ..._dispatch.table import Table
-from ..._dispatch.table_writer import write_table
-from ..._kernels.instance import Kernel
-from ..._kernels.target import Target, current_target
-from ..._problem.problem import Problem
+from ..._core import dispatch as _dispatch
+from ..._core.build.prebuild import build_all
+from ..._core.dispatch.table import Table
+from ..._core.dispatch.table_writer import write_table
+from ..._core.kernels.instance import Kernel
+from ..._core.kernels.target import Target, current_target
+from ..._core.problem import Problem
 from ..._support.files import StrPath
 from ..._support.progress import progress_bar
 from ..bench.timing import Timer

@@ -6,13 +6,13 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ... import _dispatch
-from ..._dispatch.cost_model import CostModel, favourites
-from ..._dispatch.layers import shipped_tables
-from ..._kernels import Architecture
-from ..._kernels.target import Target
-from ..._problem.config import Config
-from ..._problem.problem import Problem
+from ..._core import dispatch as _dispatch
+from ..._core.config import Config
+from ..._core.dispatch.cost_model import CostModel, favourites
+from ..._core.dispatch.layers import shipped_tables
+from ..._core.kernels import Architecture
+from ..._core.kernels.target import Target
+from ..._core.problem import Problem
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import workload_for

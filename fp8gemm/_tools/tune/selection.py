@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from ..._dispatch.table import Condition, Rule
-from ..._kernels import Architecture
-from ..._kernels.instance import Kernel
-from ..._problem.config import Config
-from ..._problem.problem import Problem
+from ..._core.config import Config
+from ..._core.dispatch.table import Condition, Rule
+from ..._core.kernels import Architecture
+from ..._core.kernels.instance import Kernel
+from ..._core.problem import Problem
 from .journal import Trial
 
 NOISE = 0.02  # Smaller differences between two timings mean nothing.

@@ -1,7 +1,7 @@
 // Everything that follows at compile time from a kernel's Spec and its policy.
 //
 // The Spec also says how the block divides its warpgroups and registers, which
-// fp8gemm/_kernels/persistent.py works out:
+// fp8gemm/_core/kernels/persistent.py works out:
 //
 //   kRowWarpgroups, kDepthWarpgroups   how many share a tile along M, and along K
 //   kLoaderWarpgroups, kLoaderRegisters, kMathRegisters, kBlocksPerSm

@@ -1,0 +1,98 @@
+"""An op, and the way of a call to it. All that is common to ops derives from their declaration."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._support.checks import check_tensor
+from ..._support.layout import Result
+from ..._support.torch_internals import is_intercepted
+from .call_cache import CallCache, Tensors
+from .declaration import Input, Option, Parameter, Scalar
+from .plan import make_plan
+from .program import Program
+from .templates import Templates
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+
+class Checked(Protocol):
+    @property
+    def results(self) -> tuple[Result, ...]: ...
+
+
+_Checked = TypeVar("_Checked", bound=Checked)
+
+
+class Op(ABC, Generic[_Checked]):
+    """It is called with three tuples, which hold its inputs, options and scalars in their declared
+    order. It returns its one result, or a tuple of them."""
+
+    has_gradient = True  # Whether autograd has to see a call whose inputs want one.
+
+    def __init__(self, name: str, *parameters: Parameter) -> None:
+        self.name, self.parameters = name, parameters
+        self.inputs = tuple(p for p in parameters if isinstance(p, Input))
+        self.options = tuple(p for p in parameters if isinstance(p, Option))
+        self.scalars = tuple(p for p in parameters if isinstance(p, Scalar))
+        groups = (self.inputs, self.options, self.scalars)
+        self.name_groups = tuple(tuple(p.name for p in group) for group in groups)
+        self.planned_names = self.name_groups[0] + self.name_groups[1]
+        self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
+        self.neighbours = tuple(
+            (self.name_groups[0].index(p.after), i) for i, p in enumerate(self.inputs) if p.after
+        )
+        self.templates = Templates(self.inputs)
+        self.plans = CallCache(lambda *call: make_plan(self, *call), self.neighbours)
+
+    @abstractmethod
+    def check(self, arguments: dict[str, Any]) -> _Checked:
+        """Takes inputs and options by name; the inputs are tensors or their layouts."""
+
+    @abstractmethod
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
+        """The results without kernels of its own: on a CPU, and where `lower` asks for it."""
+
+    @abstractmethod
+    def lower(self, checked: _Checked, arguments: dict[str, Any], program: Program) -> None:
+        """Appends the kernels that compute the results."""
+
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        """Makes the call in a way that torch can see. It has its scalars too."""
+        raise NotImplementedError(f"{self.name} takes only plain tensors")
+
+    def __call__(
+        self, tensors: Tensors, options: tuple[Any, ...], scalars: tuple[float, ...] = ()
+    ) -> Any:
+        """Goes round torch's dispatcher, which saves host time, unless something there has to see
+        the call."""
+        if not is_dynamo_compiling() and not is_intercepted():
+            for tensor in tensors:
+                if tensor is not None and (
+                    type(tensor) not in _PLAIN_TYPES
+                    or (tensor.requires_grad and self.has_gradient and torch.is_grad_enabled())
+                ):
+                    break
+            else:
+                try:
+                    return self.plans.call(tensors, options, scalars)
+                except RuntimeError:  # Perhaps a tensor that has no address.
+                    self.check_inputs(tensors)
+                    raise
+        self.check_inputs(tensors)
+        named_scalars = dict(zip(self.name_groups[2], scalars, strict=True))
+        return self.dispatch({**self.arguments(tensors, options), **named_scalars})
+
+    def arguments(self, arrays: Tensors | list[Any], options: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self.planned_names, (*arrays, *options), strict=True))
+
+    def check_inputs(self, tensors: Tensors) -> None:
+        first = (self.inputs[0].name, tensors[0])
+        for declared, tensor in zip(self.inputs, tensors, strict=True):
+            if tensor is not None or not (declared.optional or declared.written):
+                check_tensor(declared.name, tensor, declared.dtypes, first)

@@ -1,0 +1,1 @@
+"""How values are stored in few bits: elements, scales, quantised tensors and recipes."""

@@ -1,0 +1,1 @@
+"""Dense layers, from wide tokens to wide tokens."""

@@ -1,0 +1,257 @@
+"""From a checked mixture-of-experts layer to its kernels. docs/experts.md has the picture."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..._core import dispatch as _dispatch
+from ..._core.config import Config
+from ..._core.kernels import abi
+from ..._core.kernels.instance import ExpertKernels
+from ..._core.problem import BLOCK, Problem, Variant, ceil_div, round_up
+from ..._core.runtime import steps
+from ..._core.runtime.program import Program
+from ..._formats.quantized import WIDE, Format, Operand, with_batch
+from ..._support import settings
+from ..._support.layout import ALIGNMENT, Layout, Result, is_aligned
+from ..matmul.check import variant_of
+from ..matmul.lowering import lower_gemm
+from ..quantize.check import Request
+from .check import ExpertLayer, Projection
+
+SCRATCH_LIMIT = 3 << 29  # More tokens than fit in this are taken a part at a time.
+_MOST_PAIRS = 1 << 17  # In one part. Every block of the first kernel counts them all.
+_WARP_ROWS = 16  # Groups of whole ones are stored by TMA throughout.
+# The direct kernels read an expert again for each token that has it. Sorting costs about as much
+# time as these bytes do.
+_SORTING_BYTES = 16 << 20
+_DIRECT_TOP_K = 32
+
+
+class _Rows(NamedTuple):
+    """What a product reads: e4m3 with 1x128 scales, or bf16."""
+
+    data: Layout
+    scale: Layout | None
+
+    def operand(self) -> Operand:
+        if self.scale is None:
+            return Operand(with_batch(self.data), None, WIDE)
+        return Operand(with_batch(self.data), with_batch(self.scale), Format("e4m3", 1, BLOCK))
+
+
+class _Product(NamedTuple):
+    problem: Problem
+    config: Config
+
+    @property
+    def token_rows(self) -> int:
+        """Of a tile."""
+        return self.config.tile[self.config.transposed]
+
+    def gathers(self, program: Program) -> bool:
+        return program.target.arch.family(self.config).gathers(self.config, self.problem.variant)
+
+
+def variant_for(weights: Format, wide_tokens: Format = WIDE) -> Variant:
+    """Tokens always have 1x128 scales, which the first product's epilogue can write. Weights
+    without blocks are scaled in the epilogue, by the kernel for 128x128 blocks."""
+    if weights.is_microscaled:
+        return variant_of(wide_tokens, weights, torch.bfloat16, grouping="m")
+    blocks = (
+        weights if weights.has_blocks else weights._replace(block_rows=BLOCK, block_depth=BLOCK)
+    )
+    return variant_of(Format("e4m3", 1, BLOCK), blocks, torch.bfloat16, grouping="m")
+
+
+def gated_variant(gate_up: Format, down: Format, width: int) -> Variant | None:
+    """The first product's, if its epilogue can do all that lies between the two."""
+    if gate_up.is_microscaled or down.is_microscaled:
+        return None
+    if gate_up.has_blocks and (gate_up.block_rows == 1 or width % BLOCK):
+        return None  # The up projection's rows have to start on a block.
+    return replace(variant_for(gate_up), epilogue="gated", out_dtype="e4m3")
+
+
+def variants_for(gate_up: Format, down: Format, width: int) -> list[Variant]:
+    """All that a layer may run."""
+    gated = gated_variant(gate_up, down, width)
+    return [variant_for(gate_up), variant_for(down), *([gated] if gated else [])]
+
+
+def lower_experts(program: Program, layer: ExpertLayer, x: Layout) -> None:
+    """`x` is the tokens as a matrix with contiguous rows."""
+    tokens, hidden = x.shape
+    out = program.results[0].as_strided(x.shape, (hidden, 1))
+    if _is_direct(layer, x):
+        _append_direct(program, layer, x, out)
+        return
+    experts, _, width = layer.sizes
+    pair_bytes = 4 * round_up(hidden, BLOCK) + 6 * round_up(width, BLOCK)  # At most.
+    pairs = min(SCRATCH_LIMIT // pair_bytes - experts * _WARP_ROWS, _MOST_PAIRS)
+    parts = ceil_div(tokens, max(pairs // layer.ids.shape[-1], 1))
+    part = _Part(program, layer, ceil_div(tokens, parts))
+    for first in range(0, tokens, part.tokens):
+        count = min(part.tokens, tokens - first)
+        part.append(x.narrow(0, first, count), out.narrow(0, first, count), first)
+
+
+class _Part:
+    """The kernels and temporary memory for up to so many tokens."""
+
+    def __init__(self, program: Program, layer: ExpertLayer, tokens: int) -> None:
+        self.tokens, self._program, self._layer = tokens, program, layer
+        (experts, hidden, width), pairs = layer.sizes, tokens * layer.ids.shape[-1]
+        formats = layer.gate_up.weights.format, layer.down.weights.format
+
+        def problem(n: int, k: int, variant: Variant) -> Problem:
+            return Problem(ceil_div(pairs, experts), n, k, variant, min(experts, pairs))
+
+        first = problem(2 * width, hidden, variant_for(formats[0], layer.wide_tokens))
+        # The tables say from how many rows on the gate is fused. Its bits are other ones.
+        may_fuse = not settings.current.batch_invariant and layer.scale_rounding is None
+        if may_fuse and (gated := gated_variant(*formats, width)):
+            fused = problem(width, hidden, gated)
+            first = fused if _dispatch.is_served(fused, program.target) else first
+        self._first, self._second = (
+            _Product(each, _dispatch.choose(each, program.target).config)
+            for each in (first, problem(hidden, width, variant_for(formats[1], layer.wide_tokens)))
+        )
+        self._alignment = 1 if self._first.config.transposed else _WARP_ROWS
+        rows = round_up(pairs + (self._alignment - 1) * min(experts, pairs), _WARP_ROWS)
+
+        self._ends = program.scratch(Result.contiguous((experts,), torch.int32))
+        self._places = program.scratch(Result.contiguous((pairs,), torch.int32))
+        self._sorted_rows, self._token_rows = rows, None
+        if self._first.gathers(program):
+            self._token_rows = program.scratch(Result.contiguous((rows,), torch.int32))
+            self._gathered = self._rows(
+                round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), formats[0]
+            )
+        else:
+            self._gathered = self._rows(rows, hidden, formats[0])
+        self._both = None if first.variant.gated else self._wide(rows, 2 * width)
+        self._inner = self._rows(rows, width, formats[1])
+        self._products = self._wide(rows, hidden)
+
+    def append(self, x: Layout, out: Layout, first_token: int) -> None:
+        layer, ends, places = self._layer, self._ends, self._places
+        routing = _describe_routing(layer, first_token)
+        gathered = self._describe_rows(self._gathered, layer.gate_up)
+        inner = self._describe_rows(self._inner, layer.down)
+        activation = abi.ACTIVATIONS[layer.activation]
+        token_rows = steps.word_of(self._token_rows)
+        words = (ends.word, places.word, token_rows)
+        self._append(
+            "scatter",
+            abi.Scatter(steps.describe_tokens(x), routing, self._alignment, gathered, *words),
+        )
+        describe = steps.describe_gated if self._both is None else steps.describe_projection
+        gemm = describe(self._gathered.operand(), layer.gate_up, ends)
+        gemm.a.rows, gemm.k, gemm.token_rows = self._sorted_rows, x.shape[1], token_rows
+        if self._both is None:
+            gemm.gate.activation, gemm.scaling = activation, inner.scaling
+            self._append_product(gemm, self._inner.data, self._first)
+            gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
+        else:
+            self._append_product(gemm, self._both, self._first)
+            gemm = self._gate_for_second(self._both, activation, inner)
+        # The first product has waited for the routing before it lets any later kernel start.
+        self._append_product(gemm, self._products, self._second, settled_groups=True)
+        rows = steps.describe_tokens(self._products)
+        self._append("combine", abi.Combine(rows, routing, places.word, steps.describe_tokens(out)))
+
+    def _gate_for_second(self, both: Layout, activation: int, inner: abi.Struct) -> abi.Struct:
+        """Describes the second product. One that gathers its tokens can also gate them; any other
+        gets a kernel before it."""
+        down, ends, width = self._layer.down, self._ends, self._layer.sizes[2]
+        if self._second.gathers(self._program) and width * 2 % ALIGNMENT == 0:
+            gate, up = (both.narrow(1, start, width) for start in (0, width))
+            gemm = steps.describe_projection(_Rows(gate, None).operand(), down, ends)
+            gemm.up_tokens, gemm.gate.activation = up.word, activation
+            return gemm
+        end = ends.narrow(0, ends.shape[0] - 1, 1)
+        tokens = steps.describe_tokens(both)
+        self._append("activate", abi.Activate(tokens, end.word, activation, inner))
+        return steps.describe_projection(self._inner.operand(), down, ends)
+
+    def _append(self, step: str, arguments: abi.Struct) -> None:
+        kernels = ExpertKernels(self._program.target.arch)
+        steps.append_simple(self._program, kernels, step, arguments)
+
+    def _append_product(
+        self, gemm: abi.Struct, out: Layout, product: _Product, **hints: bool
+    ) -> None:
+        gemm.out = steps.describe_output(out)
+        short = product.problem.m <= product.token_rows * 3 // 4
+        lower_gemm(
+            self._program, gemm, product.problem, product.config, short_groups=short, **hints
+        )
+
+    def _wide(self, rows: int, columns: int) -> Layout:
+        return self._program.scratch(Result.aligned((rows, columns), torch.bfloat16))
+
+    def _rows(self, rows: int, columns: int, weights: Format) -> _Rows:
+        if weights.is_microscaled:
+            return _Rows(self._wide(rows, columns), None)
+        return _Rows(*map(self._program.scratch, Request("1x128").results(rows, columns)))
+
+    def _describe_rows(self, rows: _Rows, projection: Projection) -> abi.Struct:
+        described = abi.Rows(rows.data.word, rows.data.strides[0])
+        if rows.scale is not None:
+            cap = self._layer.largest_amax
+            described.scaling = steps.describe_scaling(rows.scale, projection.input_scale, cap)
+            described.rounds_up = self._layer.scale_rounding is not None
+        return described
+
+
+def _describe_routing(layer: ExpertLayer, first_token: int = 0) -> abi.Struct:
+    top_k = layer.ids.shape[-1]
+    ids, shares = (
+        array.as_strided((array.numel(),), (1,)).narrow(0, first_token * top_k, top_k)
+        for array in (layer.ids, layer.shares)
+    )
+    wide = ids.dtype == torch.int64
+    return abi.Routing(ids.word, wide, steps.describe_view(shares), top_k, layer.sizes[0])
+
+
+def _is_direct(layer: ExpertLayer, x: Layout) -> bool:
+    """Its tokens stay wide, so it is not for layers that say how to quantise them."""
+    (experts, hidden, width), tokens, top_k = layer.sizes, x.shape[0], layer.ids.shape[-1]
+    repeats = tokens * (tokens - 1) * top_k**2 / (2 * experts)
+    return (
+        repeats * 3 * hidden * width <= _SORTING_BYTES
+        and repeats <= tokens * top_k / 4
+        and top_k <= _DIRECT_TOP_K
+        and hidden % ALIGNMENT == width % ALIGNMENT == 0
+        and is_aligned(x)
+        and layer.largest_amax == math.inf
+        and layer.scale_rounding is None
+        and not settings.current.batch_invariant
+        and all(
+            weights.format.element == "e4m3"
+            and not weights.format.is_microscaled
+            and input_scale is None
+            for weights, _, input_scale in (layer.gate_up, layer.down)
+        )
+    )
+
+
+def _append_direct(program: Program, layer: ExpertLayer, x: Layout, out: Layout) -> None:
+    def describe(projection: Projection) -> abi.Struct:
+        weights, bias, _ = projection
+        row_shift = max(weights.format.block_rows.bit_length() - 1, 0)
+        matrices = steps.describe_operand(weights, scaled_in_mainloop=False)
+        return abi.Weights(matrices, row_shift, steps.describe_view(bias))
+
+    inner = program.scratch(Result.aligned((layer.ids.numel(), layer.sizes[2]), torch.bfloat16))
+    arguments = abi.Direct(
+        *(steps.describe_tokens(x), _describe_routing(layer)),
+        *(describe(layer.gate_up), describe(layer.down), abi.ACTIVATIONS[layer.activation]),
+        *(steps.describe_tokens(inner), steps.describe_tokens(out)),
+    )
+    steps.append_simple(program, ExpertKernels(program.target.arch), "direct", arguments)

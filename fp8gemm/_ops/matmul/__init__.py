@@ -1,0 +1,1 @@
+"""Products of quantised matrices: dense, batched and grouped."""

@@ -1,0 +1,1 @@
+"""Quantisation to FP8 and the microscaled formats, and back."""

@@ -1,0 +1,101 @@
+"""Lets Inductor fuse the quantiser with a norm or an activation that feeds it.
+
+An input that is in memory anyway keeps our own kernel, which overlaps the product after it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..._core.problem import BLOCK
+from ..._support.layout import ALIGNMENT
+from ..._support.torch_internals import add_inductor_rewrite
+from ..matmul.reference import saturating_cast
+from .calls import QUANTIZE
+from .check import Request, check_quantization
+
+_aten, _prims = torch.ops.aten, torch.ops.prims
+_OPERATOR = torch.ops.fp8gemm.quantize.default
+_VIEWS = (_aten.view.default, _aten.reshape.default, _aten.unsqueeze.default)
+
+
+def _rewrite(match: Any) -> None:
+    (node,) = match.nodes
+    if _merge_with_twin(node):
+        return
+    names = [parameter.name for parameter in QUANTIZE.parameters]
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    values = {name: v.meta["val"] if isinstance(v, Node) else v for name, v in given.items()}
+    x, scale, request = check_quantization(**values)
+    columns = x.shape[1]
+    unit = {"rowwise": ALIGNMENT, "1x128": BLOCK}.get(request.granularity)
+    if request.granularity == "tensorwise" and scale is not None:
+        unit = ALIGNMENT
+    needs_no_padding = unit and isinstance(columns, int) and columns and columns % unit == 0
+    if needs_no_padding and _is_computed_by_element(given["x"]):
+        inputs = [given["x"]] if scale is None else [given["x"], given["scale"]]
+        match.replace_by_example(functools.partial(_quantize, request), inputs)
+
+
+def _merge_with_twin(node: Node) -> bool:
+    """Layers that read the same tokens quantise them once."""
+    source, tokens = _source(node.args[0]), _shape(node.args[0])
+    twins = [
+        other
+        for other in node.graph.find_nodes(op="call_function", target=_OPERATOR)
+        if other.args[1:] == node.args[1:]
+        and other.kwargs == node.kwargs
+        and other.meta.get("mutation_region_id") == node.meta.get("mutation_region_id")
+        and _source(other.args[0]) is source
+        and _shape(other.args[0]) == tokens
+    ]
+    if (first := min(twins)) is node:
+        return False
+    for user in list(node.users):
+        assert user.target is operator.getitem
+        same = next((u for u in first.users if u.args[1] == user.args[1]), None)
+        if same is None:
+            user.replace_input_with(node, first)
+        else:
+            user.replace_all_uses_with(same)
+            node.graph.erase_node(user)
+    node.graph.erase_node(node)
+    return True
+
+
+def _shape(node: Any) -> str:
+    return str(node.meta["val"].shape)
+
+
+def _source(node: Any) -> Any:
+    while node.target in _VIEWS:
+        node = node.args[0]
+    return node
+
+
+def _is_computed_by_element(node: Node) -> bool:
+    target = _source(node).target
+    is_cast = target is _prims.convert_element_type.default
+    return is_cast or torch.Tag.pointwise in getattr(target, "tags", ())
+
+
+def _quantize(request: Request, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    values = x.float().unflatten(1, (-1, BLOCK if request.granularity == "1x128" else x.shape[1]))
+    if given is None:
+        scale = request.scale_for(values.abs().amax(dim=2))
+    else:
+        scale = given.float().reshape(-1, 1).clone()
+    data = saturating_cast(values * scale.reciprocal()[..., None], request.dtype).flatten(1)
+    return (
+        data.contiguous(),
+        scale.t().contiguous().t() if request.granularity == "1x128" else scale,
+    )
+
+
+add_inductor_rewrite(_OPERATOR, _rewrite)

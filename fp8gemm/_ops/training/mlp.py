@@ -1,0 +1,141 @@
+"""A gated MLP or a layer of experts as one step of autograd. The gate and its derivative run inside
+quantisers, and all that is saved is FP8."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.problem import BLOCK
+from ..experts.routing import Routing, summed
+from .linear import Products, Use, leaf_of, quantize_input
+from .quantizers import GATE, GATE_GRADIENT, Quantized, quantize_both_ways
+
+Projection = tuple[Tensor, Tensor | None]  # Wide weights, and their bias.
+
+
+def trainable_mlp(
+    x: Tensor,
+    projections: Sequence[Projection],
+    recipe: str,
+    activation: str,
+    routing: Routing | None = None,
+    factors: Tensor | None = None,
+) -> Tensor:
+    """`projections` are the gate's, the up and the down one, or have the first two as one. Their
+    inner width is a multiple of 128. With `routing` they are experts' and the last has no bias;
+    each row is then multiplied by its factor."""
+    *first, (down, _) = projections
+    inputs = (x, factors, *(tensor for projection in first for tensor in projection))
+    uses = (*(Use.of(weight, recipe, x) for weight, _ in first), Use.of(down, recipe, *inputs))
+    gate, up = first[0], first[1] if len(first) == 2 else (None, None)
+    places = (
+        (None, None, None) if routing is None else (routing.tokens, routing.places, routing.ends)
+    )
+    result: Tensor = _TrainableMlp.apply(
+        x, factors, *gate, *up, *projections[-1], *places, _Options(uses, activation)
+    )
+    return result
+
+
+class _Options(NamedTuple):
+    uses: tuple[Use, ...]
+    activation: str
+
+
+class _TrainableMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        factors: Tensor | None,
+        gate: Tensor,
+        gate_bias: Tensor | None,
+        up: Tensor | None,
+        up_bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        sources: Tensor | None,
+        places: Tensor | None,
+        ends: Tensor | None,
+        options: _Options,
+    ) -> Tensor:
+        weights, uses = (gate, down) if up is None else (gate, up, down), options.uses
+        *first, last = (Products(w, ends, use) for w, use in zip(weights, uses, strict=True))
+        end = None if ends is None else ends[-1:]
+        learns = any(use.learns for use in uses[:-1])
+        rows, columns = quantize_input(x, uses[0].recipe, learns, sources, end)
+        halves: list[Tensor] = []
+        kept: list[Tensor | None] = []
+        for products, bias in zip(first, (gate_bias, up_bias), strict=False):
+            half, transposed = products.forward(rows, bias, torch.bfloat16)
+            halves.append(half)
+            kept += transposed
+        del rows, half
+        if up is None:
+            halves = list(halves[0].chunk(2, 1))
+        inner = GATE((*halves, factors, end), (options.activation,))
+        del halves
+        result, transposed = last.forward(Quantized(*inner[:2]), down_bias, x.dtype)
+        ctx.options, ctx.dtype, ctx.leaves = options, x.dtype, [leaf_of(w) for w in weights]
+        ctx.save_for_backward(
+            *(factors, sources, places, ends, *columns, *inner[2:], *weights, *kept, *transposed)
+        )
+        return result if places is None else summed(result, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        factors, sources, places, ends, *saved = ctx.saved_tensors
+        (uses, activation), needs = ctx.options, ctx.needs_input_grad
+        inputs, inner, stored = Quantized(*saved[:2]), Quantized(*saved[2:4]), saved[4:8]
+        weights, kept = saved[8 : 8 + len(uses)], saved[8 + len(uses) :]
+        *first, last = (Products(w, ends, use) for w, use in zip(weights, uses, strict=True))
+        end = None if ends is None else ends[-1:]
+        found: list[Tensor | None] = [None] * len(needs)
+
+        rows, columns, sums = quantize_both_ways(grad, "gradient", needs[7], sources, end)
+        if needs[6]:
+            found[6] = last.weight_gradient(columns, inner, ctx.leaves[-1])
+        if needs[7]:
+            found[7] = sums.sum(0)
+        if not any(needs[:6]):
+            return tuple(found)
+        given = last.input_gradient(rows, (kept[-2], kept[-1]), torch.bfloat16)
+        del rows, columns
+        *both, sums, of_factors = GATE_GRADIENT(
+            (given, *stored, factors, end), (activation, needs[3] or needs[5])
+        )
+        del given
+        if needs[1]:
+            found[1] = of_factors.sum(0)
+
+        parts = len(first)
+        all_rows = zip(both[0].chunk(parts, 1), both[1].chunk(parts, 1), strict=True)
+        all_columns = zip(both[2].chunk(parts), both[3].chunk(parts), strict=True)
+        for i, (own_rows, own_columns) in enumerate(zip(all_rows, all_columns, strict=True)):
+            if needs[0]:
+                transposed = kept[2 * i], kept[2 * i + 1]
+                found[0] = first[i].input_gradient(
+                    Quantized(*own_rows), transposed, ctx.dtype, found[0]
+                )
+            if needs[2 + 2 * i]:
+                found[2 + 2 * i] = first[i].weight_gradient(
+                    Quantized(*own_columns), inputs, ctx.leaves[i]
+                )
+            if needs[3 + 2 * i]:
+                found[3 + 2 * i] = _sums_by_group(sums.chunk(parts, 1)[i], ends)
+        if found[0] is not None and places is not None:
+            found[0] = summed(found[0], places)
+        return tuple(found)
+
+
+def _sums_by_group(by_block: Tensor, ends: Tensor | None) -> Tensor:
+    if ends is None:
+        return by_block.sum(0)
+    starts = BLOCK * torch.arange(len(by_block), device=ends.device, dtype=ends.dtype)
+    owners = torch.searchsorted(ends, starts, right=True)
+    owns = owners == torch.arange(len(ends), device=ends.device)[:, None]
+    return owns.float() @ by_block.where(owners[:, None] < len(ends), 0)

@@ -1,1 +1,0 @@
-"""Formats, operands, checks, problems and configurations. All of it is plain data."""

@@ -1,0 +1,145 @@
+"""The check that a kernel gets on hardware where it has never been verified."""
+
+import subprocess
+import sys
+from collections import OrderedDict
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import ARCH, BLOCKWISE, exact_case, name_of
+from microscaled_cases import MICRO_VARIANTS
+
+from fp8gemm._core import build as _build
+from fp8gemm._core.dispatch import choose
+from fp8gemm._core.kernels import ARCHITECTURES, Evidence
+from fp8gemm._core.kernels.target import device_target, named_target
+from fp8gemm._core.problem import Problem
+from fp8gemm._core.runtime import first_use, gpu
+from fp8gemm._ops.matmul import self_check
+from fp8gemm._ops.matmul.calls import SCALED_MM
+
+
+def test_only_some_architectures_can_be_tested_on_hopper():
+    assert ARCHITECTURES["sm120"].on_hopper().nvcc_target == "90a"
+    with pytest.raises(RuntimeError, match="sm100 kernels cannot run on Hopper"):
+        ARCHITECTURES["sm100"].on_hopper()
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path):
+    """Treats this GPU as unverified, and lists the launches that checks make."""
+    unverified, launches = replace(ARCH, evidence=Evidence.COMPILED), []
+    context, run = gpu.context, self_check.run
+
+    def unverified_context(device):
+        number, target = context(device)
+        return number, replace(target, arch=unverified)
+
+    def counted(*arguments):
+        launches.append(run(*arguments))
+        return launches[-1]
+
+    monkeypatch.setattr(gpu, "context", unverified_context)
+    monkeypatch.setattr(SCALED_MM.plans, "entries", OrderedDict())
+    monkeypatch.setattr(first_use, "_passed", set())
+    monkeypatch.setattr(self_check, "run", counted)
+    monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path)
+    return launches
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_checked_once_and_remembered(checks):
+    for _ in range(2):
+        exact_case(16, 256, 256, device="cuda").check()
+        SCALED_MM.plans.entries.clear()
+        first_use._passed.clear()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_without_a_writable_cache_it_is_remembered_in_memory(checks, monkeypatch, tmp_path):
+    monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path / "absent")
+    for _ in range(2):
+        exact_case(16, 256, 256, device="cuda").check()
+        SCALED_MM.plans.entries.clear()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_capture_puts_the_check_off(checks):
+    case = exact_case(16, 256, 256, device="cuda")
+    with (
+        pytest.warns(UserWarning, match="during graph capture"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        case.run()
+    assert not checks
+    case.check()
+    assert len(checks) == 1
+
+
+@pytest.mark.gpu
+def test_it_raises_if_no_kernel_passes(checks, monkeypatch):
+    honest = self_check.run
+    monkeypatch.setattr(self_check, "run", lambda *arguments: honest(*arguments).roll(1, -1))
+    with pytest.warns(UserWarning, match="values wrong in a check"):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="gave wrong results in a check"):
+                exact_case(16, 256, 256, device="cuda").run()
+
+
+def test_a_kernel_that_fails_is_set_aside_for_the_next(emulator, monkeypatch):
+    def check(target, variant, config, device):
+        checked.append(config)
+        if len(checked) <= failures:
+            first_use.record(self_check.subject(target, variant, config), 1, 9)
+
+    checked, failures, case = [], 2, exact_case(16, 256, 256)
+    monkeypatch.setattr(gpu, "context", lambda device: (1, named_target("sm120")))
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(self_check, "check", check)
+    with pytest.warns(UserWarning, match="1 of 9 values wrong.*set aside") as warned:
+        for _ in range(3):
+            case.check()
+    assert (len(warned), len(set(checked)), emulator.launched) == (2, 3, ["gemm"] * 3)
+    with pytest.raises(ValueError, match="gave wrong results in a check"):
+        case.run(config=checked[0])
+    failures = 9
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="gave wrong results"):
+        exact_case(700, 256, 256).run()
+
+
+def test_hoppers_kernels_need_no_check(emulator, monkeypatch):
+    checked, case = [], exact_case(16, 256, 256)
+    monkeypatch.setattr(first_use, "_has_passed", lambda subject: False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(self_check, "check", lambda _, variant, config, __: checked.append(config))
+    case.run()
+    case.run(config={"family": "collective", "tile": (128, 128)})
+    assert emulator.launched == ["gemm"] * 2 and not checked
+
+
+@pytest.mark.parametrize("variant", [BLOCKWISE, *MICRO_VARIANTS], ids=name_of)
+@pytest.mark.parametrize("grouping", ["none", "m"])
+def test_a_check_poses_a_product_of_its_kernels_variant(variant, grouping):
+    variant = replace(variant, grouping=grouping)
+    case, expected = self_check._exact_case(variant)
+    assert self_check._product(case, variant).problem().variant == variant
+    assert expected.isfinite().all() and len(expected.unique()) > 100
+
+
+@pytest.mark.gpu
+def test_the_self_test():
+    command = [sys.executable, "-m", "fp8gemm", "doctor", "--self-test"]
+    assert "gave exact results" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grouping", ["m", "n", "k", "masked"])
+def test_grouped_kernels_can_be_checked(grouping):
+    variant, target = replace(BLOCKWISE, grouping=grouping), device_target(0)
+    config = choose(Problem(9, 1296, 272, variant), target).config
+    self_check.check(target, variant, config, 0)
+    assert self_check.subject(target, variant, config).name in first_use._passed

@@ -1,0 +1,254 @@
+"""The mixture-of-experts layer, against an FP64 oracle."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import BLOCKWISE, relative_error, shipped_configs
+from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
+
+import fp8gemm
+from fp8gemm._core import build as _build
+from fp8gemm._core.dispatch.table_writer import toml_value
+from fp8gemm._core.runtime import library, steps
+from fp8gemm._fusion.gates import activation_of
+from fp8gemm._ops.experts import lowering as experts
+from fp8gemm._ops.experts.calls import MOE
+
+MICRO = [pytest.param(recipe, marks=pytest.mark.microscaled) for recipe in MICRO_RECIPES]
+TOKENS = (1, 11, 100, 400)  # Direct kernels, a separate gate, and a fused one at two sizes.
+each_path = pytest.mark.parametrize("tokens", TOKENS)
+
+
+@each_path
+@pytest.mark.parametrize("recipe", [*FP8_RECIPES, *MICRO])
+@pytest.mark.parametrize("width", [192, 256])
+def test_every_format(device, tokens, recipe, width):
+    expert_layer(tokens, width=width, recipe=recipe, device=device, bias=width == 192).check()
+
+
+@each_path
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation(device, tokens, activation):
+    expert_layer(tokens, device=device, bias=True).but(activation=activation).check()
+
+
+def test_the_oracle_tells_a_wrong_expert_or_activation():
+    layer = expert_layer(40)
+    ids = layer.ids.clone()
+    ids[7, 1] = (ids[7, 1] + 1) % 6
+    for wrong in (layer.but(ids=ids), layer.but(activation="swiglu_oai")):
+        assert layer.error(wrong.run()) > 2 * layer.tolerance
+
+
+@each_path
+def test_static_scales_and_caps_saturate(device, tokens):
+    layer = expert_layer(tokens, recipe="tensorwise", device=device)
+    scales = tuple(torch.tensor(amax / 448, device=device) for amax in (1.0, 2.0))
+    for limited in (layer.but(input_scales=scales), layer.but(amax_cap=1.0)):
+        limited.check()
+        assert layer.error(limited.run()) > 0.2
+
+
+@each_path
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_ids_that_are_not_here_contribute_nothing(device, tokens, dtype):
+    layer = expert_layer(tokens, experts=9, top_k=5, device=device)
+    ids, shares = layer.ids.to(dtype), layer.shares.clone()
+    limits = torch.iinfo(dtype)
+    bad = torch.tensor([-1, 9, limits.min, limits.max - 2**31 + 4], dtype=dtype, device=device)
+    ids[:, 1], ids[::2, 4] = bad[torch.arange(tokens) % 4], limits.max
+    ids[:, 2], shares[::2, 4] = ids[:, 0], torch.nan  # A token may have an expert twice.
+    layer.but(ids=ids, shares=shares).check()
+    assert not layer.but(ids=torch.full_like(ids, -1)).run().any()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tokens": 0},
+        {"tokens": 70, "experts": 1, "top_k": 1},
+        {"tokens": 300, "experts": 1024, "top_k": 8, "hidden": 128, "width": 128},
+        {"tokens": 33, "experts": 200, "top_k": 200, "hidden": 128, "width": 64},
+        {"tokens": 2, "experts": 64, "top_k": 6, "hidden": 2064, "width": 1408},
+        {"tokens": 150, "hidden": 203, "width": 75, "recipe": "rowwise"},
+        {"tokens": 1, "hidden": 203, "width": 75, "recipe": "rowwise"},
+    ],
+    ids=str,
+)
+def test_any_size(device, sizes):
+    expert_layer(**sizes, device=device).check()
+
+
+@each_path
+def test_any_type_and_layout(device, tokens):
+    layer = expert_layer(2 * tokens, recipe="rowwise", device=device)
+    gate_up, gate_up_scale, down, down_scale = layer.weights
+    layer.but(x=layer.x.half().view(2, tokens, -1), shares=layer.shares.bfloat16()).check()
+    layer.but(x=layer.x.float().t().contiguous().t(), ids=layer.ids.t().contiguous().t()).check()
+    layer.but(x=torch.cat([layer.x, layer.x], 1)[:, 3:275]).check()
+    weights = (gate_up.mT.contiguous().mT, gate_up_scale[..., 0], down, down_scale.half())
+    layer.but(weights=weights).check()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda c: {"x": c.x[:, 1:]}, ValueError, r"x has shape \(5, 271\); use \(\.\.\., 272\)"),
+        (lambda c: {"ids": c.ids[1:]}, ValueError, "expert_ids has shape .* x's 5 tokens"),
+        (lambda c: {"ids": c.ids.short()}, TypeError, "expert_ids has dtype torch.int16"),
+        (lambda c: {"shares": c.shares[:, :1]}, ValueError, r"expert_weights has shape \(5, 1\)"),
+        (lambda c: {"weights": (*c.weights[2:], *c.weights[:2])}, ValueError, "use .experts, 2 I"),
+        (
+            lambda c: {"weights": (c.weights[0], c.weights[3], *c.weights[2:])},
+            ValueError,
+            "gate_up_scale has",
+        ),
+        (lambda c: {"activation": "relu"}, ValueError, "activation is 'relu'"),
+        (lambda c: {"biases": c.x}, TypeError, "biases is a Tensor; use a pair"),
+        (lambda c: {"biases": (None, c.x)}, ValueError, "down_bias has shape"),
+        (lambda c: {"global_scales": (c.shares, None)}, ValueError, "only with microscales"),
+        (lambda c: {"input_scales": (c.shares, None)}, ValueError, "gate_up_input_scale has 10"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    layer = expert_layer(5)
+    with pytest.raises(error, match=message):
+        layer.but(**change(layer)).run()
+
+
+def test_one_compiled_graph_serves_every_number_of_tokens(device):
+    torch._dynamo.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(fp8gemm.moe, fullgraph=True, dynamic=True, backend=backend)
+    whole = expert_layer(300, device=device, bias=True)
+    for tokens in (7, 300, 40):
+        layer = whole.but(x=whole.x[:tokens], ids=whole.ids[:tokens], shares=whole.shares[:tokens])
+        assert torch.equal(layer.run(compiled), layer.run())
+
+
+@pytest.mark.parametrize("recipe", [*FP8_RECIPES, *MICRO])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_frozen_experts_pass_gradients_on(device, recipe, compiled):
+    torch._dynamo.reset()
+    layer = expert_layer(37, width=144, recipe=recipe, device=device, bias=True)
+    layer = layer.but(ids=layer.ids.where(layer.ids != 2, -1))
+    inputs = [t.requires_grad_() for t in (layer.x, layer.shares, *layer.options["biases"])]
+    function = fp8gemm.moe
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    upstream = torch.randn_like(layer.x)
+    result, wide = layer.run(function), layer.oracle(False)
+    assert relative_error(result, wide) < 0.06
+    found = torch.autograd.grad(result, inputs, upstream)
+    expected = torch.autograd.grad(wide, inputs, upstream.double())
+    for ours, theirs in zip(found, expected, strict=True):
+        assert relative_error(ours, theirs.double()) < 0.08
+
+
+@each_path
+def test_scales_that_are_rounded_up(device, tokens):
+    layer = expert_layer(tokens, device=device)
+    rounded = layer.but(scale_rounding="rceil")
+    rounded.check()
+    assert not torch.equal(rounded.run(), layer.run())
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", *MICRO])
+def test_the_module(device, recipe):
+    layer = expert_layer(30, device=device, bias=True).but(activation="gelu")
+    module, fresh = (
+        fp8gemm.nn.Experts.quantized(*(f * w.float() for w in layer.exact), recipe, **layer.options)
+        for f in (1, 2)
+    )
+    fresh.load_state_dict(copy.deepcopy(module).half().state_dict())
+    result = fresh(layer.x, layer.ids, layer.shares)
+    assert torch.equal(result, module(layer.x, layer.ids, layer.shares))
+    assert relative_error(result, layer.oracle(False)) < (0.25 if "fp4" in recipe else 0.08)
+
+
+def test_a_gate_is_known_by_its_values():
+    for name, gate in (*ACTIVATIONS.items(), (None, lambda g, u: g.clamp(max=10).relu() * u)):
+        assert activation_of(lambda both, gate=gate: gate(*both.chunk(2, -1))) == name
+    for limit in (10, 1000):  # Clamps as in newer DeepSeek models.
+        assert not activation_of(
+            lambda b, x=limit: ACTIVATIONS["silu"](*b.clamp(max=x).chunk(2, -1))
+        )
+
+
+@pytest.mark.gpu
+class TestOnAGpu:
+    @each_path
+    def test_a_replayed_graph_follows_new_routing(self, tokens):
+        layer, graph = expert_layer(tokens, device="cuda"), torch.cuda.CUDAGraph()
+        layer.run()
+        with torch.cuda.graph(graph):  # Capture also fails on any synchronisation.
+            result = layer.run()
+        layer.x.normal_()
+        layer.ids.copy_((layer.ids * 5 + 1) % 7)
+        graph.replay()
+        layer.check(result)
+
+    @each_path
+    def test_the_same_call_gives_the_same_bits(self, tokens):
+        layer = expert_layer(tokens, 16, 4, 2048, device="cuda")
+        results = torch.stack([layer.run() for _ in range(100)])
+        assert (results == results[0]).all()
+
+    @pytest.mark.parametrize("recipe", ["rowwise", "blockwise", MICRO[0]])
+    def test_in_batch_invariant_mode_a_token_does_not_depend_on_its_batch(self, recipe):
+        whole = expert_layer(3000, 8, 3, 1024, 384, recipe, "cuda")
+        with fp8gemm.batch_invariant():
+            first, *others = (
+                whole.but(x=whole.x[-t:], ids=whole.ids[-t:], shares=whole.shares[-t:]).run()[-1]
+                for t in (1, 2, 40, 300, 3000)
+            )
+        assert all(torch.equal(first, other) for other in others)
+
+    @each_path
+    def test_the_weights_of_an_expert_without_tokens_are_not_used(self, tokens):
+        layer = expert_layer(tokens, device="cuda")
+        layer = layer.but(ids=layer.ids.where(layer.ids != 2, 3))
+        for tensor in layer.weights:
+            tensor[2] = torch.nan
+        layer.check()
+
+    def test_many_tokens_are_taken_a_part_at_a_time(self, monkeypatch):
+        monkeypatch.setattr(experts, "SCRATCH_LIMIT", 3 << 20)
+        layer = expert_layer(2345, device="cuda")
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = layer.run()
+        assert torch.cuda.max_memory_allocated() - before - result.nbytes <= 3 << 20
+        layer.check(result)
+
+    @pytest.mark.sm90
+    @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+    def test_every_configuration_in_the_table(self, table_file, recipe):
+        layer = expert_layer(
+            300,
+            width=384 if recipe == "blockwise" else 200,
+            recipe=recipe,
+            device="cuda",
+            bias=True,
+        )
+        grouped = replace(BLOCKWISE, grouping="m")
+        for variant in (grouped, replace(grouped, epilogue="gated", out_dtype="e4m3")):
+            for config in shipped_configs(variant):
+                fields = toml_value(config.changed_fields())
+                fp8gemm.load_table(
+                    table_file(f"[[rule]]\nepilogue = '{variant.epilogue}'\nconfig = {fields}")
+                )
+                layer.check()
+
+    def test_after_warm_up_no_batch_size_needs_a_new_kernel(self, monkeypatch):
+        whole = expert_layer(3000, device="cuda")
+        module = fp8gemm.nn.Experts(*whole.weights)
+        library.load.cache_clear()
+        steps._product_step.cache_clear()
+        MOE.plans.entries.clear()
+        fp8gemm.warm_up(module)
+        monkeypatch.setattr(_build, "obtain", lambda unit: pytest.fail(f"{unit.name} is cold"))
+        for t in (1, 9, 100, 3000):
+            assert module(whole.x[:t], whole.ids[:t], whole.shares[:t]).isfinite().all()
