@@ -13,7 +13,6 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ARCHS = os.environ.get("FP8GEMM_ARCHS", "").replace(",", " ").replace(";", " ").split()
-GATED = ["--recipe", "blockwise", "--grouping", "m", "--epilogue", "gated"]
 PROJECT = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
 
 
@@ -36,8 +35,7 @@ def prebuild(target: Path) -> None:
         for arch in ARCHS:
             command = [sys.executable, "-m", "fp8gemm", "build", "--arch", arch]
             variables = {**os.environ, "FP8GEMM_CACHE_DIR": cache}
-            for kinds in (["--grouping", "none,m"], ["--epilogue", "gated"], GATED):
-                subprocess.run([*command, *kinds], env=variables, check=True)
+            subprocess.run([*command, "--grouping", "none,m", "--layers"], env=variables, check=True)
         shutil.copytree(cache, target, ignore=shutil.ignore_patterns("*.lock"))
     target.chmod(0o755)
 

@@ -4,8 +4,8 @@ import importlib as _importlib
 
 from . import functional, nn
 from ._core.dispatch import explain, load_table
-from ._core.runtime.registry import meet_dtensor as _meet_dtensor
-from ._formats.elements import swizzle_scales, unswizzle_scales
+from ._formats.recipe import Recipe
+from ._formats.swizzle import swizzle_scales, unswizzle_scales
 from ._integrations.pytorch import install, installed, stats, uninstall
 from ._ops.dense.fused import gated_mlp
 from ._ops.dense.linear import linear
@@ -16,10 +16,9 @@ from ._support.settings import batch_invariant
 from ._tools.tune import tune
 from .nn._warm_up import warm_up
 
-_meet_dtensor()
-
 __version__ = "0.1.0"
 __all__ = [
+    "Recipe",
     "batch_invariant",
     "dequantize",
     "explain",

@@ -1,3 +1,5 @@
+import sys
+
 import hypothesis
 import pytest
 import torch
@@ -5,11 +7,7 @@ from cases import ARCH
 from emulator import Emulator
 
 from fp8gemm._core.dispatch import choice, layers
-from fp8gemm._ops.dense.fused import GATED_MLP, QKV_LINEAR
-from fp8gemm._ops.dense.linear import LINEAR
-from fp8gemm._ops.matmul.calls import MICROSCALED_MM, SCALED_MM
-from fp8gemm._ops.quantize.calls import QUANTIZE
-from fp8gemm._ops.training.quantizers import BOTH_WAYS, GATE, GATE_GRADIENT
+from fp8gemm._core.runtime.op import Op
 from fp8gemm._support import settings
 
 hypothesis.settings.register_profile(
@@ -74,8 +72,8 @@ def usable_sms():
 @pytest.fixture
 def emulator(monkeypatch):
     def forget_plans():
-        training = BOTH_WAYS, GATE, GATE_GRADIENT
-        for op in (LINEAR, GATED_MLP, QKV_LINEAR, QUANTIZE, SCALED_MM, MICROSCALED_MM, *training):
+        modules = [m for name, m in sys.modules.items() if name.startswith("fp8gemm._ops.")]
+        for op in (op for m in modules for op in vars(m).values() if isinstance(op, Op)):
             op.plans.entries.clear()
             op.templates._programs.clear()
 

@@ -1,4 +1,4 @@
-"""Runs programs of dense layers on a CPU, by doing with raw memory what each step's struct says.
+"""Runs programs on a CPU, by doing with raw memory what each step's struct says.
 
 It stands where a kernel library would, so all addresses, strides and scratch memory are the real
 plan's. What it cannot vouch for is the device code.
@@ -6,6 +6,7 @@ plan's. What it cannot vouch for is the device code.
 
 import copy
 import ctypes
+import itertools
 import struct
 
 import torch
@@ -13,18 +14,11 @@ from expert_cases import ACTIVATIONS
 
 from fp8gemm._core.kernels import ARCHITECTURES, abi
 from fp8gemm._core.kernels.target import Target
-from fp8gemm._core.problem import MICRO_BLOCKS
 from fp8gemm._core.runtime import first_use, gpu, library, steps
-from fp8gemm._formats import request as quantizer_reference
-from fp8gemm._formats.elements import (
-    DTYPES,
-    FP4,
-    SCALE_DTYPES,
-    swizzled_size,
-    unswizzle_scales,
-    values_of,
-)
-from fp8gemm._ops.quantize.check import Request
+from fp8gemm._formats.elements import DTYPES, FP4, values_of
+from fp8gemm._formats.granularities import MICRO_BLOCKS, SCALE_DTYPES
+from fp8gemm._formats.request import Request
+from fp8gemm._formats.swizzle import swizzled_size, unswizzle_scales
 
 E4M3 = torch.float8_e4m3fn
 TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}
@@ -82,7 +76,7 @@ def write_tokens(values, data, pitch, scaling, by_segment, rounds_up=False):
 
 def write_job(job, values):
     if job.granularity == abi.GRANULARITIES["128x128"]:
-        data, scale = quantizer_reference.quantize(values, None, Request("128x128"))
+        data, scale = Request("128x128").evaluate(values)
         at(job.data, E4M3, data.shape, (job.pitch, 1)).copy_(data)
         at(job.scaling.scale, torch.float32, scale.shape, (scale.shape[1], 1)).copy_(scale)
         return
@@ -97,18 +91,62 @@ def input_of(job, rows=None):
     return at(job.x, TYPES[job.type], shape, (job.row_stride, job.column_stride)).float()
 
 
+def integers(address, count, dtype=torch.int32):
+    return at(address, dtype, (count,), (1,))
+
+
+def matrix_of(tokens):
+    return at(tokens.data, TYPES[tokens.type], (tokens.rows, tokens.columns), (tokens.pitch, 1))
+
+
+def of_group(given, group):
+    """An operand or a view, moved on to a group's."""
+    own = type(given).from_buffer_copy(given)
+    if isinstance(own, abi.View):
+        own.data += own.data and group * own.batch_stride * TYPES[own.type].itemsize
+        return own
+    own.data += group * own.batch_stride
+    own.scale = of_group(own.scale, group)
+    return own
+
+
+def tokens_of(variant, g):
+    micro, a = MICRO_BLOCKS.get(variant.recipe), g.a
+    form = g.k, variant.a_dtype, variant.block_rows[0], micro
+    if g.token_rows:
+        sources = integers(g.token_rows, a.rows)[: integers(g.groups, g.batches)[-1]]
+        a = type(a).from_buffer_copy(a)
+        a.rows = max(int(sources.max()) + 1, 1) if len(sources) else 1
+        return operand(a, *form)[sources.clamp(min=0)]
+    values = operand(a, *form)
+    if g.up_tokens:
+        up = at(g.up_tokens, torch.bfloat16, values.shape, (a.pitch // 2, 1)).float()
+        values = GATES[g.gate.activation](values, up).bfloat16().float()
+    return values
+
+
 def gemm(kernel, g):
     variant, micro = kernel.variant, MICRO_BLOCKS.get(kernel.variant.recipe)
-    assert not g.groups and g.batches == 1
-    assert not (variant.block_scaled and g.a.scale.data)
-    a = operand(g.a, g.k, variant.a_dtype, variant.block_rows[0], micro)
+    assert variant.grouping in ("none", "m") and bool(g.groups) == (variant.grouping == "m")
+    assert (g.groups or g.batches == 1) and not (variant.block_scaled and g.a.scale.data)
+    a = tokens_of(variant, g)
+    ends = integers(g.groups, g.batches).tolist() if g.groups else [len(a)]
 
     def product(weights, bias):
-        b = operand(weights, g.k, variant.b_dtype, variant.block_rows[1], micro)
-        return a @ b.T * real(g.alpha) + viewed(bias, (1, len(b)), 0.0)
+        parts = []
+        for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+            own = of_group(weights, group)
+            scales = own.block_scale
+            scales.data += scales.data and group * scales.batch_stride * (1 if micro else 4)
+            b = operand(own, g.k, variant.b_dtype, variant.block_rows[1], micro)
+            biases = viewed(of_group(bias, group), (1, len(b)), 0.0)
+            parts.append(a[begin:end] @ b.T * real(g.alpha) + biases)
+        return torch.cat(parts)
 
     result = product(g.b, g.bias)
-    if variant.gated:
+    if not len(result):
+        return
+    if variant.epilogue == "gated":
         result = GATES[g.gate.activation](result, product(g.gate.up, g.gate.up_bias))
         write_tokens(result, g.out.data, g.out.row_stride, g.scaling, by_segment=True)
         return
@@ -135,7 +173,7 @@ def quantize(_, job):
     given = job.scaling.given_scale
     factor = at(given, torch.float32, (1,), (1,)) if given else None
     request = Request(name, dtype, rounding=rounding)
-    data, scale = quantizer_reference.quantize(input_of(job), factor, request)
+    data, scale = request.evaluate(input_of(job), factor)
     at(job.data, torch.uint8, data.shape, (job.pitch, 1)).copy_(data.view(torch.uint8))
     at(job.scaling.scale, torch.uint8, scale.shape, (1,)).copy_(scale.view(torch.uint8))
 
@@ -183,11 +221,66 @@ def gate_gradient(_, job):
     write_both_ways(forward.out, torch.cat(gradients, 1))
 
 
+def write_rows(values, rows):
+    if len(values):
+        write_tokens(values, rows.data, rows.pitch, rows.scaling, True, rows.rounds_up)
+
+
 def activate(_, job):
-    assert not job.end
-    both = at(job.both.data, torch.bfloat16, (job.both.rows, job.both.columns), (job.both.pitch, 1))
-    values = GATES[job.activation](*both.float().chunk(2, 1))
-    write_tokens(values, job.out.data, job.out.pitch, job.out.scaling, True, job.out.rounds_up)
+    both = matrix_of(job.both)[: integers(job.end, 1)[0] if job.end else None]
+    write_rows(GATES[job.activation](*both.float().chunk(2, 1)), job.out)
+
+
+def routed(routing, tokens):
+    """Each pair's expert, or -1; and its weight."""
+    pairs, weights = tokens * routing.top_k, routing.weights
+    ids = integers(routing.ids, pairs, torch.int64 if routing.ids_are_wide else torch.int32)
+    shares = at(weights.data, TYPES[weights.type], (pairs,), (1,)).float()
+    return ids.where((ids >= 0) & (ids < routing.experts), -1), shares
+
+
+def scatter(_, job):
+    x, routing = matrix_of(job.x).float(), job.routing
+    ids, sources = routed(routing, len(x))[0], []
+    places = integers(job.places, len(ids)).fill_(-1)
+    for expert in range(routing.experts):
+        for pair in (ids == expert).nonzero()[:, 0].tolist():
+            places[pair] = len(sources)
+            sources.append(pair // routing.top_k)
+        sources += [-1] * (-len(sources) % job.alignment)
+        integers(job.ends, routing.experts)[expert] = len(sources)
+    if job.token_rows and sources:
+        integers(job.token_rows, len(sources)).copy_(torch.tensor(sources))
+    write_rows(x if job.token_rows else x[sources], job.out)
+
+
+def combine(_, job):
+    out = matrix_of(job.out)
+    places, shares = (
+        integers(job.places, len(out) * job.routing.top_k),
+        routed(job.routing, len(out))[1],
+    )
+    rows = (matrix_of(job.rows)[places].float() * shares[:, None]).where(places[:, None] >= 0, 0)
+    out.copy_(rows.unflatten(0, (len(out), -1)).sum(1))
+
+
+def direct(_, job):
+    def project(row, weights, expert):
+        own, k = of_group(weights.matrices, expert), len(row)
+        shape = (-(-own.rows >> weights.row_shift), -(-k // 128))
+        scale = viewed(own.scale, shape, 1.0).repeat_interleave(1 << weights.row_shift, 0)
+        values = at(own.data, E4M3, (own.rows, k), (own.pitch, 1)).float()
+        values *= scale.repeat_interleave(128, 1)[: own.rows, :k]
+        return values @ row + viewed(of_group(weights.bias, expert), (1, own.rows), 0.0)[0]
+
+    x = matrix_of(job.x).float()
+    (ids, shares), sums = routed(job.routing, len(x)), torch.zeros_like(x)
+    for pair, expert in enumerate(ids.tolist()):
+        if expert >= 0:
+            token = pair // job.routing.top_k
+            inner = GATES[job.activation](*project(x[token], job.gate_up, expert).chunk(2))
+            sums[token] += shares[pair] * project(inner.bfloat16().float(), job.down, expert)
+    matrix_of(job.out).copy_(sums)
 
 
 class Emulator:
@@ -231,6 +324,8 @@ class Emulator:
         for unit, name, fixed, kind in self.programs[id(handle._obj)]:
             own = struct.unpack(f"{len(fixed) // 8}Q", fixed)
             filled = (w % 2**56 + words[w >> 56] if w >> 56 else w for w in own)
-            self.launched.append("gated" if name == "gemm" and unit.variant.gated else name)
+            self.launched.append(
+                "gated" if name == "gemm" and unit.variant.epilogue == "gated" else name
+            )
             self.kernels.append(unit)
             globals()[name](unit, kind.from_buffer_copy(struct.pack(f"{len(own)}Q", *filled)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from cases import MAIN_VARIANTS, Case, integers, quarters
 
+import fp8gemm
 from fp8gemm import functional
 from fp8gemm._core.problem import Variant
 from fp8gemm._formats.elements import DTYPES
@@ -153,3 +154,10 @@ def micro_case(m, n, k, variant=NVFP4, device="cpu", bias=torch.bfloat16):
         None if bias is None else integers(n, limit=8, device=device).to(bias),
         *(DTYPES[variant.out_dtype], False, left, right),
     )
+
+
+def quantized(x, granularity, **options):
+    """NVFP4 gets a global scale of 1, so that its results can be used without one."""
+    if granularity == "nvfp4":
+        options.setdefault("global_scale", torch.ones(1, device=x.device))
+    return fp8gemm.quantize(x, granularity, **options)

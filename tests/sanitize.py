@@ -9,14 +9,22 @@ import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from dense_cases import dense_layer
 from expert_cases import expert_layer
-from microscaled_cases import FP6_WEIGHT_ONLY, MXFP8, NVFP4, ROUNDING, WEIGHT_ONLY, micro_case
+from microscaled_cases import (
+    FP6_WEIGHT_ONLY,
+    MXFP8,
+    NVFP4,
+    ROUNDING,
+    WEIGHT_ONLY,
+    micro_case,
+    quantized,
+)
 from ops import test_training
 from ops.test_activations import WIDE_TILE, rounding_mm
 from ops.test_grouped import SIZES, Experts
 
-from fp8gemm import dequantize, quantize
+from fp8gemm import dequantize
 from fp8gemm._core.config import Config
-from fp8gemm._ops.quantize.check import GRANULARITIES
+from fp8gemm._formats.granularities import BY_NAME
 from fp8gemm._ops.training.quantizers import quantize_both_ways
 
 NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
@@ -82,7 +90,7 @@ def main():
             launches += 1
     if ARCH.name == "sm90":
         for granularity, shape in itertools.product(
-            GRANULARITIES, ((6, 100), (7, 101), (134, 1288), (133, 1289))
+            BY_NAME, ((6, 100), (7, 101), (134, 1288), (133, 1289))
         ):
             unit = {"fp4": 2, "fp6": 4}.get(granularity[2:], 1)
             x, named = torch.randn(shape).bfloat16(), "e2m3" if unit == 4 else None
@@ -90,7 +98,7 @@ def main():
                 if reference.shape[1] % unit:
                     continue
                 found, expected = (
-                    dequantize(*quantize(t, granularity), dtype=named) for t in (ours, reference)
+                    dequantize(*quantized(t, granularity), dtype=named) for t in (ours, reference)
                 )
                 assert torch.equal(found.cpu(), expected)
                 launches += 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     name: str
     converter: Any = None  # If tensors are joined, split or reordered on the way.
     pattern: str = ""
@@ -22,7 +22,7 @@ class Names:
             from transformers.conversion_mapping import get_model_conversion_mapping
 
             transforms = get_model_conversion_mapping(model)
-        self._model, self._own = model, model.state_dict(keep_vars=True).keys()
+        self._model, self._own = model, wide_state(model).keys()
         self._renamings = [t for t in transforms or () if not hasattr(t, "operations")]
         self._converters = [t for t in transforms or () if hasattr(t, "operations")]
 
@@ -32,15 +32,17 @@ class Names:
         for name in (renamed, key, key.replace(".block_sparse_moe.", ".mlp.")):
             yield from self._with_prefixes(name)
 
-    def target(self, key: str) -> Target | None:
+    def target(self, key: str) -> Destination | None:
         renamed = self._renamed(key)
         for converter in self._converters:
             name, pattern = converter.rename_source_key(renamed)
             if pattern is not None and (found := _first_in(self._with_prefixes(name), self._own)):
-                return Target(found, converter, pattern)
-        return Target(found) if (found := _first_in(self.spellings(key), self._own)) else None
+                return Destination(found, converter, pattern)
+        return Destination(found) if (found := _first_in(self.spellings(key), self._own)) else None
 
-    def convert(self, targets: dict[str, Target], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def convert(
+        self, targets: dict[str, Destination], tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         """For the keys that share a target."""
         name, converter, _ = next(iter(targets.values()))
         if converter is None:
@@ -61,6 +63,18 @@ class Names:
         yield name
         if prefix := getattr(self._model, "base_model_prefix", ""):
             yield from (name.removeprefix(f"{prefix}."), f"{prefix}.{name}")
+
+
+def wide_state(model: torch.nn.Module) -> dict[str, Tensor]:
+    """The model's own parameters and buffers, by the keys that it would store if it were wide."""
+    own = dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+    stored = model.state_dict(keep_vars=True)
+    for name, layer in model.named_modules():
+        for key in getattr(layer, "input_scale_names", ()):
+            own.pop(f"{name}.{key}", None)
+    return {key: own[key] for key in stored if key in own}
 
 
 def _first_in(names: Iterator[str], known: Container[str]) -> str | None:

@@ -3,77 +3,95 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._formats.elements import depth
-from .._formats.joining import Matrix, Mismatch, one_below_another, stacked
-from .._fusion.gates import in_halves
-from ..nn._convert import adopt
-from ..nn._experts import PROJECTIONS, WideForm
-from ..nn._layer import unpacked
-from ..nn._linear import Linear
+from .._formats.elements import as_bytes
+from .._formats.granularities import BLOCK, Format
+from .._formats.joining import Mismatch, one_below_another, rows_of, stacked
+from .._formats.quantized import Quantized
+from .._fusion.experts import PROJECTIONS, arrangements_of, holds_experts
+from .entry import Checkpoint, Spelling
 from .files import Files
-from .names import Names, Target
-from .settings import Settings
+from .names import Destination, Names
+from .settings import side_files
 from .stored import Read, Stored, find_stored
 
 # What checkpoints call one expert's matrices: the gate, the up projection and the down one.
-_PARTS = {"gate_proj": 0, "up_proj": 1, "down_proj": 2, "w1": 0, "w3": 1, "w2": 2}
-_EXPERT = re.compile(
-    rf"(.*)\.(?:(\d{{1,9}})\.({'|'.join(_PARTS)})\.weight|({'|'.join(PROJECTIONS)}))"
+EXPERT_PARTS = {"gate_proj": 0, "up_proj": 1, "down_proj": 2, "w1": 0, "w3": 1, "w2": 2}
+EXPERT_KEY = re.compile(
+    rf"(.*)\.(?:(\d{{1,9}})\.({'|'.join(EXPERT_PARTS)})\.weight|({'|'.join(PROJECTIONS)}))"
 )
-_PLAIN_FORWARDS = (torch.nn.Linear.forward, Linear.forward)  # Any other would be lost.
 # These sit beside a layer's weights, and say nothing about its product.
 _HARMLESS = ("bias", "k_scale", "v_scale", "q_scale", "output_scale", "amax_cap", "scales_round_up")
 
-Tensors = dict[str, Tensor]  # By their names in the converted model's state dict.
+# By their names in the model: quantised weights, and their biases and fixed scales.
+Contents = dict[str, Any]
 
 
-class Unit(NamedTuple):
+class Batch(NamedTuple):
     """Tensors of the checkpoint that are turned into some of the model's together."""
 
     keys: list[str]
-    build: Callable[[Read], Tensors]
+    build: Callable[[Read], Contents]
 
 
 class Plan:
     """Making one checks everything, and changes nothing."""
 
-    def __init__(self, model: torch.nn.Module, files: Files, names: Names) -> None:
+    def __init__(
+        self, model: torch.nn.Module, files: Files, names: Names, settings: dict[str, Any]
+    ) -> None:
         self._files, self._names = files, names
         self._modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
-        self._stored = find_stored(files)
-        self.units: list[Unit] = []
-        self.unplaced: list[str] = []  # Keys of quantised weights that the model has no use for.
+        self._stored = find_stored(
+            files, list(settings.get("weight_block_size") or ()) == [BLOCK] * 2
+        )
+        self.spellings: dict[str, dict[Hashable, Spelling]] = {}  # By layer, and by place there.
+        self.batches: list[Batch] = []
+        self.unplaced: set[str] = set()  # Keys of quantised weights that the model has no use for.
         experts: dict[str, dict[Any, Stored]] = {}
-        dense: dict[str, dict[str, Target]] = {}
+        dense: dict[str, dict[str, Destination]] = {}
         for key, stored in self._stored.items():
             target = names.target(key)
             if (found := self._as_expert(key)) is not None:
                 experts.setdefault(found[0], {})[found[1]] = stored
             elif target is None:
-                self.unplaced += stored.keys.values()
+                self.unplaced |= {*stored.keys.values()}
             elif "data" not in stored.keys:
                 raise stored.error("scale", "has no weights")
             else:
                 dense.setdefault(target.name, {})[key] = target
-        self.units += [self._plan_linear(targets) for targets in dense.values()]
-        self.units += [self._plan_experts(name, parts) for name, parts in experts.items()]
-        self.taken = {key for unit in self.units for key in unit.keys}
-        self.outline = list(map(self._rehearse, self.units))  # On the meta device.
+        self.batches += [self._plan_linear(targets) for targets in dense.values()]
+        self.batches += [self._plan_experts(name, parts) for name, parts in experts.items()]
+        self.taken = {key for batch in self.batches for key in batch.keys}
+        self.outline = list(map(self._outline_of, self.batches))  # On the meta device.
         self.layers = {name.rpartition(".")[0] for tensors in self.outline for name in tensors}
         self._refuse_strangers()
 
-    def _rehearse(self, unit: Unit) -> Tensors:
+    def origin_of(
+        self, model: torch.nn.Module, settings: dict[str, Any], folder: Path
+    ) -> Checkpoint:
+        tensors = self._files.tensors
+        keys = (
+            k
+            for k in tensors.keys() - self.taken
+            if k in self.unplaced or self._names.target(k) is None
+        )
+        unused = copied({key: tensors[key] for key in keys}, "cpu")
+        return Checkpoint(type(model).__name__, settings, unused, side_files(folder))
+
+    def _outline_of(self, batch: Batch) -> Contents:
         try:
-            return {name: t.to("meta") for name, t in unit.build(self._read_scales).items()}
+            return copied(batch.build(self._read_scales), "meta")
         except Mismatch as error:
-            raise self._files.error(unit.keys[0], f"does not fit its layer: {error}") from None
+            raise self._files.error(batch.keys[0], f"does not fit its layer: {error}") from None
 
     def _read_scales(self, key: str) -> Tensor:
         tensor = self._files.tensors[key]
@@ -86,9 +104,9 @@ class Plan:
     def _as_expert(self, key: str) -> tuple[str, Any] | None:
         """The module, and a projection's name or an expert's number and part."""
         for name in self._names.spellings(key):
-            match = _EXPERT.fullmatch(name)
-            if match and isinstance(getattr(self._modules.get(match[1]), "down_proj", 0), Tensor):
-                return match[1], match[4] or (int(match[2]), _PARTS[match[3]])
+            match = EXPERT_KEY.fullmatch(name)
+            if match and holds_experts(self._modules.get(match[1])):
+                return match[1], match[4] or (int(match[2]), EXPERT_PARTS[match[3]])
         return None
 
     def _refuse_strangers(self) -> None:
@@ -101,39 +119,49 @@ class Plan:
                     key, "would change its layer in a way that is not supported"
                 )
 
-    def _plan_linear(self, targets: dict[str, Target]) -> Unit:
+    def _plan_linear(self, targets: dict[str, Destination]) -> Batch:
         parts = [self._stored[key] for key in targets]
         rows = self._trace_rows(targets)
 
-        def build(read: Read) -> Tensors:
+        def build(read: Read) -> Contents:
             whole = one_below_another([part.matrices(read, 2)[0] for part in parts])
             static = [s for part in parts if (s := part.input_scale(read)) is not None]
-            tensors: Tensors = {}
+            tensors: Contents = {}
             for name, index in rows.items():
-                matrix = whole if index is None else whole.rows(index)
-                layer = self._linear_for(name, matrix, parts[0])
-                data, scale, factor = matrix.for_kernels()
-                tensors |= {f"{layer}.weight": data, f"{layer}.weight_scale": scale}
-                if factor is not None:
-                    tensors[f"{layer}.global_scale"] = factor.reshape(1)
-                if static and not matrix.is_microscaled:
+                matrix = whole if index is None else rows_of(whole, index)
+                layer, factor = self._linear_for(name, matrix, parts[0]), matrix.global_scale
+                tensors[name] = matrix._replace(
+                    global_scale=None if factor is None else factor.reshape(1)
+                )
+                if static and not matrix.format.is_microscaled:
                     tensors[f"{layer}.input_scale"] = torch.stack(static).amax(0)
+                if index is None:
+                    self._note(layer, "weight", parts[0], matrix.format)
             return tensors
 
-        return Unit([key for part in parts for key in part.keys.values()], build)
+        return Batch([key for part in parts for key in part.keys.values()], build)
 
-    def _linear_for(self, name: str, matrix: Matrix, source: Stored) -> str:
+    def _note(
+        self, layer: str, place: Hashable, stored: Stored, form: Format, transposed: bool = False
+    ) -> None:
+        own = self.spellings.setdefault(layer, {})
+        if place not in own and {"data", "scale"} <= stored.keys.keys():
+            own[place] = stored.spelling(form, transposed)
+
+    def _linear_for(self, name: str, matrix: Quantized, source: Stored) -> str:
         path, _, last = name.rpartition(".")
         layer = self._modules[path]
-        kind = getattr(layer, "_wide_class", None) or type(layer)
-        if last != "weight" or kind.forward not in _PLAIN_FORWARDS:
+        kind = getattr(layer, "wide_class", None) or type(layer)
+        if (
+            last != "weight" or kind.forward is not torch.nn.Linear.forward
+        ):  # Any other would be lost.
             raise source.error("data", f"is FP8 or FP4, which a {kind.__name__} cannot be")
-        _check_shape(source, matrix.shape, _shape(layer.weight))
+        _check_shape(source, matrix.shape, layer.weight.shape)
         if matrix.global_scale is not None and matrix.global_scale.numel() != 1:
             raise source.error("data", "is joined with weights of another global scale")
         return path
 
-    def _trace_rows(self, targets: dict[str, Target]) -> dict[str, Tensor | None]:
+    def _trace_rows(self, targets: dict[str, Destination]) -> dict[str, Tensor | None]:
         """Which rows each layer gets, found by converting the numbers of the elements."""
         first = next(iter(targets.values()))
         if first.converter is None:
@@ -154,14 +182,13 @@ class Plan:
                 raise source.error("data", "is rearranged in a way that its scales cannot follow")
         return {name: moved[:, 0] // k for name, moved in found.items()}
 
-    def _plan_experts(self, name: str, parts: dict[Any, Stored]) -> Unit:
+    def _plan_experts(self, name: str, parts: dict[Any, Stored]) -> Batch:
         module, source = self._modules[name], next(iter(parts.values()))
-        if (form := WideForm.of(module)) is None:
+        if (arrangements := arrangements_of(module)) is None:
             kind = type(module).__name__
             raise source.error("data", f"is for a {kind}, whose experts are not supported")
-        down = module.down_proj
-        down = down if getattr(module, "is_frozen", False) else form.to_ours("down_proj", down)
-        count, hidden, width = len(down), *_shape(down[0])
+        count, *sizes = module.down_proj.shape
+        hidden, width = sizes[:: -1 if arrangements["down_proj"].transposed else 1]
         shapes = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
         if beyond := [
             part for place, part in parts.items() if place not in shapes and place[0] >= count
@@ -169,31 +196,32 @@ class Plan:
             raise beyond[0].error("data", f"is beyond the model's {count} experts")
         biases = self._biases_of(name, parts)
 
-        def build(read: Read) -> Tensors:
-            tensors: Tensors = {}
+        def build(read: Read) -> Contents:
+            tensors: Contents = {}
             transposed = _is_transposed(parts, shapes, self._files)
             for projection, shape in shapes.items():
-                matrices, turns = _experts_of(parts, projection, count, read, transposed, source)
+                note = functools.partial(self._note, name)
+                matrices, turns = _experts_of(parts, projection, count, read, transposed, note)
                 own = parts.get(projection, source)
                 _check_shape(own, (len(matrices), *matrices[0].shape), (count, *shape))
-                if turns and form.interleaved and projection == "gate_up_proj":
+                if turns and arrangements[projection].interleaved:
                     if not transposed and not own.keys["data"].endswith("_blocks"):
                         raise own.error("data", "has its rows in an order that is not known")
-                    order = in_halves(torch.arange(shape[0], device="cpu"), 0)
-                    matrices = [matrix.rows(order) for matrix in matrices]
-                data, scale, factor = stacked(matrices)
-                key = f"{name}.{projection}"
-                tensors |= {key: data, f"{key}_scale": scale}
-                if factor is not None:
-                    tensors[f"{key}_global_scale"] = factor
+                    order = arrangements[projection].to_kernels(
+                        torch.arange(shape[0], device="cpu")[None]
+                    )[0]
+                    matrices = [rows_of(matrix, order) for matrix in matrices]
+                tensors[f"{name}.{projection}"] = stacked(matrices)
             for key, own_name in biases.items():
                 bias, wanted = read(key), getattr(module, own_name)
                 if bias.shape != wanted.shape:
                     raise self._files.error(key, f"has shape {tuple(bias.shape)}")
-                tensors[f"{name}.{own_name}"] = form.to_ours(own_name, bias).to(wanted.dtype)
+                tensors[f"{name}.{own_name}"] = (
+                    arrangements[own_name.removesuffix("_bias")].to_kernels(bias).to(wanted.dtype)
+                )
             return tensors
 
-        return Unit(
+        return Batch(
             [*(key for part in parts.values() for key in part.keys.values()), *biases], build
         )
 
@@ -209,28 +237,17 @@ class Plan:
         return found
 
 
-def place(model: torch.nn.Module, tensors: Tensors) -> None:
-    """Makes layers of ours out of those that the tensors are for."""
-    by_layer: dict[str, Tensors] = {}
-    for key, tensor in tensors.items():
-        path, _, name = key.rpartition(".")
-        by_layer.setdefault(path, {})[name] = tensor
-    for path, own in by_layer.items():
-        layer = adopt(model.get_submodule(path))
-        if isinstance(layer, Linear):
-            extras = own.get("global_scale"), own.get("input_scale")
-            layer.take(own["weight"], own["weight_scale"], *extras)
-            continue
-        for name in PROJECTIONS:
-            layer.take(name, own[name], own[f"{name}_scale"], own.get(f"{name}_global_scale"))
-        layer.hold({name: tensor for name, tensor in own.items() if name.endswith("_bias")})
+def copied(contents: Contents, device: torch.device | str) -> Contents:
+    """Always a copy, so that the model does not go on depending on a mapped file."""
 
+    def copy(tensor: Tensor) -> Tensor:
+        return as_bytes(
+            lambda t: t.to(device, copy=True, memory_format=torch.contiguous_format), tensor
+        )
 
-def apply_settings(layer: Any, settings: Settings) -> None:
-    finds_scales = layer._buffers.get("input_scale") is None and all(
-        layer._buffers[f"{name}_scale"].dtype == torch.float32 for name in layer.weight_names
-    )
-    layer.amax_cap, layer.scale_rounding = settings if finds_scales else Settings()
+    return {
+        name: x.map(copy) if isinstance(x, Quantized) else copy(x) for name, x in contents.items()
+    }
 
 
 def _experts_of(
@@ -239,12 +256,14 @@ def _experts_of(
     count: int,
     read: Read,
     transposed: bool,
-    source: Stored,
-) -> tuple[list[Matrix], bool]:
+    note: Callable[..., None],
+) -> tuple[list[Quantized], bool]:
     """Also says whether they were stored in one tensor, with their rows in the model's order."""
-    whole = parts.get(projection)
+    whole, source = parts.get(projection), next(iter(parts.values()))
     if whole is not None and "data" in whole.keys:
-        return whole.matrices(read, 3, transposed), True
+        matrices = whole.matrices(read, 3, transposed)
+        note(projection, whole, matrices[0].format, transposed)
+        return matrices, True
     numbers = (0, 1) if projection == "gate_up_proj" else (2,)
     rows = [[parts.get((expert, number)) for number in numbers] for expert in range(count)]
     complete = [[part for part in row if part is not None and "data" in part.keys] for row in rows]
@@ -253,8 +272,13 @@ def _experts_of(
             "data", f"is quantised, but not every expert's {projection} is there too"
         )
     if whole is None:
-        each = ([part.matrices(read, 2)[0] for part in row] for row in complete)
-        return list(map(one_below_another, each)), False
+        each = {
+            place: parts[place].matrices(read, 2)[0]
+            for place in itertools.product(range(count), numbers)
+        }
+        for place, matrix in each.items():
+            note(place, parts[place], matrix.format)
+        return [one_below_another([each[e, n] for n in numbers]) for e in range(count)], False
     # transformers saves the weights expert by expert, and their scales all at once.
     data = torch.stack([torch.cat([part.data(read, 2) for part in row]) for row in complete])
     key = complete[0][0].keys["data"]
@@ -273,10 +297,6 @@ def _is_transposed(
         and files.tensors[stored.keys["data"]].is_floating_point()
         for name, shape in shapes.items()
     )
-
-
-def _shape(matrix: Tensor) -> tuple[int, int]:
-    return len(matrix), depth(unpacked(matrix))
 
 
 def _check_shape(source: Stored, given: tuple[int, ...], own: tuple[int, ...]) -> None:

@@ -1,49 +1,47 @@
-"""`save_pretrained` for a model with quantised layers, in a format that other programs read."""
+"""`save_pretrained` for a model with frozen layers, so that its folder means the same to every reader."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.problem import BLOCK
-from .._formats.elements import FP4
-from .._formats.joining import Matrix
-from .._formats.quantized import Format, quantized_operand
-from .._fusion.gates import interleaved
-from ..nn._experts import PROJECTIONS, Experts
-from ..nn._layer import Layer, unpacked
-from ..nn._linear import Linear
+from .._formats.joining import Mismatch, by_row
+from .._fusion.experts import PROJECTIONS
+from .._fusion.roles import joined_groups, sensitive_layers
+from .._support.files import write_text
+from .entries import Publisher
+from .entry import FileEntry
+from .formats import BY_METHOD, FORMATS
 
-_OWN_ENTRIES = ("_scale", "amax_cap", "scales_round_up")
+# While it is set, state dicts hold frozen weights' values.
+WIDE_STATE = ContextVar("wide_state", default=False)
 
 
-class _Entry(NamedTuple):
-    """One matrix to write."""
-
-    name: str  # Of its layer in the checkpoint.
-    own_name: str  # And in the model.
-    matrix: Matrix
-    form: Format
-    input_scale: Tensor | None = None
-
-    @property
-    def scheme(self) -> tuple[Format, bool]:
-        return self.form, self.input_scale is not None
+def save_wide(original: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
+    """For a library in which no format of ours is read."""
+    _warn_of_wide(list(_frozen_layers(model)))
+    token = WIDE_STATE.set(True)
+    try:
+        return original(model, *given, **named)
+    finally:
+        WIDE_STATE.reset(token)
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
-    layers = {n: m for n, m in model.named_modules() if isinstance(m, Layer) and m.is_frozen}
-    was_quantized = bool(layers) or any(getattr(m, "_had_fp8gemm", False) for m in model.modules())
+    layers = _frozen_layers(model)
+    was_quantized = layers or any(map(_was_quantized, model.modules()))
     if not was_quantized or getattr(model, "_hf_peft_config_loaded", False):
         return original(model, *given, **named)
-    from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     call = inspect.signature(original).bind(model, *given, **named)
@@ -52,24 +50,201 @@ def save_pretrained(original: Callable[..., Any], model: Any, *given: Any, **nam
     if any(t.is_meta or hasattr(t, "placements") for t in state.values()):
         raise ValueError("an offloaded or sharded model with FP8 layers cannot be saved; gather it")
 
-    def published(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = revert_weight_conversion(model, tensors)
-        return found
-
-    writer = _Writer(state, published)
+    publisher = Publisher(model)
+    entries = {name: publisher.entries(name, layer, state) for name, layer in layers.items()}
+    written = _as_loaded(model, layers, entries) or _anew(model, layers, entries)
     for name, layer in layers.items():
-        writer.add(name, layer)
-    wide = [
+        _take_out(state, name, layer, stays_quantized=name in written.layers)
+    _warn_of_wide([name for name in layers if name not in written.layers])
+    settings = _with_wide_layers(written, model, publisher, state)
+    state = publisher.published(remove_tied_weights_from_state_dict(state, model))
+    call.arguments.update(state_dict=written.tensors | state, save_original_format=False)
+    with (
+        _changed(model.config.get_text_config(), quantization_config=None),
+        _changed(model.config, quantization_config=settings),
+        _changed(model, hf_quantizer=None),
+    ):
+        result = original(*call.args, **call.kwargs)
+    folder = Path(call.arguments["save_directory"])
+    for name, text in written.side_files.items() if call.arguments["is_main_process"] else ():
+        write_text(folder / name, text)
+    return result
+
+
+class _Written(NamedTuple):
+    layers: Collection[str]
+    tensors: dict[str, Tensor]
+    settings: dict[str, Any] | None
+    side_files: dict[str, str]
+    is_as_loaded: bool = False  # Then its settings have the layers that were wide all along.
+
+
+def _frozen_layers(model: torch.nn.Module) -> dict[str, Any]:
+    return {n: m for n, m in model.named_modules() if hasattr(m, "frozen_weights") and m.is_frozen}
+
+
+def _as_loaded(
+    model: Any, layers: dict[str, Any], entries: dict[str, list[FileEntry]]
+) -> _Written | None:
+    """With every tensor and setting of the checkpoint that all the layers came from, if they did."""
+    origins = [layer.origin for layer in layers.values()]
+    if not origins or None in origins or len({id(origin.checkpoint) for origin in origins}) != 1:
+        return None
+    model_class, settings, unused, side_files = origins[0].checkpoint
+    if model_class != type(model).__name__ or any(
+        x.origin.recipe != x.recipe for x in layers.values()
+    ):
+        return None
+    kept, tensors = (
+        _joinable(model, entries, {name for name, own in entries.items() if own}),
+        dict(unused),
+    )
+    try:
+        for entry in (entry for name in kept for entry in entries[name]):
+            tensors |= layers[entry.layer].origin.spellings[entry.place].tensors(entry)
+    except (KeyError, Mismatch):
+        return None
+    is_whole = len(kept) == len(layers) and not any(map(_was_quantized, model.modules()))
+    return _Written(kept, tensors, settings, side_files if is_whole else {}, True)
+
+
+def _anew(model: Any, layers: dict[str, Any], entries: dict[str, list[FileEntry]]) -> _Written:
+    sensitive = sensitive_layers(model)
+    entries = {
+        n: list(map(_as_engines_take_it, own))
+        for n, own in entries.items()
+        if layers[n] not in sensitive
+    }
+    if not (every := list(itertools.chain(*entries.values()))):
+        return _Written((), {}, None, {})
+    form = next((each for each in FORMATS if each.settings_for(every) is not None), None)
+    if form is None:
+        raise ValueError(
+            "no format has these layers' mix of e5m2, amax_cap and scale_rounding; "
+            "save the model's state dict instead"
+        )
+    held = {name for name, own in entries.items() if own and all(map(form.can_hold, own))}
+    kept = _joinable(model, entries, held)
+    every = [entry for name, own in entries.items() if name in kept for entry in own]
+    tensors = {key: t for entry in every for key, t in form.spelling(entry).tensors(entry).items()}
+    return _Written(kept, tensors, (form.settings_for(every) if every else None), {})
+
+
+def _as_engines_take_it(entry: FileEntry) -> FileEntry:
+    """vLLM has experts with one scale only beside tokens with a fixed one."""
+    is_tensorwise = entry.is_expert and entry.weights.format.granularity == "tensorwise"
+    return (
+        entry._replace(weights=by_row(entry.weights))
+        if is_tensorwise and entry.place not in PROJECTIONS
+        else entry
+    )
+
+
+def _joinable(model: Any, entries: dict[str, list[FileEntry]], held: set[str]) -> set[str]:
+    """Without the layers that an engine would join with a wide one, or with one of another form."""
+
+    def form(name: str) -> Hashable:
+        if name not in held:
+            return None
+        entry = entries[name][0]
+        factor = entry.weights.global_scale
+        return (
+            entry.weights.format,
+            entry.recipe.static,
+            factor is None or factor.flatten()[0].item(),
+        )
+
+    names = (
         name
         for name, module in model.named_modules()
-        if (isinstance(module, torch.nn.Linear) or "Router" in type(module).__name__)
-        and (name not in layers or name in writer.widened)
-    ]
-    settings, quantized = writer.finish(layers, wide)
-    state = published(remove_tied_weights_from_state_dict(state, model)) | quantized
-    call.arguments.update(state_dict=state, save_original_format=False)
-    with _changed(model.config, quantization_config=settings), _changed(model, hf_quantizer=None):
-        return original(*call.args, **call.kwargs)
+        if name in held or isinstance(module, torch.nn.Linear)
+    )
+    return {
+        n
+        for group in joined_groups(names)
+        if len({*map(form, group)}) == 1
+        for n in group
+        if n in held
+    }
+
+
+def _take_out(state: dict[str, Tensor], name: str, layer: Any, stays_quantized: bool) -> None:
+    """Leaves what is wide of the layer, in the form that its own class has."""
+    prefix = f"{name}."
+    wide = layer.wide_tensors(state, prefix, () if stays_quantized else layer.weight_names)
+    for key in layer.state_dict():
+        if not key.endswith("bias") and "." not in key:
+            state.pop(prefix + key, None)
+    state |= {f"{name}.{key}": tensor.contiguous() for key, tensor in wide.items()}
+
+
+def _with_wide_layers(
+    written: _Written, model: Any, publisher: Publisher, state: dict[str, Tensor]
+) -> dict[str, Any] | None:
+    """The settings, in which every wide layer is listed under its own name and its published one."""
+    if written.settings is None:
+        return None
+    form, layers, experts = BY_METHOD[written.settings["quant_method"]], [], []
+    for name, module in model.named_modules():
+        is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(
+            module, torch.nn.Embedding
+        )
+        if name in written.layers or not (is_matrix or name in publisher.experts):
+            continue
+        if (
+            written.is_as_loaded
+            and not _was_quantized(module)
+            and not hasattr(module, "frozen_weights")
+        ):
+            continue
+        keys = (
+            [*publisher.experts[name].values()]
+            if name in publisher.experts
+            else [publisher.names.get(f"{name}.weight", f"{name}.weight")]
+        )
+        if type(module).__name__ == "Llama4TextExperts" and "compressed-tensors" in form.methods:
+            keys = _separate_experts(state, name, keys[0].rpartition(".")[0])
+        layers += [
+            name,
+            *(
+                re.sub(r"(\.\d+\.\w+)?\.\w+$" if name in publisher.experts else r"\.\w+$", "", key)
+                for key in keys
+            ),
+        ]
+        experts += [
+            key.removesuffix(".weight")
+            for key in keys
+            if name in publisher.experts and key.endswith(".weight")
+        ]
+    return form.leaving_wide(written.settings, layers, experts) if layers else written.settings
+
+
+def _separate_experts(state: dict[str, Tensor], name: str, published: str) -> list[str]:
+    """In this format, transformers gives Llama 4 an MLP for each expert. Returns their keys."""
+    stacks = (*state.pop(f"{name}.gate_up_proj").chunk(2, 2), state.pop(f"{name}.down_proj"))
+    own = {
+        f"{expert}.{part}_proj.weight": matrix.t().contiguous()
+        for part, stack in zip(("gate", "up", "down"), stacks, strict=True)
+        for expert, matrix in enumerate(stack)
+    }
+    state |= {f"{name}.{key}": matrix for key, matrix in own.items()}
+    return [f"{published}.{key}" for key in own]
+
+
+def _was_quantized(module: Any) -> bool:
+    """Whether it is wide now, which the model's config may not know."""
+    if hasattr(module, "frozen_weights"):
+        return not module.is_frozen and not module.is_trainable
+    return hasattr(module, "_had_fp8gemm")
+
+
+def _warn_of_wide(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"other programs could not read {names[0]} quantised, so it and {len(names) - 1} more "
+            "are saved wide, with their rounding",
+            stacklevel=4,
+        )
 
 
 @contextmanager
@@ -88,243 +263,3 @@ def _changed(owner: object, **values: object) -> Iterator[None]:
         yield
     finally:
         assign(before)
-
-
-class _Writer:
-    """Takes the quantised layers out of a state dict. Those that no format holds go back wide."""
-
-    def __init__(
-        self, state: dict[str, Tensor], published: Callable[..., dict[str, Tensor]]
-    ) -> None:
-        self._state, self._published = state, published
-        self._entries: list[_Entry] = []
-        self._packed_experts: dict[str, Tensor] = {}  # In gpt-oss's own format.
-        self.widened: dict[str, Layer] = {}
-
-    def add(self, name: str, layer: Layer) -> None:
-        ends = (*layer.weight_names, *_OWN_ENTRIES, *(f"{p}_bias" for p in PROJECTIONS))
-        own = {
-            key: self._state.pop(f"{name}.{key}")
-            for key in [*layer.state_dict()]
-            if key.endswith(ends) and "." not in key
-        }
-        if isinstance(layer, Linear):
-            entries = self._of_linear(name, layer, own)
-        else:
-            assert isinstance(layer, Experts)
-            entries = self._of_experts(name, layer)
-        if entries is None:
-            self._widen(name, layer)
-        self._entries += entries or ()
-
-    def finish(
-        self, layers: dict[str, Layer], wide: list[str]
-    ) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
-        """The quantization_config, and the tensors under their published names."""
-        if self._packed_experts:  # That format has no other quantised layers.
-            for name in dict.fromkeys(entry.own_name for entry in self._entries):
-                self._widen(name, layers[name])
-                wide.append(name)
-            self._entries.clear()
-        if self.widened:
-            first = next(iter(self.widened))
-            warnings.warn(
-                f"no format holds {first} quantised, so it and {len(self.widened) - 1} more are "
-                "saved wide, with their rounding",
-                stacklevel=4,
-            )
-        ignored = list(dict.fromkeys([*wide, *filter(None, map(self._layer_name, wide))]))
-        if self._packed_experts:
-            return {
-                "quant_method": "mxfp4",
-                "modules_to_not_convert": ignored,
-            }, self._packed_experts
-        if not self._entries:
-            return None, {}
-        kept = [layer for name, layer in layers.items() if name not in self.widened]
-        settings = _settings(self._entries, kept, ignored)
-        tensors = (_tensors(entry, settings["quant_method"]) for entry in self._entries)
-        return settings, {key: t.contiguous() for each in tensors for key, t in each}
-
-    def _widen(self, name: str, layer: Any) -> None:
-        self.widened[name] = layer
-        if isinstance(layer, Experts):
-            tensors = layer.wide_tensors()
-        else:
-            weight = layer.dequantize()
-            is_linear = issubclass(layer._wide_class or Linear, torch.nn.Linear)
-            tensors = {"weight": weight if is_linear else weight.t().contiguous()}
-        self._state.update({f"{name}.{key}": tensor for key, tensor in tensors.items()})
-
-    def _layer_name(self, name: str) -> str | None:
-        """None if its weights are more than renamed on the way."""
-        marker = torch.arange(4, device="cpu").view(2, 2)
-        try:
-            found = self._published({f"{name}.weight": marker})
-        except (RuntimeError, ValueError):
-            return None
-        key = next((key for key, tensor in found.items() if tensor is marker), "")
-        return key.removesuffix(".weight") if key.endswith(".weight") else None
-
-    def _of_linear(self, name: str, layer: Linear, own: dict[str, Tensor]) -> list[_Entry] | None:
-        published = self._layer_name(name)
-        if published is None or not issubclass(layer._wide_class or Linear, torch.nn.Linear):
-            return None
-        weights = quantized_operand(
-            ("weight", "weight_scale"),
-            unpacked(own["weight"]),
-            own["weight_scale"],
-            own.get("global_scale"),
-        )
-        if not _fills_blocks(weights.format, layer.in_features):
-            return None
-        return [_Entry(published, name, Matrix.of(weights), weights.format, own.get("input_scale"))]
-
-    def _of_experts(self, name: str, layer: Experts) -> list[_Entry] | None:
-        stacks = {projection: layer.weights(projection) for projection in PROJECTIONS}
-        count, hidden, _ = stacks["down_proj"].data.shape
-        width = stacks["gate_up_proj"].data.shape[1] // 2
-        if not all(_fills_blocks(stacks["down_proj"].format, k) for k in (hidden, width)):
-            return None
-        if layer._wide_form.interleaved or getattr(layer, "down_proj_bias", None) is not None:
-            return self._pack_experts(name, layer)
-        if stacks["down_proj"].format.recipe == "mxfp8":
-            return None  # transformers would misread their scales.
-        entries = []
-        for projection, parts in zip(PROJECTIONS, (2, 1), strict=True):
-            # Each value says which expert and which half it belongs to.
-            markers = torch.arange(count * parts, device="cpu").view(count, parts, 1)
-            found = self._published({f"{name}.{projection}": markers})
-            if len(found) != count * parts or not all(key.endswith(".weight") for key in found):
-                return None
-            weights, rows = stacks[projection], width if parts == 2 else hidden
-            if parts == 2 and weights.format.block_rows == BLOCK and width % BLOCK:
-                return None
-            for key, marker in found.items():
-                expert, half = divmod(int(marker), parts)
-                index = torch.arange(half * rows, (half + 1) * rows, device="cpu")
-                matrix = Matrix.of(weights.of_batch(expert)).rows(index)
-                if matrix.global_scale is not None and matrix.global_scale.numel() != 1:
-                    return None
-                entries.append(_Entry(key.removesuffix(".weight"), name, matrix, weights.format))
-        return entries
-
-    def _pack_experts(self, name: str, layer: Experts) -> list[_Entry] | None:
-        is_gpt_oss = getattr(layer._wide_class, "__name__", "") == "GptOssExperts"
-        if not is_gpt_oss or any(layer.weights(p).format.recipe != "mxfp4" for p in PROJECTIONS):
-            return None
-        for projection in PROJECTIONS:
-            weights = layer.weights(projection)
-            each = [Matrix.of(weights.of_batch(e)) for e in range(layer.num_experts)]
-            tensors = {
-                "blocks": weights.data.view(torch.uint8).unflatten(2, (-1, 16)),
-                "scales": torch.stack([matrix.scale.view(torch.uint8) for matrix in each]),
-                "bias": getattr(layer, f"{projection}_bias"),
-            }
-            for suffix, tensor in tensors.items():
-                in_turns = layer._wide_form.interleaved and projection == "gate_up_proj"
-                tensor = interleaved(tensor, 1) if in_turns else tensor
-                self._packed_experts[f"{name}.{projection}_{suffix}"] = tensor.contiguous()
-        return []
-
-
-def _fills_blocks(form: Format, k: int) -> bool:
-    """Other programs take only whole microscaled blocks."""
-    return not form.is_microscaled or k % form.block_depth == 0
-
-
-def _settings(entries: list[_Entry], layers: list[Layer], ignored: list[str]) -> dict[str, Any]:
-    schemes = list(dict.fromkeys(entry.scheme for entry in entries))
-    options = {(layer.amax_cap, layer.scale_rounding) for layer in layers}
-    (cap, rounding), is_uniform = min(options, key=str), len(options) == 1
-    # transformers reads partial blocks of this format only on a GPU, and experts' in no other.
-    in_whole_blocks = not any(size % BLOCK for entry in entries for size in entry.matrix.shape)
-    is_best = in_whole_blocks or rounding or any(isinstance(layer, Experts) for layer in layers)
-    if is_best and is_uniform and cap is None and all(map(_is_fine_grained, entries)):
-        return {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [BLOCK, BLOCK],
-            "modules_to_not_convert": ignored,
-            **({"scale_fmt": "ue8m0"} if rounding else {}),
-        }
-    if is_uniform and cap and not rounding and schemes == [(Format("e4m3", 1), False)]:
-        return {
-            "quant_method": "fbgemm_fp8",
-            "activation_scale_ub": cap,
-            "modules_to_not_convert": ignored,
-        }
-    if options != {(None, None)} or any(form.element == "e5m2" for form, _ in schemes):
-        raise ValueError(
-            "no format has these layers' mix of e5m2, amax_cap and scale_rounding; "
-            "save the model's state dict instead"
-        )
-    groups = [_group(*scheme) for scheme in schemes]
-    for group, scheme in zip(groups, schemes, strict=True):
-        own = [entry for entry in entries if entry.scheme == scheme]
-        if scheme[0].has_blocks and any(entry.matrix.shape[1] % BLOCK for entry in own):
-            del group["input_activations"]  # The format has no partial blocks of these.
-        if len(groups) > 1:
-            names = (name for entry in own for name in (entry.name, entry.own_name))
-            group["targets"] = [f"re:{re.escape(name)}$" for name in dict.fromkeys(names)]
-    formats = {group["format"] for group in groups}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": ignored,
-    }
-
-
-def _is_fine_grained(entry: _Entry) -> bool:
-    """A matrix of one block reads as having one scale."""
-    blocks = tuple(-(-size // BLOCK) for size in entry.matrix.shape)
-    is_fp8 = entry.form.element == "e4m3" and not entry.form.is_microscaled
-    return is_fp8 and entry.input_scale is None and entry.matrix.scale.shape == blocks
-
-
-def _group(form: Format, static: bool) -> dict[str, Any]:
-    """A scheme of compressed-tensors."""
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
-    group: dict[str, Any] = {"targets": ["Linear"], "format": "float-quantized"}
-    if form.is_microscaled:
-        nvfp4 = form.recipe == "nvfp4"
-        group["format"] = (
-            "mxfp8-quantized" if form.recipe == "mxfp8" else f"{form.recipe}-pack-quantized"
-        )
-        weights: dict[str, Any] = {
-            "num_bits": 4 if form.element == "e2m1" else 8,
-            "strategy": "tensor_group" if nvfp4 else "group",
-            "group_size": form.block_depth,
-            "scale_dtype": "torch.float8_e4m3fn" if nvfp4 else "torch.uint8",
-        }
-        return group | {"weights": fp8 | weights}
-    segments: dict[str, Any] = {"strategy": "group", "group_size": BLOCK}
-    weights = {
-        (0, 0): {"strategy": "tensor"},
-        (1, 0): {"strategy": "channel"},
-        (1, BLOCK): segments,
-    }.get(form[1:], {"strategy": "block", "block_structure": [BLOCK, BLOCK]})
-    found = segments if form.has_blocks else {"strategy": "token"}
-    tokens = {"strategy": "tensor"} if static else {**found, "dynamic": True}
-    return group | {"weights": fp8 | weights, "input_activations": fp8 | tokens}
-
-
-def _tensors(entry: _Entry, method: str) -> Iterator[tuple[str, Tensor]]:
-    name, (data, scale, factor) = entry.name, entry.matrix
-    if data.dtype == FP4:
-        yield f"{name}.weight_packed", data.view(torch.uint8)
-    else:
-        yield f"{name}.weight", data
-    if scale.dtype == torch.float8_e8m0fnu:
-        scale = scale.view(torch.uint8)
-    elif method == "compressed-tensors" and entry.form.recipe == "tensorwise":
-        scale = scale.reshape(1)
-    yield f"{name}.weight_scale{'_inv' * (method == 'fp8')}", scale.clone()
-    if entry.form.recipe == "nvfp4":
-        factor = scale.new_ones(1, dtype=torch.float32) if factor is None else factor
-        yield f"{name}.weight_global_scale", factor.reciprocal().reshape(1)
-    if entry.input_scale is not None:
-        yield f"{name}.input_scale", entry.input_scale.reshape(1)

@@ -8,28 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.problem import ceil_div
-from .._formats.elements import FP4, FP8_DTYPES, WIDE_DTYPES, depth
-from .._formats.joining import Matrix
-from .._formats.quantized import scale_blocks
+from .._formats.elements import DTYPE_NAMES, FP4, FP8_DTYPES, WIDE_DTYPES, depth
+from .._formats.granularities import BLOCK, BLOCKS, Format
+from .._formats.inference import scale_blocks
+from .._formats.quantized import Quantized
+from .._support.layout import ceil_div
+from .entry import Spelling, key_of
 from .files import Files
+from .formats import FORMATS
 
 Read = Callable[[str], Tensor]  # Gives the tensor for a key, on the device where it belongs.
 
 _E8M0, _E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
 _BYTES = (torch.uint8, torch.int8)
-# What follows a weight's name; or with a dot, its layer's.
+# Those of all formats, since files borrow each other's.
 _SUFFIXES = {
-    "data": ("", "_packed", "_blocks"),
-    "scale": ("_scale_inv", "_scale", "_scales", ".scale", ".qscale_weight"),
-    "global_scale": ("_scale_2",),
-    "global_divisor": ("_global_scale",),
-    "input_scale": (".input_scale", ".activation_scale", "_activation_scale", "_input_scale"),
-    "zero_point": ("_zero_point",),
-    "input_zero_point": (".input_zero_point",),
-    # Activations beside microscaled weights stay wide, and a shape shows in the data.
-    "unused": (".input_global_scale",),
-    "shape": ("_shape",),
+    role: tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes.get(role, ())))
+    for role in dict.fromkeys(role for each in FORMATS for role in each.suffixes)
 }
 
 
@@ -37,12 +32,14 @@ class Stored(NamedTuple):
     """One matrix, or all experts' in one tensor."""
 
     files: Files
+    name: str  # That which it would have if it were wide.
     keys: dict[str, str]  # By their role.
+    has_blocks: bool  # As the settings say. A matrix of one block would not show it.
 
     def error(self, role: str, problem: str) -> ValueError:
         return self.files.error(self.keys.get(role) or min(self.keys.values()), problem)
 
-    def matrices(self, read: Read, rank: int, transposed: bool = False) -> list[Matrix]:
+    def matrices(self, read: Read, rank: int, transposed: bool = False) -> list[Quantized]:
         """`transposed` says that they are stored as (K, N)."""
         data = self.data(read, rank)
         if "scale" not in self.keys:
@@ -54,22 +51,36 @@ class Stored(NamedTuple):
         if data.dtype in _BYTES:
             data = data.view(FP4)
         if (micro := _as_microscales(data, scale)) is not None and not transposed:
-            scale = micro
+            scale, form = micro, Format(DTYPE_NAMES[data.dtype], 1, BLOCKS[micro.dtype])
         elif data.dtype == FP4:
             raise self.error("data", "holds bytes, and its scale is not that of MXFP4 or NVFP4")
         else:
-            data, scale = self._with_float_scales(data, scale, transposed)
+            data, scale, form = self._with_float_scales(data, scale, transposed)
         if not scale.float().isfinite().all():
             raise self.error("scale", "is not finite")
         if factor is not None and (scale.dtype != _E4M3 or factor.numel() not in (1, len(data))):
             raise self.error("data", "has a global scale that does not fit its format")
         if rank == 2:
-            return [Matrix(data, scale, None if factor is None else factor.reshape(-1, 1))]
-        factors = None if factor is None else factor.reshape(-1, 1, 1).expand(len(data), 1, 1)
-        return [
-            Matrix(data[e], scale[e], None if factors is None else factors[e])
-            for e in range(len(data))
-        ]
+            factor = None if factor is None else factor.reshape(-1, 1)
+            return [Quantized.from_plain(data, scale, form, factor)]
+        factors = (
+            [None] * len(data)
+            if factor is None
+            else factor.reshape(-1, 1, 1).expand(len(data), 1, 1)
+        )
+        return [Quantized.from_plain(data[e], scale[e], form, factors[e]) for e in range(len(data))]
+
+    def spelling(self, form: Format, transposed: bool = False) -> Spelling:
+        tensors, name, layer = self.files.tensors, self.name, self.name.rpartition(".")[0]
+        suffixes = {
+            role: key.removeprefix(name) if key.startswith(name) else key.removeprefix(layer)
+            for role, key in self.keys.items()
+        }
+        examples = {
+            role: tensors[key].to("meta" if role in ("data", "scale") else "cpu", copy=True)
+            for role, key in self.keys.items()
+        }
+        return Spelling(suffixes, examples, form, transposed)
 
     def data(self, read: Read, rank: int) -> Tensor:
         data = read(key := self.keys["data"])
@@ -90,7 +101,7 @@ class Stored(NamedTuple):
 
     def _with_float_scales(
         self, data: Tensor, scale: Tensor, transposed: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Format]:
         if scale.dtype not in (*WIDE_DTYPES, torch.float64, torch.uint8, _E8M0):
             raise self.error("scale", f"has dtype {scale.dtype}")
         scale = (scale.view(_E8M0) if scale.dtype == torch.uint8 else scale).float()
@@ -102,10 +113,18 @@ class Stored(NamedTuple):
             data, scale = data.mT, scale.mT if scale.dim() > 1 else scale
         *batch, rows, k = data.shape
         try:
-            values = scale_blocks("", scale, rows, k, batch[0] if batch else None)[0]
+            values, height = scale_blocks("", scale, rows, k, batch[0] if batch else None)
         except ValueError as error:
             raise self.error("scale", str(error).strip()) from None
-        return data, values.expand(*batch, -1, -1) if batch else values[0]
+        in_blocks = (
+            values.shape[2] > 1 or height == BLOCK or (self.has_blocks and max(rows, k) <= BLOCK)
+        )
+        form = Format(
+            DTYPE_NAMES[data.dtype], *((height or BLOCK, BLOCK) if in_blocks else (height, 0))
+        )
+        if form.block_rows == BLOCK:
+            values = values.expand(-1, ceil_div(rows, BLOCK), -1)
+        return data, values.expand(*batch, -1, -1) if batch else values[0], form
 
     def _global_scale(self, read: Read) -> Tensor | None:
         if "global_divisor" in self.keys:
@@ -119,7 +138,7 @@ class Stored(NamedTuple):
         return values
 
 
-def find_stored(files: Files) -> dict[str, Stored]:
+def find_stored(files: Files, has_blocks: bool = False) -> dict[str, Stored]:
     """By the name that each weight would have if it were wide. Some have a scale alone."""
     names = {
         key.removesuffix(suffix)
@@ -131,7 +150,8 @@ def find_stored(files: Files) -> dict[str, Stored]:
     names |= {
         key.removesuffix(suffix)
         for key in files.tensors
-        for suffix in _SUFFIXES["scale"][:3]
+        for suffix in _SUFFIXES["scale"]
+        if not suffix.startswith(".")
         if key.endswith((f".weight{suffix}", f"_proj{suffix}"))
     }
     names |= {
@@ -141,7 +161,7 @@ def find_stored(files: Files) -> dict[str, Stored]:
         and (name := f"{key.removesuffix('.scale')}.weight") in files.tensors
         and files.tensors[name].itemsize == 1
     }
-    found = {name: Stored(files, _keys_of(name, files)) for name in sorted(names)}
+    found = {name: Stored(files, name, _keys_of(name, files), has_blocks) for name in sorted(names)}
     companions = {
         key for each in found.values() for role, key in each.keys.items() if role != "data"
     }
@@ -149,11 +169,11 @@ def find_stored(files: Files) -> dict[str, Stored]:
 
 
 def _keys_of(name: str, files: Files) -> dict[str, str]:
-    layer, _, last = name.rpartition(".")
+    last = name.rpartition(".")[2]
     keys: dict[str, str] = {}
     for role, suffixes in _SUFFIXES.items():
         own = (s for s in suffixes if last == "weight" or not s.startswith("."))
-        candidates = ((layer if suffix.startswith(".") else name) + suffix for suffix in own)
+        candidates = (key_of(name, suffix) for suffix in own)
         if present := [key for key in candidates if key in files.tensors]:
             if len(present) > 1:
                 raise files.error(present[1], f"contradicts {present[0]}")

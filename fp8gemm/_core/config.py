@@ -6,19 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .._formats.granularities import BLOCK
 from .._support.words import parse_flag, parse_integer, parse_word, reject_unknown_keys
-from .problem import BLOCK
 
 FAMILIES = ("persistent", "dequantizing", "requantizing", "gemv", "mma_sync", "collective")
-# What the family words of table format 1 mean, by architecture. "native" is also the default.
-_FORMER_FAMILIES = {
-    "sm89": {"native": "mma_sync", "collective": "mma_sync"},
-    "sm90": {"native": "persistent", "decoding": "dequantizing", "streaming": "gemv"},
-    "sm100": {"native": "mma_sync", "decoding": "dequantizing"},
-    "sm120": {"native": "mma_sync", "decoding": "dequantizing"},
-}
 _WORDS = {
-    "family": (*FAMILIES, *_FORMER_FAMILIES["sm90"]),
+    "family": FAMILIES,
     "schedule": ("cooperative", "pingpong"),
     "raster": ("auto", "m", "n"),
 }
@@ -51,8 +44,7 @@ class Config(Mapping[str, Any]):
         if "tile" not in entries:
             raise ValueError("config has no tile")
         parsed = {name: _parse_field(name, value) for name, value in entries.items()}
-        word = parsed.pop("family", "native")
-        return cls(family=_FORMER_FAMILIES[arch].get(word, word), **parsed)
+        return cls(**{"family": "persistent" if arch == "sm90" else "mma_sync", **parsed})
 
     @property
     def cluster_size(self) -> int:

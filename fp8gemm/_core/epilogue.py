@@ -5,10 +5,12 @@ Each operation says what it needs of a kernel, so that what is legal follows fro
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
+from .._formats.elements import OUTPUT_BYTES
+from .._formats.granularities import BLOCK
 from .config import Config
-from .problem import BLOCK, OUTPUT_BYTES, Variant
 
 
 class Operation(NamedTuple):
@@ -33,13 +35,18 @@ GATING_SITE = BASIC_SITE | {"with_up", "by_segment"}
 class Epilogue(NamedTuple):
     operations: tuple[Operation, ...]
 
-    @classmethod
-    def of(cls, variant: Variant, scales_tokens: bool) -> Epilogue:
-        """`scales_tokens` is false where the mainloop, or a common factor, has done that."""
-        chain = [*[SCALE_BY_TOKEN] * scales_tokens, SCALE_AND_BIAS_BY_CHANNEL]
-        if variant.gated:
-            return cls((*chain, APPLY_GATE, QUANTIZE))
-        return cls((*chain, ADD_MATRIX, *[SCALE_RESULT] * (OUTPUT_BYTES[variant.out_dtype] == 1)))
+    @functools.cache  # noqa: B019
+    def completed(self, scales_tokens: bool, out_dtype: str) -> Epilogue:
+        """With what the types ask for. `scales_tokens` is false where the mainloop, or a common
+        factor, has done that."""
+        scales_result = OUTPUT_BYTES[out_dtype] == 1 and not self.quantizes
+        chain = [*[SCALE_BY_TOKEN] * scales_tokens, *self.operations]
+        return Epilogue((*chain, *[SCALE_RESULT] * scales_result))
+
+    @property
+    def quantizes(self) -> bool:
+        """Then its results are e4m3 with 1x128 scales."""
+        return QUANTIZE in self.operations
 
     @property
     def weight_sets(self) -> int:
@@ -57,3 +64,11 @@ class Epilogue(NamedTuple):
             if channels and (config.transposed or config.tile[1] != channels):
                 return f"the epilogue's {name} needs a tile N of {channels}, not transposed"
         return None
+
+
+# By their words in tables. A gated product has twice N rows of weights, multiplies the activation
+# of the first half's results by the second's, and quantises that.
+EPILOGUES = {
+    "plain": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, ADD_MATRIX)),
+    "gated": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, APPLY_GATE, QUANTIZE)),
+}

@@ -7,20 +7,16 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 
+from .._formats.elements import FP6_TYPES, FP8_TYPES, OPERAND_BITS, OUTPUT_BYTES
+from .._formats.granularities import BLOCK, BY_NAME, BY_RECIPE, MICRO_BLOCKS
+from .._formats.recipe import ACCUMULATIONS, Recipe
 from .._support.words import parse_integer
+from .epilogue import EPILOGUES, Epilogue
 
-BLOCK = 128
 MAX_DIMENSION = 2**31 - 2**12  # Kernels index in 32 bits, and a cluster of tiles may overhang.
 
-# The microscaled recipes, named for the format of B, and how many values share a scale.
-MICRO_BLOCKS = {"mxfp8": 32, "mxfp6": 32, "mxfp4": 32, "nvfp4": 16}
-FP8_RECIPES = ("tensorwise", "rowwise", "blockwise")
-RECIPES = (*FP8_RECIPES, *MICRO_BLOCKS)
-ACCUMULATIONS = ("fast", "accurate")
-FP8_TYPES = ("e4m3", "e5m2")
-FP6_TYPES = ("e2m3", "e3m2")
-OPERAND_BITS = {"e4m3": 8, "e5m2": 8, "e2m3": 6, "e3m2": 6, "e2m1": 4, "bf16": 16}
-OUTPUT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
+# A product's recipe is named for the format of B.
+RECIPES = tuple(BY_RECIPE)
 
 # How many rows of A and how many columns of B share a scale within one K block.
 BLOCK_ROWS = {
@@ -34,17 +30,10 @@ NO_BLOCKS = "none"
 # The axis that offsets on the device divide among the groups; or row counts, for "masked".
 GROUPINGS = ("none", "m", "n", "k", "masked")
 
-# What follows the sums. A gated product has twice N rows of weights, multiplies the activation of
-# the first half's results by the second's, and quantises that.
-EPILOGUES = ("plain", "gated")
-
 # The types that a recipe takes. The first is its default.
-_TYPES: dict[str, dict[str, tuple[str, ...]]] = {
-    **{recipe: {"a_dtype": FP8_TYPES, "b_dtype": FP8_TYPES} for recipe in FP8_RECIPES},
-    "mxfp8": {"a_dtype": (*FP8_TYPES, "e2m1", "bf16"), "b_dtype": FP8_TYPES},
-    "mxfp6": {"a_dtype": (*FP8_TYPES, "e2m1", "bf16"), "b_dtype": FP6_TYPES},
-    "mxfp4": {"a_dtype": ("e2m1", *FP8_TYPES, "bf16"), "b_dtype": ("e2m1",)},
-    "nvfp4": {"a_dtype": ("e2m1", "bf16"), "b_dtype": ("e2m1",)},
+_TYPES = {
+    recipe: {"a_dtype": each.token_elements, "b_dtype": each.elements}
+    for recipe, each in BY_RECIPE.items()
 }
 
 # The words that each field of a Variant may hold.
@@ -56,7 +45,7 @@ VOCABULARY: dict[str, tuple[str, ...]] = {
     "b_dtype": (*FP8_TYPES, *FP6_TYPES, "e2m1"),
     "out_dtype": tuple(OUTPUT_BYTES),
     "grouping": GROUPINGS,
-    "epilogue": EPILOGUES,
+    "epilogue": tuple(EPILOGUES),
 }
 
 
@@ -90,12 +79,12 @@ class Variant:
             )
         if recipe == "mxfp6" and variant.grouping != "none":
             raise ValueError(f"grouping is {variant.grouping!r}, but {recipe} has no groups")
-        if variant.gated:
+        if variant.chain.quantizes:
             usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))
             if variant.microscaled or not usual_blocks or variant.grouping not in GROUPINGS[:2]:
                 raise ValueError(
-                    "the gated epilogue takes no microscales, no blocks but 1x128-128x128, and "
-                    "groups only along m"
+                    f"the {variant.epilogue} epilogue takes no microscales, no blocks but "
+                    "1x128-128x128, and groups only along m"
                 )
             variant = replace(variant, out_dtype="e4m3")
         if recipe != "blockwise":
@@ -105,6 +94,17 @@ class Variant:
             return replace(variant, accumulation="accurate") if has_one_mode else variant
         blocks = next(iter(BLOCK_ROWS)) if variant.blocks == NO_BLOCKS else variant.blocks
         return replace(variant, blocks=blocks, accumulation="accurate")
+
+    @classmethod
+    def for_recipe(cls, recipe: Recipe | str, fast: bool = False) -> Variant:
+        """A name stands for a product in its usual types, and a Recipe for that of its layers."""
+        if isinstance(recipe, str):
+            return cls.of(recipe=recipe, accumulation=ACCUMULATIONS[not fast])
+        fast, tokens = fast or recipe.accumulation == "fast", "e4m3"
+        if recipe.format.is_microscaled:
+            fast = recipe.tokens == "fp8"
+            tokens = BY_NAME[recipe.tokens].elements[0] if recipe.tokens in MICRO_BLOCKS else "bf16"
+        return cls.of(recipe=recipe.weights, a_dtype=tokens, accumulation=ACCUMULATIONS[not fast])
 
     @property
     def block_rows(self) -> tuple[int, int]:
@@ -116,11 +116,16 @@ class Variant:
 
     @property
     def microscaled(self) -> bool:
-        return self.recipe in MICRO_BLOCKS
+        return BY_RECIPE[self.recipe].is_microscaled
 
     @property
-    def gated(self) -> bool:
-        return self.epilogue == "gated"
+    def micro_block(self) -> int:
+        """How many values share a microscale, or 0."""
+        return BY_RECIPE[self.recipe].block_depth * self.microscaled
+
+    @property
+    def chain(self) -> Epilogue:
+        return EPILOGUES[self.epilogue]
 
     @property
     def fast_accum(self) -> bool:
@@ -141,7 +146,7 @@ class Variant:
         recipe = self.recipe if self.microscaled else f"{self.recipe} {detail}"
         if self.grouping != "none":
             recipe += " masked" if self.grouping == "masked" else f" grouped along {self.grouping}"
-        recipe += " fast" * self.rounds_tokens + " gated" * self.gated
+        recipe += " fast" * self.rounds_tokens + f" {self.epilogue}" * (self.epilogue != "plain")
         return f"{recipe}, {self.a_dtype} x {self.b_dtype} -> {self.out_dtype}"
 
 
@@ -182,7 +187,7 @@ class Problem:
 
     @property
     def weight_rows(self) -> int:
-        return 2 * self.n if self.variant.gated else self.n
+        return self.variant.chain.weight_sets * self.n
 
     @property
     def flops(self) -> int:
@@ -195,7 +200,7 @@ class Problem:
             self.m * OPERAND_BITS[variant.a_dtype]
             + self.weight_rows * OPERAND_BITS[variant.b_dtype]
         )
-        scales = self.n * self.k // MICRO_BLOCKS[variant.recipe] if variant.microscaled else 0
+        scales = self.n * self.k // variant.micro_block if variant.microscaled else 0
         output = self.m * self.n * OUTPUT_BYTES[variant.out_dtype]
         return self.groups * (bits * self.k // 8 + scales + output)
 
@@ -206,11 +211,3 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.shape} ({self.variant})"
-
-
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
-
-
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import csv
+import difflib
+import functools
+import io
+import itertools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from decimal import Decimal
 from typing import NamedTuple
 
+from .._formats.granularities import MICRO_BLOCKS
 from .._support.files import StrPath, read_text
 from .._support.words import from_cell
-from .problem import MICRO_BLOCKS, NO_BLOCKS, VOCABULARY, Problem, Variant
+from .problem import NO_BLOCKS, VOCABULARY, Problem, Variant
 
 MAX_SHAPES = 200_000
 _SIZES = ("m", "n", "k")
 COLUMNS = (*_SIZES, "groups", *VOCABULARY)
-_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # A spreadsheet's error is no comment.
-_ONLY_NUMBERS = re.compile(r'[\s"]*+\d++(?:[\s",;|]++\d++){2,}+[\s",;|]*+')
-_EXPECTED = {*COLUMNS, "band", "", "id", "index", "no.", "row"}  # Or plainly no sizes.
-_MOST_NOTES = 5
+_MOST_TITLE_LINES = 100
 _DELIMITERS = (",", ";", "\t", "|")
 
 
@@ -65,92 +66,61 @@ def parse_shape(text: str) -> Shape:
 
 def read_shapes(path: StrPath) -> list[Shape]:
     """Reads a CSV file with columns m, n and k; docs/tuning.md lists the optional ones."""
-    shapes: list[Shape] = []
-    notes: list[str] = []
-    unread: dict[str, None] = {}
-    for line, row in _rows(path, notes):
-        unread |= {n: None for n, cell in row.items() if n not in _EXPECTED and cell.isdigit()}
-        try:
-            shapes.append(_parse_row(row))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-        if len(shapes) > MAX_SHAPES:
-            raise ValueError(f"{path}: there are more than {MAX_SHAPES} shapes")
+    text, shapes, names = read_text(path), {}, list[str]()
+    reader = csv.reader(io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True)
+    parse = functools.cache(lambda row: _parse_row(dict(row)))  # Ranks log the same shapes.
+    try:
+        for cells in ([cell.strip() for cell in row] for row in reader):
+            if found := _header(cells):  # A log has one for each process.
+                if found != names:
+                    _check_columns(path, names := found)
+            elif names and any(cells[len(names) :]):
+                raise ValueError("there are more cells than columns")
+            elif names and any(cells):
+                shapes[
+                    parse(tuple((n, cell) for n, cell in zip(names, cells, strict=False) if cell))
+                ] = None
+            elif sum(cell.isdigit() for cell in cells) >= len(_SIZES):
+                raise ValueError("these sizes come before a header with columns m, n and k")
+            if len(shapes) > MAX_SHAPES:
+                raise ValueError(f"there are more than {MAX_SHAPES} shapes")
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
     if not shapes:
         raise ValueError(f"{path}: there are no shapes under a header with columns m, n and k")
-    notes += [
-        f"the column {name!r} was left out; if it counts batches, name it groups" for name in unread
-    ]
-    if notes:
-        more = f"; and {len(notes) - _MOST_NOTES} more" * (len(notes) > _MOST_NOTES)
-        warnings.warn(f"{path}: {'; '.join(notes[:_MOST_NOTES])}{more}", stacklevel=2)
-    return list(dict.fromkeys(shapes))
+    return list(shapes)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+def _delimiter(text: str) -> str:
+    """The one with which a line is a header."""
+    for line, mark in itertools.product(
+        text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES], _DELIMITERS
+    ):
+        if _header(line.replace('"', "").split(mark)):
+            return mark
+    return ","
 
 
-def _column_names(line: str, delimiter: str) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.lower()) for cell in _cells(line, delimiter)]
+def _header(cells: list[str]) -> list[str] | None:
+    """It may start with #, as NumPy's does."""
+    names = [cell.strip("# ").lower().replace(" ", "_").replace("-", "_") for cell in cells]
+    return names if {*_SIZES} <= {*names} else None
 
 
-def _rows(path: StrPath, notes: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, without its repeats, blank rows, comments and totals. What is left
-    out although it has sizes is noted."""
-    names: list[str] = []
-    delimiter, sums = ",", [0, 0, 0]
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if len(line) > csv.field_size_limit():
-            raise ValueError(f"{path}, line {number}: the line is too long")
-        if not line.strip(' \t",;|'):
-            continue
-        is_remark = bool(_COMMENT.match(line))
-        if found := _header(line, is_remark and bool(names)):
-            delimiter, names = found
-            if twice := [name for name in COLUMNS if names.count(name) > 1]:
-                raise ValueError(f"{path}, line {number}: there are two columns named {twice[0]}")
-            continue
-        if not names:
-            if _ONLY_NUMBERS.fullmatch(line):
-                notes.append(f"line {number} was left out, since it comes before the header")
-            continue
-        cells = _cells(line, delimiter)
-        row = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
-        sizes, is_total = _sizes(row), cells[0].lower() in ("total", "totals", "sum")
-        if (is_remark or is_total) and (sizes is None or any(cells[len(names) :])):
-            labelled = names[0] not in _SIZES
-            if labelled and any(row.get(name, "")[:1].isdigit() for name in _SIZES):
-                notes.append(f"line {number} was left out as a remark, since its sizes do not read")
-        elif is_total and sizes == sums:
-            notes.append(f"line {number} was left out as the total of the rows above it")
-        elif any(cells[len(names) :]):
-            raise ValueError(f"{path}, line {number}: there are more cells than columns")
-        else:
-            sums = [total + size for total, size in zip(sums, sizes or (0, 0, 0), strict=True)]
-            yield number, row
-
-
-def _header(line: str, is_remark: bool) -> tuple[str, list[str]] | None:
-    """The delimiter and the columns' names. A first header may start with #, as NumPy's does."""
-    for delimiter in _DELIMITERS:
-        if delimiter in line and "k" in line.lower():
-            first, *others = _column_names(line, delimiter)
-            names = [first.lstrip("#_"), *others]
-            if {*_SIZES} <= {*names} and not (is_remark and names[0]):
-                return delimiter, names
-    return None
-
-
-def _sizes(row: dict[str, str]) -> list[int] | None:
-    try:
-        return [parse_size(name, row.get(name, "")) for name in _SIZES]
-    except ValueError:
-        return None
+def _check_columns(path: StrPath, names: list[str]) -> None:
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise ValueError(f"there are two columns named {twice[0]}")
+    for name in (name for name in names if name and name not in (*COLUMNS, "band")):
+        if close := difflib.get_close_matches(name, COLUMNS, n=1, cutoff=0.85):
+            raise ValueError(f"there is a column {name!r}; did you mean {close[0]!r}?")
+        warnings.warn(f"{path}: the column {name!r} was left out", stacklevel=3)
 
 
 def _parse_row(row: dict[str, str]) -> Shape:
+    if {"total", "totals", "sum"} & {cell.lower() for cell in row.values()}:
+        raise ValueError("a total is no shape; delete that row")
+    if "\ufffd" in row.get("band", ""):
+        raise ValueError("the band is not in UTF-8; save the file as that")
     m, n, k = (parse_size(name, row.get(name, "")) for name in _SIZES)
     words = tuple((name, row[name].lower()) for name in VOCABULARY if name in row)
     groups = parse_size("groups", row.get("groups", "1"))
@@ -161,10 +131,8 @@ def _parse_row(row: dict[str, str]) -> Shape:
 
 def parse_size(name: str, text: str) -> int:
     # Sizes are whole, so 4,096 and 4.096 can only mean thousands. 128.000 could mean either.
-    if re.fullmatch(r"[0-9]{1,3}([,. '_][0-9]{3}){1,3}", text) and not text.endswith(".000"):
+    if re.fullmatch(r"[0-9]{1,3}([,.\s'\u2019_][0-9]{3}){1,3}", text) and not text.endswith(".000"):
         return int(re.sub(r"\D", "", text))
     if whole := re.fullmatch(r"\+?([0-9]{1,10})([.,]0{1,2})?", text):
         return int(whole[1])
-    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?0?[0-9]", text) and Decimal(text) % 1 == 0:
-        return int(Decimal(text))
     raise ValueError(f"{name} is {text[:40]!r}; use a whole number, such as 4096")

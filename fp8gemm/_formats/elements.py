@@ -1,12 +1,13 @@
-"""The formats as tensors: their types, packed FP4 and FP6, and swizzled microscales."""
+"""The types of single values, and how those of under a byte are packed."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .._core.problem import FP6_TYPES, FP8_TYPES, OUTPUT_BYTES, ceil_div, round_up
 from .._support.layout import Array
 
 FP4 = torch.float4_e2m1fn_x2
@@ -22,18 +23,16 @@ DTYPES = {
     "e3m2": torch.int6,  # type: ignore[attr-defined]
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+OPERAND_BITS = {"e4m3": 8, "e5m2": 8, "e2m3": 6, "e3m2": 6, "e2m1": 4, "bf16": 16}
+OUTPUT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
+FP8_TYPES, FP6_TYPES = ("e4m3", "e5m2"), ("e2m3", "e3m2")
+
 FP8_DTYPES = tuple(DTYPES[name] for name in FP8_TYPES)
-FP6_DTYPES = tuple(DTYPES[name] for name in FP6_TYPES)
 PACKED_DTYPES = (*FP8_DTYPES, FP4)
 OUTPUT_DTYPES = tuple(DTYPES[name] for name in OUTPUT_BYTES)
 WIDE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-BLOCKS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}  # By the type of their scale.
-ANY_SCALE_DTYPES = (*WIDE_DTYPES, *BLOCKS)
-SCALE_DTYPES = {block: dtype for dtype, block in BLOCKS.items()}
-ATOM_ROWS, ATOM_COLUMNS = 128, 4
-
-_BITS_OF_ONE = {32: 127, 16: 0x38}
+MICROSCALE_DTYPES = (torch.float8_e8m0fnu, torch.float8_e4m3fn)
+ANY_SCALE_DTYPES = (*WIDE_DTYPES, *MICROSCALE_DTYPES)
 
 
 def _magnitudes(exponent_bits: int, mantissa_bits: int) -> tuple[float, ...]:
@@ -46,58 +45,13 @@ def _magnitudes(exponent_bits: int, mantissa_bits: int) -> tuple[float, ...]:
 MAGNITUDES = {DTYPES[f"e{e}m{m}"]: _magnitudes(e, m) for e, m in ((2, 1), (2, 3), (3, 2))}
 
 
-def swizzle_scales(scale: Tensor) -> Tensor:
-    """Takes a matrix of one-byte scales to the flat 32x4x4 layout, padded with zeros."""
-    _check_bytes(scale)
-    if scale.dim() != 2:
-        raise ValueError(f"scale has shape {tuple(scale.shape)}; it must be a matrix")
-    rows, columns = scale.shape
-    padded = pad(scale.view(torch.uint8), (0, -columns % ATOM_COLUMNS, 0, -rows % ATOM_ROWS))
-    down, across = _atoms(rows, columns)
-    atoms = padded.reshape(down, 4, 32, across, ATOM_COLUMNS)
-    return atoms.permute(0, 3, 2, 1, 4).flatten().view(scale.dtype)
-
-
-def unswizzle_scales(scale: Tensor, rows: int, columns: int) -> Tensor:
-    """The inverse of `swizzle_scales`, for a matrix that had that many rows and columns."""
-    _check_bytes(scale)
-    check_swizzled("scale", scale, rows, columns)
-    down, across = _atoms(rows, columns)
-    atoms = scale.view(torch.uint8).reshape(down, across, 32, 4, ATOM_COLUMNS)
-    padded = atoms.permute(0, 3, 2, 1, 4).reshape(down * ATOM_ROWS, across * ATOM_COLUMNS)
-    return padded[:rows, :columns].contiguous().view(scale.dtype)
-
-
-def swizzled_size(rows: int, columns: int) -> int:
-    return round_up(rows, ATOM_ROWS) * round_up(columns, ATOM_COLUMNS)
-
-
-def check_swizzled(name: str, scale: Array, rows: int, columns: int) -> None:
-    if min(rows, columns) < 0 or scale.numel() != swizzled_size(rows, columns):
-        raise ValueError(
-            f"{name} has {scale.numel()} elements; swizzled, {rows} x {columns} scales take "
-            f"{swizzled_size(rows, columns)}"
-        )
-    if scale.dim() > 1 and not scale.is_contiguous():
-        raise ValueError(
-            f"{name} is swizzled, so it must be flat or contiguous; do not transpose it"
-        )
-
-
-def unit_scales(operand: Tensor, block: int) -> Tensor:
-    """Swizzled scales that leave a (rows, K) operand as it is."""
-    size = swizzled_size(operand.shape[0], ceil_div(depth(operand), block))
-    ones = torch.full((size,), _BITS_OF_ONE[block], dtype=torch.uint8, device=operand.device)
-    return ones.view(SCALE_DTYPES[block])
-
-
 def depth(operand: Array) -> int:
     """The number of values along the last axis. Plain bytes are FP6."""
     width: int = operand.shape[-1]
-    return 2 * width if operand.dtype == FP4 else width * 4 // 3 if is_fp6(operand) else width
+    return 2 * width if operand.dtype == FP4 else width * 4 // 3 if holds_fp6(operand) else width
 
 
-def is_fp6(operand: Array) -> bool:
+def holds_fp6(operand: Array) -> bool:
     return bool(operand.dtype == torch.uint8)
 
 
@@ -127,11 +81,28 @@ def values_of(data: Tensor, element: str) -> Tensor:
     return values.float()[unpack(data).int()]
 
 
-def _atoms(rows: int, columns: int) -> tuple[int, int]:
-    return ceil_div(rows, ATOM_ROWS), ceil_div(columns, ATOM_COLUMNS)
+def largest_value(dtype: torch.dtype) -> float:
+    return MAGNITUDES[dtype][-1] if dtype in MAGNITUDES else torch.finfo(dtype).max
 
 
-def _check_bytes(scale: object) -> None:
-    if not isinstance(scale, Tensor) or scale.dtype not in (*BLOCKS, torch.uint8):
-        found = f"has dtype {scale.dtype}" if isinstance(scale, Tensor) else "is no tensor"
-        raise TypeError(f"scale {found}; use {' or '.join(map(str, (*BLOCKS, torch.uint8)))}")
+def saturating_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A value halfway between two codes takes the even one. Under a byte there is no NaN, which
+    is left to the scale."""
+    if dtype in WIDE_DTYPES:
+        return values.to(dtype)
+    if dtype in FP8_DTYPES:
+        return values.clamp(-largest_value(dtype), largest_value(dtype)).to(dtype)
+    known = MAGNITUDES[dtype]
+    values = values.nan_to_num(known[-1])
+    magnitudes, codes = values.abs(), len(known) * values.signbit().to(torch.uint8)
+    for code, neighbours in enumerate(itertools.pairwise(known)):
+        middle = sum(neighbours) / 2
+        codes += magnitudes >= middle if code % 2 else magnitudes > middle
+    return pack(codes, dtype)
+
+
+def as_bytes(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Moves, copies or joins tensors of a type that torch can do little with."""
+    if tensors[0].itemsize != 1:
+        return function(*tensors)
+    return function(*(tensor.view(torch.uint8) for tensor in tensors)).view(tensors[0].dtype)

@@ -1,192 +1,93 @@
-"""An operand's data, scales and format, which travel together. The format is inferred only here."""
+"""The quantised tensor: codes, scales and their stated format, which travel together."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from .._core.problem import BLOCK, FP6_TYPES, OPERAND_BITS, ceil_div
-from .._support.checks import check_elements, check_single
-from .._support.layout import Array
-from .._support.words import parse_word
-from .elements import (
-    BLOCKS,
-    DTYPE_NAMES,
-    FP4,
-    FP8_DTYPES,
-    PACKED_DTYPES,
-    SCALE_DTYPES,
-    WIDE_DTYPES,
-    check_swizzled,
-    depth,
-    swizzled_size,
-)
+from .._support.layout import Array, ceil_div, round_up
+from .elements import depth, values_of
+from .granularities import Format
+from .swizzle import ATOM_ROWS, swizzle_scales, unswizzle_scales
 
 
-class Format(NamedTuple):
-    element: str
-    block_rows: int = 0  # How many rows share a scale; zero for all.
-    block_depth: int = 0  # The same along K.
+class Quantized(NamedTuple):
+    """A matrix or a stack of them, as tensors or as their layouts. In a stack's scales, a size of 1
+    broadcasts. Tokens that stay in bf16 have no scale."""
 
-    @property
-    def has_blocks(self) -> bool:
-        """Of 128 values, with FP32 scales."""
-        return self.block_depth == BLOCK
-
-    @property
-    def is_microscaled(self) -> bool:
-        return 0 < self.block_depth < BLOCK
-
-    @property
-    def fp6(self) -> str | None:
-        """The word that calls need beside such bytes."""
-        return self.element if self.element in FP6_TYPES else None
-
-    @property
-    def recipe(self) -> str:
-        """That of a layer with such weights."""
-        if self.is_microscaled:
-            return f"{'nv' if self.block_depth == 16 else 'mx'}fp{OPERAND_BITS[self.element]}"
-        return "blockwise" if self.has_blocks else "rowwise" if self.block_rows else "tensorwise"
-
-
-# Tokens in bf16; and the same where a kernel may round them to e4m3, with a scale for each row.
-WIDE, ROUNDABLE = Format("bf16"), Format("bf16", 1)
-
-
-class Operand(NamedTuple):
-    """Every array has a leading batch axis, and a size of 1 broadcasts."""
-
-    data: Array  # (batches, rows, K)
-    scale: Array | None  # (batches, row blocks, K blocks), or (batches, swizzled microscales).
+    data: Array  # (..., rows, K), or narrower where several values share a byte.
+    scale: Array  # (..., row blocks, K blocks), or (..., swizzled microscales).
     format: Format
-    global_scale: Array | None = None  # One element, beside microscales.
+    global_scale: Array = None  # Beside microscales: one element, or (..., rows or 1, 1).
 
-    def of_batch(self, index: int) -> Operand:
-        def own(stack: Array | None) -> Array | None:
-            return stack if stack is None or len(stack) == 1 else stack[index : index + 1]
+    @classmethod
+    def from_plain(
+        cls, data: Tensor, scale: Tensor, form: Format, global_scale: Tensor | None = None
+    ) -> Quantized:
+        """For a matrix whose microscales are not swizzled."""
+        return cls(
+            data, swizzle_scales(scale) if form.is_microscaled else scale, form, global_scale
+        )
 
-        return Operand(own(self.data), own(self.scale), self.format, own(self.global_scale))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Counted in values."""
+        return (*self.data.shape[:-1], depth(self.data))
+
+    @property
+    def plain_scale(self) -> Tensor:
+        """The scales as (..., row blocks, K blocks), whatever their format."""
+        if not self.format.is_microscaled:
+            scale: Tensor = self.scale
+            return scale
+        *stack, rows, k = self.shape
+        tall, columns = round_up(rows, ATOM_ROWS), ceil_div(k, self.format.block_depth)
+        scale = unswizzle_scales(self.scale.flatten(), math.prod(stack) * tall, columns)
+        return scale.view(*stack, tall, columns)[..., :rows, :]
+
+    def values(self) -> Tensor:
+        """In FP32."""
+        values, factor = values_of(self.data, self.format.element), self.global_scale
+        if self.scale is not None:
+            values = values * spread(self.plain_scale.float(), self.format, *values.shape[-2:])
+        if factor is None:
+            return values
+        return torch.mul(values, factor.reshape(()) if factor.numel() == 1 else factor)
+
+    def map(self, function: Callable[[Array], Array]) -> Quantized:
+        data, scale, form, factor = self
+        scale, factor = (None if part is None else function(part) for part in (scale, factor))
+        return Quantized(function(data), scale, form, factor)
+
+    def batched(self) -> Quantized:
+        """A matrix as a stack of one."""
+        data, scale, form, factor = self
+        if len(data.shape) == 3:
+            return self
+        return Quantized(
+            data.unsqueeze(0), None if scale is None else scale.unsqueeze(0), form, factor
+        )
+
+    def matrix(self, index: int) -> Quantized:
+        """One of a stack's."""
+        factor = self.global_scale
+        if factor is not None and factor.numel() == 1:
+            return self._replace(global_scale=None).matrix(index)._replace(global_scale=factor)
+        return self.map(lambda stack: stack[index if len(stack) > 1 else 0])
+
+
+def spread(scale: Tensor, form: Format, rows: int, k: int) -> Tensor:
+    """Repeats block scales, so that they broadcast to their data."""
+    if form.block_rows > 1 and scale.shape[-2] != 1:
+        scale = scale.repeat_interleave(form.block_rows, dim=-2)[..., :rows, :]
+    if form.block_depth and scale.shape[-1] != 1:
+        scale = scale.repeat_interleave(form.block_depth, dim=-1)[..., :k]
+    return scale
 
 
 def with_batch(array: Array) -> Array:
     return array if len(array.shape) == 3 else array.unsqueeze(0)
-
-
-def is_microscaled(data: Array, scale: Array) -> bool:
-    return data.dtype == FP4 or scale.dtype in BLOCKS
-
-
-def operand_of(
-    names: tuple[str, str],
-    data: Array,
-    scale: Array,
-    global_scale: Array | None = None,
-    *,
-    batches: int | None = None,
-    transposed: bool = False,
-    fp6: str | None = None,
-) -> Operand:
-    """Checks (rows, K) data and its scales, or with `transposed` (K, rows). `names` are theirs.
-
-    With `batches`, the scales may have a leading axis of that size. `fp6` is the format of bytes.
-    """
-    data = with_batch(data.mT if transposed else data)
-    if fp6 is not None or is_microscaled(data, scale):
-        return _microscaled(names, data, scale, global_scale, batches, fp6)
-    check_elements(names[0], data, FP8_DTYPES)
-    check_elements(names[1], scale, WIDE_DTYPES)
-    if global_scale is not None:
-        raise ValueError("global_scale takes effect only with microscales")
-    _, rows, k = data.shape
-    values, block_rows = scale_blocks(names[1], scale, rows, k, batches, transposed)
-    block_depth = BLOCK if values.shape[2] != 1 or block_rows == BLOCK else 0
-    return Operand(data, values, Format(DTYPE_NAMES[data.dtype], block_rows, block_depth))
-
-
-def quantized_operand(
-    names: tuple[str, str],
-    data: Array,
-    scale: Array,
-    global_scale: Array | None,
-    fp6: str | None = None,
-) -> Operand:
-    """The same for what `quantize` returns, or a stack of that. A matrix's microscales have to be
-    flat, since a matrix of them could be in either layout."""
-    stacked = len(data.shape) == 3
-    if scale.dtype in BLOCKS and len(scale.shape) != 1 + stacked:
-        raise ValueError(
-            f"{names[1]} has shape {tuple(scale.shape)}; microscales must be swizzled and flat, "
-            "as fp8gemm.swizzle_scales returns them" + ", with a row for each matrix" * stacked
-        )
-    return operand_of(
-        names, data, scale, global_scale, batches=data.shape[0] if stacked else None, fp6=fp6
-    )
-
-
-def wide_operand(name: str, data: Array, global_scale: Array | None, form: Format) -> Operand:
-    """bf16 tokens, for microscaled weights."""
-    check_single(f"the global scale of {name}", global_scale)
-    return Operand(with_batch(data), None, form, global_scale)
-
-
-def scale_blocks(
-    name: str, scale: Array, rows: int, k: int, batches: int | None = None, transposed: bool = False
-) -> tuple[Array, int]:
-    """An FP32 scale as (batches, row blocks, K blocks), and how many rows a block has."""
-    k_blocks, rank = ceil_div(k, BLOCK), len(scale.shape)
-    if rank <= (2 if batches is None else 3):
-        values = scale.mT if transposed and rank > 1 else scale
-        for _ in range(rank, 2):
-            values = values.unsqueeze(-1)
-        values = with_batch(values)
-        found_batches, found_rows, found_k = values.shape
-        if found_batches in (1, batches) and found_k in (1, k_blocks):
-            if found_rows == 1:
-                return values, 0
-            if found_rows == rows:
-                return values, 1
-            if found_rows == ceil_div(rows, BLOCK) and found_k == k_blocks and rank > 1:
-                return values, BLOCK
-    forms = ((rows, 1), (rows, k_blocks), (ceil_div(rows, BLOCK), k_blocks))
-    rowwise, fine, coarse = (form[:: -1 if transposed else 1] for form in forms)
-    raise ValueError(
-        f"{name} has shape {tuple(scale.shape)}; use one element, {rowwise} for rowwise, {fine} "
-        f"for 1x128 blocks or {coarse} for 128x128 blocks"
-        + ("" if batches is None else f", with or without a leading {batches}")
-    )
-
-
-def _microscaled(
-    names: tuple[str, str],
-    data: Array,
-    scale: Array,
-    global_scale: Array | None,
-    batches: int | None,
-    fp6: str | None,
-) -> Operand:
-    check_elements(names[1], scale, tuple(BLOCKS) if fp6 is None else (SCALE_DTYPES[32],))
-    block = BLOCKS[scale.dtype]
-    if fp6 is None:
-        check_elements(names[0], data, PACKED_DTYPES if block == 32 else (FP4,))
-        element = DTYPE_NAMES[data.dtype]
-    else:
-        check_elements(names[0], data, (torch.uint8,))
-        element = parse_word(f"the format of {names[0]}", fp6, FP6_TYPES)
-        if data.shape[2] % 3:
-            raise ValueError(f"{names[0]} has {data.shape[2]} bytes along K; FP6 comes in threes")
-    rows, columns = data.shape[1], ceil_div(depth(data), block)
-    if batches is None:
-        check_swizzled(names[1], scale, rows, columns)
-        check_single(f"the global scale of {names[1]}", global_scale)
-        scale = scale.unsqueeze(0)
-    else:
-        if tuple(scale.shape) != (expected := (batches, swizzled_size(rows, columns))):
-            raise ValueError(
-                f"{names[1]} has shape {tuple(scale.shape)}; swizzled group by group, "
-                f"{rows} x {columns} scales take {expected}"
-            )
-        if global_scale is not None:
-            global_scale = scale_blocks("the global scale", global_scale, rows, 1, batches)[0]
-    return Operand(data, scale, Format(element, 1, block), global_scale)

@@ -1,37 +1,61 @@
-"""Recognises a model's gate by what it computes."""
+"""Recognises gated MLPs, and the gates of experts, by their operations."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable
+from typing import Any
 
+import sympy
 import torch
-from torch import Tensor
 
-from .._ops.experts.check import ACTIVATIONS
-from .._ops.experts.reference import gated
+from .._formats.activations import GATES
+from .facts import Facts, Finding
+from .symbols import HALVES, TURNS, Symbol, Untraceable, normal_form
+from .tracing import Watched, checked
 
-
-def activation_of(gate: Callable[[Tensor], Tensor]) -> str | None:
-    """The name of the activation that does the same to the gate's values and the up projection's,
-    side by side."""
-    values = torch.linspace(-12, 12, 64, device="cpu", dtype=torch.float64).sinh() / 8
-    probe = torch.cat([values, values.roll(21)])[None]  # Up to 10,000, to meet any clamp.
-    try:
-        found = gate(probe.clone())
-        matches = (a for a in ACTIVATIONS if torch.allclose(gated(probe, a), found, 1e-6, 1e-6))
-        return next(matches, None)
-    except Exception:  # A model's own code may need its width, its type, or anything else.
-        return None
+_INPUT, _GATE, _UP = sympy.symbols("input gate up", cls=sympy.Dummy)
 
 
-def interleaved(tensor: Tensor, axis: int) -> Tensor:
-    """From the gate's half and the up projection's, to the two in turns."""
-    return _swapped(tensor.unflatten(axis, (2, -1)), axis)
+def gated_mlp_in(
+    block: torch.nn.Module,
+    kind: type,
+    is_layer: Callable[[Any], bool],
+    training: bool | None = None,
+) -> Finding:
+    """Whether `kind.forward` is down(activation(gate(x), up(x))), whatever those are called."""
+    facts = Facts(kind)
+    with contextlib.suppress(Untraceable, Exception):  # A model's own code may raise anything.
+        result = Watched(block, facts, is_layer, training)(Symbol(_INPUT, is_shared=True)).formula
+        down, (inner,) = result.func.__name__, result.args
+        firsts = [call for call in inner.atoms(sympy.Function) if call.args == (_INPUT,)]
+        pairs = itertools.permutations(firsts if len(firsts) == 2 else [f(*firsts) for f in HALVES])
+        gate, up = next(pair for pair in pairs if _activation(inner, *pair))
+        names = [call.func.__name__ for call in (firsts if len(firsts) == 1 else (gate, up))]
+        if gate.func != HALVES[1] and all(is_layer(getattr(block, n)) for n in (*names, down)):
+            return Finding(facts, _activation(inner, gate, up), (*names, down))
+    return Finding(facts)
 
 
-def in_halves(tensor: Tensor, axis: int) -> Tensor:
-    return _swapped(tensor.unflatten(axis, (-1, 2)), axis)
+def gate_of_experts(module: torch.nn.Module, kind: Any) -> Finding:
+    """What `kind._apply_gate` does, as transformers' classes of experts have it."""
+    facts = Facts(kind)
+    with contextlib.suppress(Untraceable, Exception):
+        watched = Watched(module, facts, lambda _: False)
+        result = checked(kind._apply_gate, module)(watched, Symbol(_INPUT, is_shared=True)).formula
+        for parts in (HALVES, TURNS):
+            if name := _activation(result, *(part(_INPUT) for part in parts)):
+                return Finding(facts, name, is_interleaved=parts is TURNS)
+    return Finding(facts)
 
 
-def _swapped(tensor: Tensor, axis: int) -> Tensor:
-    return tensor.transpose(axis, axis + 1).flatten(axis, axis + 1)
+def _activation(formula: Any, gate: Any, up: Any) -> str | None:
+    return _known_gates().get(normal_form(formula.xreplace({gate: _GATE, up: _UP})))
+
+
+@functools.cache
+def _known_gates() -> dict[Any, str]:
+    halves = Symbol(_GATE), Symbol(_UP)
+    return {normal_form(each.function(*halves).formula): name for name, each in GATES.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,6 +36,21 @@ def onloaded(module: torch.nn.Module) -> Iterator[None]:
     finally:
         hook.weights_map, hook.tied_params_names = None, set()
         hook.init_hook(module)
+
+
+def assemble_offloaded(module: Any, assemble: Callable[[str, Mapping[str, Any]], Any]) -> None:
+    """Offloading keeps a state dict, and brings back one entry for each parameter. `assemble` takes
+    the parameter's name and that state, and gives what to bring back."""
+    if (hook := _offloading_hook(module)) is not None:
+        hook.weights_map = _Assembling(hook.weights_map, assemble)
+
+
+class _Assembling(UserDict[str, Any]):
+    def __init__(self, state: Any, assemble: Callable[[str, Mapping[str, Any]], Any]) -> None:
+        self.data, self._assemble = state, assemble
+
+    def __getitem__(self, name: str) -> Any:
+        return self._assemble(name, self.data)
 
 
 def _offloading_hook(module: torch.nn.Module) -> Any:

@@ -1,67 +1,60 @@
-"""Teaches transformers and peft about FP8 layers, as far as a program has imported them.
+"""Every patch that layers need in another library. They last only while a frozen layer exists.
 
-They would otherwise save weights without saying that they have scales, or add to them as if they
-had none. Models without our layers are treated as before.
+`save_pretrained` would write codes without saying that they have scales. transformers' hook for
+that belongs to a whole model, which a layer or a block that is converted on its own cannot reach.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .._checkpoints import saving
 
-def meet() -> None:
-    if (module := sys.modules.get("transformers.modeling_utils")) is not None:
-        _wrap(module.PreTrainedModel, "save_pretrained", _save_pretrained)
-        _wrap(module.PreTrainedModel, "resize_token_embeddings", _resize_token_embeddings)
-    if (module := sys.modules.get("peft.tuners.lora.layer")) is not None:
-        _wrap(module.Linear, "merge", _merge)
+_lock = threading.RLock()
+_counted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_layers = 0
+_originals: dict[Any, Any] = {}
 
 
-@functools.cache
-def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+def apply_for(layer: torch.nn.Module) -> None:
+    """In the libraries that the program has imported, until the layer is gone."""
+    global _layers
+    with _lock:
+        if layer not in _counted:
+            _counted.add(layer)
+            _layers += 1
+            weakref.finalize(layer, _release).atexit = False
+        for module, name, around in (
+            ("transformers.modeling_utils", "PreTrainedModel", saving.save_pretrained),
+            ("diffusers.models.modeling_utils", "ModelMixin", saving.save_wide),
+        ):
+            owner = getattr(sys.modules.get(module), name, None)
+            if owner is not None and owner not in _originals:
+                _originals[owner] = original = owner.save_pretrained
+                owner.save_pretrained = _wrapped(original, around)
 
+
+def _wrapped(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def save_pretrained(self: Any, *arguments: Any, **keywords: Any) -> Any:
         return around(original, self, *arguments, **keywords)
 
-    setattr(owner, name, method)
+    return save_pretrained
 
 
-def _save_pretrained(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
-    from .._checkpoints.saving import save_pretrained
-
-    return save_pretrained(original, model, *arguments, **keywords)
-
-
-def _resize_token_embeddings(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
-    asks_only = all(value is None for value in (*arguments[:2], *keywords.values()))
-    if not asks_only and _is_frozen(model.get_output_embeddings()):
-        raise ValueError(
-            "the output head is quantised, so it cannot be resized; "
-            "call fp8gemm.nn.restore(model.get_output_embeddings()) first"
-        )
-    return original(model, *arguments, **keywords)
-
-
-def _merge(original: Any, adapter: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The layer stays wide, since rounding to FP8 again would lose most of a small update."""
-    from ..nn import restore
-
-    if _is_frozen(base := adapter.get_base_layer()):
-        restore(base).requires_grad_(False)
-        for part in adapter.modules():  # A Conv1D's weights are transposed again.
-            if hasattr(part, "fan_in_fan_out"):
-                part.fan_in_fan_out = not isinstance(base, torch.nn.Linear)
-    return original(adapter, *arguments, **keywords)
-
-
-def _is_frozen(module: object) -> bool:
-    from ..nn._layer import Layer
-
-    return isinstance(module, Layer) and module.is_frozen
+def _release() -> None:
+    global _layers
+    with _lock:
+        _layers -= 1
+        for owner, original in [] if _layers else list(_originals.items()):
+            if (
+                getattr(owner.save_pretrained, "__wrapped__", None) is original
+            ):  # Or another is on top.
+                owner.save_pretrained = _originals.pop(owner)

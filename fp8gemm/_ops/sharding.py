@@ -8,8 +8,8 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from .._core.problem import BLOCK
-from .._formats.elements import BLOCKS, FP8_DTYPES
+from .._formats.elements import FP8_DTYPES
+from .._formats.granularities import BLOCK, BLOCKS
 
 # For one mesh axis: the placements of the results, and of the arguments that give them.
 _Rule = tuple[list[Any], list[Any]]

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
-import re
 import uuid
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 MAX_FILE_BYTES = 16 * 2**20
 
-# What word processors and spreadsheets put in place of spaces and quotes.
-_LOOKALIKES: dict[int, int | str | None] = dict(
-    str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b\x1a")
-)
-# Bytes that are not UTF-8 come as escapes, and mean what they do on Windows.
-_LOOKALIKES |= {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace").translate(_LOOKALIKES)
-    for byte in range(0x80, 0x100)
-}
-
 
 def read_text(path: StrPath) -> str:
-    """The file's text with plain newlines, whatever encoding and line ends it was saved with."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with plain newlines. Other bytes become U+FFFD."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -31,17 +21,7 @@ def read_text(path: StrPath) -> str:
         raise ValueError(f"{path}: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path}: the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
-    text = data.decode(
-        json.detect_encoding(data), errors="replace" if b"\0" in data else "surrogateescape"
-    )
-    if "\0" in text:
-        raise ValueError(f"{path}: this is not a text file")
-    return re.sub(r"\r+\n?", _as_newlines, text.translate(_LOOKALIKES))
-
-
-def _as_newlines(ends: re.Match[str]) -> str:
-    """Windows can double the carriage return before a newline."""
-    return "\n" if ends[0].endswith("\n") else "\n" * len(ends[0])
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def write_text(path: StrPath, text: str) -> None:

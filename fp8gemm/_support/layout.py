@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.problem import round_up
-
 ALIGNMENT = 16  # TMA needs addresses and pitches that are multiples of this many bytes.
 
 # A tensor or a Layout. Checks use only what both have, so they also serve fake tensors.
 Array = Any
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
 
 
 class Layout:
@@ -76,6 +82,10 @@ class Layout:
         return self.as_strided(
             (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:])
         )
+
+    def squeeze(self, axis: int) -> Layout:
+        assert axis == 0 and self.shape[0] == 1
+        return self.as_strided(self.shape[1:], self.strides[1:])
 
     def unflatten(self, axis: int, sizes: tuple[int, int]) -> Layout:
         shape, strides = list(self.shape), list(self.strides)

@@ -20,6 +20,10 @@ def environment_flag(name: str, default: bool = False) -> bool:
     return default
 
 
+def keeps_sources() -> bool:
+    return environment_flag("FP8GEMM_KEEP_SOURCES")
+
+
 class Settings(NamedTuple):
     batch_invariant: int  # How many requests for the mode are open.
     dependent_launch: bool

@@ -5,16 +5,20 @@ The private ones save host time. Where a version of torch lacks one, calls are o
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.dlpack import from_dlpack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_PLAIN_KEY = re.compile(r"CPU|CUDA|ADInplaceOrView|Auto(grad|cast)\w+")
+_PLAIN_KEY = re.compile(r"CPU|CUDA|Meta|ADInplaceOrView|Auto(grad|cast)\w+")
 
 
 def _private(path: str, fallback: Any) -> Any:
@@ -108,11 +112,61 @@ def running_gradient(parameter: Tensor) -> Tensor | None:
         or (torch.distributed.is_available() and torch.distributed.is_initialized())
     ):
         return None
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as own:  # A node's hooks show only through a handle.
+            if len(own.hooks_dict_ref() or ()) != 1:
+                return None
     try:
-        adds = _will_execute(torch.autograd.graph.get_gradient_edge(parameter).node)
+        return gradient if _will_execute(node) else None
     except RuntimeError:  # It is torch.autograd.grad that runs.
         return None
-    return gradient if adds else None
+
+
+# A context in which operators skip autograd. Without it, torch only warns of a missing gradient.
+below_autograd = _private("_C._AutoDispatchBelowAutograd", None)
+_include_key = _private("_C._SetExcludeDispatchKeyGuard", lambda *_: contextlib.nullcontext())
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    keys = torch.DispatchKey.AutogradFunctionality
+    with torch.inference_mode(False), torch.enable_grad(), _include_key(keys, False):
+        yield
+
+
+disabled_torch_function = torch.nn.Parameter.__torch_function__
+
+
+def arguments_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+    # Collectives do not say what they write.
+    if operator.namespace == "c10d" and not operator.__name__.startswith("send"):
+        names.append(declared[0].name)
+    return tree_leaves([given.get(name) for name in names])
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which refuses any tensor that compiled code has seen."""
+    _private("_C._swap_tensor_impl", _missing)(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
+def with_own_storage(part: Tensor) -> Tensor:
+    """The same bytes, in a storage of just their size. Another process still gets them by the
+    handle of the allocation that they lie in."""
+    own, whole, offset = from_dlpack(part), part.untyped_storage(), part.storage_offset()
+    size = part.nbytes
+
+    def share() -> tuple[Any, ...]:
+        device, handle, _, start, *rest = whole._share_cuda_()
+        return device, handle, size, start + offset, *rest
+
+    own.untyped_storage()._share_cuda_ = share  # type: ignore[method-assign]
+    return own
 
 
 def constant_under_dynamo(function: _Function) -> _Function:

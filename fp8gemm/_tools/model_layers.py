@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._fusion.experts import arrangements_of, holds_experts
+from .._fusion.roles import joined_groups
+
 _MAX_LAYERS = 1024
 _TASKS = ("CausalLM", "ImageTextToText", "Seq2SeqLM", "")
 _TOP_K = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
@@ -20,30 +23,27 @@ _BY_OUTPUTS = {
 }
 _BY_INPUTS = {"o_proj", "out_proj", "dense", "c_proj", "o", "down_proj", "w2", "fc2", "wo"}
 _BY_INPUTS.add("dense_4h_to_h")
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 
 
 class Weight(NamedTuple):
+    """A matrix; or with a `width`, a whole gated MLP from K values to N, or a layer of those."""
+
     n: int
     k: int
-    experts: int = 0  # For routed experts, each of which has such a matrix.
+    width: int = 0
+    experts: int = 0
     top_k: int = 0
 
 
 def build_empty(config: dict[str, Any]) -> Any:
-    """Raises LookupError if transformers cannot do that. No code or file is fetched."""
+    """No code or file is fetched."""
     try:
         import transformers
     except ImportError:
-        raise LookupError("transformers is not installed") from None
+        raise ValueError("--model needs transformers: pip install transformers") from None
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise LookupError(f"transformers does not know the model_type {kind!r}")
+        raise ValueError(f"transformers does not know the model_type {kind!r}")
     settings = _plain(config)
     try:
         parsed = transformers.CONFIG_MAPPING[kind].from_dict(settings)
@@ -52,11 +52,13 @@ def build_empty(config: dict[str, Any]) -> Any:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return auto.from_config(parsed, trust_remote_code=False, attn_implementation="eager")
     except Exception as error:  # Its models check their settings in every possible way.
-        raise LookupError(f"transformers cannot build the model: {error!r}") from None
+        raise ValueError(f"transformers cannot build the model: {error!r}") from None
 
 
 def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
-    """One rank's share of every layer, with projections both apart and fused."""
+    """One rank's share of every layer, with projections both apart and joined."""
+    from .._fusion.gates import gated_mlp_in
+
     for path, module in model.named_modules():
         own = {
             name: _share(f"{path}.{name}", Weight(*sizes), module, ranks)
@@ -64,11 +66,16 @@ def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
             if (sizes := _sizes(child))
         }
         yield from own.values()
-        for parts in _FUSED:
-            if own.keys() >= set(parts) and len({own[name].k for name in parts}) == 1:
-                yield Weight(sum(own[name].n for name in parts), own[parts[0]].k)
-        for name, weight in _experts(module, model.config.get_text_config()):
-            yield _share(f"{path}.{name}", weight, module, ranks)
+        for group in joined_groups(own):
+            if len({own[name].k for name in group}) == 1:
+                yield Weight(sum(own[name].n for name in group), own[group[0]].k)
+        if holds_experts(module):
+            yield from _experts(f"{path}.down_proj", module, model.config.get_text_config(), ranks)
+        elif len(own) > 1 and (
+            names := gated_mlp_in(module, type(module), lambda m: bool(_sizes(m))).layers
+        ):
+            n, width, *_ = own[names[-1]]
+            yield Weight(n, own[names[0]].k, width)
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:
@@ -88,17 +95,13 @@ def _sizes(layer: Any) -> tuple[int, int] | None:
     return (layer.nf, layer.nx) if type(layer).__name__ == "Conv1D" else None
 
 
-def _experts(module: Any, config: Any) -> Iterator[tuple[str, Weight]]:
-    stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
-    if "down_proj" not in stacks and "Experts" not in type(module).__name__:
-        return
-    transposed = getattr(module, "is_transposed", False)
-    if "gate_up_proj" in stacks and "down_proj" in stacks:
-        transposed = stacks["gate_up_proj"].shape[2] != stacks["down_proj"].shape[1]
-    top_k = next((v for name in _TOP_K if isinstance(v := getattr(config, name, None), int)), 1)
-    for name, stack in stacks.items():
-        experts, n, k = stack.mT.shape if transposed else stack.shape
-        yield name, Weight(n, k, experts, top_k)
+def _experts(path: str, module: Any, config: Any, ranks: int) -> Iterator[Weight]:
+    """Only those that `moe` serves."""
+    if (arrangements := arrangements_of(module)) is not None:
+        down = arrangements["down_proj"].to_kernels(module.down_proj)
+        hidden, width, *_ = _share(path, Weight(*down.shape[1:]), module, ranks)
+        top_k = next((v for name in _TOP_K if isinstance(v := getattr(config, name, None), int)), 1)
+        yield Weight(hidden, hidden, width, len(down), top_k)
 
 
 def _share(path: str, weight: Weight, owner: Any, ranks: int) -> Weight:

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .._core.problem import MAX_DIMENSION, ceil_div
+import torch
+from torch import Tensor
+
+from .._core.kernels.target import Target
+from .._core.problem import Variant
 from .._core.shape_list import Shape
+from .._formats.elements import DTYPES, WIDE_DTYPES
+from .._formats.recipe import PRESETS, Recipe
 from .._support.files import StrPath, read_text
 from .._support.words import parse_integer
+from ..nn._convert import convert
+from ..nn._experts import Experts
+from ..nn._warm_up import rehearse
 from .model_layers import Weight, build_empty, weights_of
 
 DEFAULT_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
-_OTHER_NAMES = {
-    "hidden_size": "n_embd",
-    "num_attention_heads": "n_head",
-    "intermediate_size": "n_inner",
-}
 
 
-def model_shapes(path: StrPath, tensor_parallel: int, tokens: Sequence[int]) -> list[Shape]:
-    """Every layer on one rank, with projections both apart and fused as servers fuse them."""
+def model_shapes(
+    path: StrPath,
+    tensor_parallel: int,
+    tokens: Sequence[int],
+    variants: Sequence[Variant],
+    target: Target,
+) -> list[Shape]:
+    """Every layer on one rank, with projections both apart and joined as servers join them. For MLPs
+    and experts, they are the products that those would launch."""
     file = Path(path, "config.json") if Path(path).is_dir() else path
     text = read_text(file)
     try:
@@ -32,81 +43,55 @@ def model_shapes(path: StrPath, tensor_parallel: int, tokens: Sequence[int]) -> 
         if not isinstance(config, dict) or not isinstance(config.get("text_config", {}), dict):
             raise ValueError("this is not a model's config.json")
         ranks = parse_integer("the tensor-parallel degree", tensor_parallel, 1, 1024)
-        try:
-            weights = list(weights_of(build_empty(config), ranks))
-        except LookupError as reason:
-            weights = _Guess(config.get("text_config", config), ranks).weights()
-            warnings.warn(f"{file}: the shapes are a guess, since {reason}", stacklevel=2)
+        weights = dict.fromkeys(weights_of(build_empty(config), ranks))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file}: {error}") from None
-    return list(dict.fromkeys(_shape(weight, m) for weight in weights for m in tokens))
+    shapes = [Shape(m, w.n, w.k) for w in weights if not w.width for m in tokens]
+    for weight, variant in itertools.product((w for w in weights if w.width), variants):
+        layer = gated_layer(weight, variant)
+        needs = rehearse(
+            [] if layer is None else [layer], target, _tokens_dtype(variant), tokens, weight.top_k
+        )
+        shapes += (
+            Shape(p.m, p.n, p.k, p.groups, tuple(asdict(p.variant).items())) for p in needs.problems
+        )
+    return list(dict.fromkeys(shapes))
 
 
-def _shape(weight: Weight, tokens: int) -> Shape:
-    """Experts count by their mean number of rows."""
-    n, k, experts, top_k = weight
-    if not experts:
-        return Shape(tokens, n, k)
-    return Shape(ceil_div(tokens * top_k, experts), n, k, experts, (("grouping", "m"),))
+def usual_variants(recipes: Iterable[str], target: Target) -> list[Variant]:
+    """All that converted models run with those recipes, and default settings otherwise."""
+    sizes = (Weight(4096, 4096, width=4096, experts=count, top_k=2) for count in (0, 64))
+    layers: list[Any] = [
+        gated_layer(w, Variant.of(recipe=r)) for w, r in itertools.product(sizes, recipes)
+    ]
+    return rehearse(layers, target).variants
 
 
-class _Guess:
-    """What the settings would mean in a model like Llama or DeepSeek."""
+class _Mlp(torch.nn.Module):
+    def __init__(self, weight: Weight) -> None:
+        super().__init__()
+        self.gate_up = torch.nn.Linear(weight.k, 2 * weight.width, bias=False, device="meta")
+        self.down = torch.nn.Linear(weight.width, weight.n, bias=False, device="meta")
 
-    def __init__(self, config: dict[str, Any], ranks: int) -> None:
-        self._config = config
-        self._ranks = ranks
-        self._hidden = self._size("hidden_size")
+    def forward(self, x: Tensor) -> Any:
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return self.down(torch.nn.functional.silu(gate) * up)
 
-    def weights(self) -> list[Weight]:
-        found = [Weight(*sizes) for sizes in (*self.attention(), *self.feed_forward())]
-        if name := next(filter(self._config.get, _EXPERT_COUNTS), None):
-            width = self._size("moe_intermediate_size", self._config.get("intermediate_size"))
-            width = self._share("the experts' width", width)
-            routing = self._size(name), self._size("num_experts_per_tok", 1)
-            found += (
-                Weight(2 * width, self._hidden, *routing),
-                Weight(self._hidden, width, *routing),
-            )
-        return found
 
-    def attention(self) -> Iterator[tuple[int, int]]:
-        all_heads = self._size("num_attention_heads")
-        heads = self._share("num_attention_heads", all_heads)
-        if self._config.get("kv_lora_rank"):
-            yield from self._latent_attention(heads)
-            return
-        head = self._size("head_dim", self._hidden // all_heads)
-        # With fewer key-value heads than ranks, each rank keeps a copy of one.
-        all_kv_heads = max(self._size("num_key_value_heads", all_heads), self._ranks)
-        query, key = heads * head, self._share("num_key_value_heads", all_kv_heads) * head
-        yield from ((n, self._hidden) for n in (query + 2 * key, query, key))
-        yield self._hidden, query
+def gated_layer(weight: Weight, variant: Variant) -> torch.nn.Module | None:
+    """An MLP or a layer of experts on the meta device, or None if no layer has that recipe."""
+    if variant.recipe not in PRESETS:
+        return None
+    recipe = Recipe(
+        variant.recipe, "fp8" if variant.rounds_tokens else None, accumulation=variant.accumulation
+    )
+    if not weight.experts:
+        return convert(_Mlp(weight), recipe, filter=lambda *_: True)
+    sizes = (2 * weight.width, weight.k), (weight.n, weight.width)
+    gate_up, down = (torch.empty(weight.experts, *size, device="meta") for size in sizes)
+    return Experts.quantized(gate_up, down, recipe)
 
-    def _latent_attention(self, heads: int) -> Iterator[tuple[int, int]]:
-        names = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
-        latent, rotary, plain, value = map(self._size, names)
-        yield latent + rotary, self._hidden
-        query_input = self._size("q_lora_rank", self._hidden)
-        if query_input != self._hidden:
-            yield query_input, self._hidden
-            yield query_input + latent + rotary, self._hidden
-        yield heads * (plain + rotary), query_input
-        yield heads * (plain + value), latent
-        yield self._hidden, heads * value
 
-    def feed_forward(self) -> Iterator[tuple[int, int]]:
-        widths = [self._size("intermediate_size", 4 * self._hidden)]
-        if self._config.get("n_shared_experts"):
-            widths.append(self._size("n_shared_experts") * self._size("moe_intermediate_size"))
-        for width in (self._share("intermediate_size", width) for width in widths):
-            yield from ((2 * width, self._hidden), (width, self._hidden), (self._hidden, width))
-
-    def _size(self, name: str, default: int | None = None) -> int:
-        value = self._config.get(name) or self._config.get(_OTHER_NAMES.get(name, name)) or default
-        return parse_integer(name, value, 1, MAX_DIMENSION)
-
-    def _share(self, name: str, size: int) -> int:
-        if size % self._ranks:
-            raise ValueError(f"{name} is {size}, which {self._ranks} ranks cannot share evenly")
-        return size // self._ranks
+def _tokens_dtype(variant: Variant) -> torch.dtype:
+    dtype = DTYPES[variant.out_dtype]
+    return dtype if dtype in WIDE_DTYPES else torch.bfloat16

@@ -5,22 +5,28 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._checkpoints.entry import Checkpoint, Origin
 from .._checkpoints.files import Files
-from .._checkpoints.names import Names, Target
-from .._checkpoints.plan import Plan, apply_settings, place
+from .._checkpoints.names import Destination, Names, wide_state
+from .._checkpoints.plan import Contents, Plan, copied
 from .._checkpoints.settings import check_settings, find_settings
+from .._formats.quantized import Quantized
+from .._formats.recipe import Recipe
 from .._support.files import StrPath
+from ._convert import adopt
 from ._fusion import fuse
-from ._layer import Layer
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_Sources = list[dict[str, Target]]  # Keys of wide tensors, in groups that are converted together.
+_Sources = list[
+    dict[str, Destination]
+]  # Keys of wide tensors, in groups that are converted together.
 
 
 def load_checkpoint(model: _Model, path: StrPath) -> _Model:
@@ -31,49 +37,77 @@ def load_checkpoint(model: _Model, path: StrPath) -> _Model:
     unchanged.
     """
     folder = Path(path)
-    settings = check_settings(*find_settings(folder))
+    settings, source = find_settings(folder)
+    options = check_settings(settings, source)
     files, generation = Files(folder), _generation_config(model, folder)
     with _with_separate_experts(model, files):
         names = Names(model)
-        plan = Plan(model, files, names)
+        plan = Plan(model, files, names, settings)
         sources, ties = _plan_wide(model, files, names, plan)
+        checkpoint = plan.origin_of(model, settings, folder)
 
     _fill_computed_buffers(model)
-    own = model.state_dict(keep_vars=True)
-    for key, source in ties.items():  # A model that was built empty has lost its ties.
+    own = wide_state(model)
+    for key, other in ties.items():  # A model that was built empty has lost its ties.
         owner, _, attribute = key.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, own[source])
+        setattr(model.get_submodule(owner), attribute, own[other])
     for targets in sources:
         for name, values in names.convert(targets, files.tensors).items():
             _fill(own[name], values)
-    for unit, outline in zip(plan.units, plan.outline, strict=True):
-        old = own[next(iter(outline))]
-        tensors = unit.build(files.tensors.__getitem__)
-        # Always a copy, so that the model does not go on depending on a mapped file.
-        options: Any = {"copy": True, "memory_format": torch.contiguous_format}
-        device = "cpu" if old.is_meta else old.device
+    for batch, outline in zip(plan.batches, plan.outline, strict=True):
+        device = own[next(iter(outline))].device
         for name in outline:
             own.pop(name, None)
-        place(model, {name: tensor.to(device, **options) for name, tensor in tensors.items()})
-    for name in plan.layers:
-        apply_settings(model.get_submodule(name), settings)
+        place(
+            model,
+            copied(
+                batch.build(files.tensors.__getitem__), "cpu" if device.type == "meta" else device
+            ),
+        )
+    finish_layers(model, plan, options, checkpoint)
     fuse(model)
     vars(model).update(generation)
     return model
+
+
+def place(model: torch.nn.Module, contents: Contents) -> None:
+    """Makes layers of ours out of those that the contents are for."""
+    for key, value in contents.items():
+        path, _, name = key.rpartition(".")
+        layer = adopt(model.get_submodule(path))
+        if isinstance(value, Quantized):
+            layer.take(name, value)
+            for scale in layer.input_scale_names:
+                if f"{path}.{scale}" not in contents:
+                    layer.hold(scale, None)
+        else:
+            layer.hold(name, value)
+
+
+def finish_layers(
+    model: torch.nn.Module, plan: Plan, options: dict[str, Any], checkpoint: Checkpoint
+) -> None:
+    """Gives them the recipes that the checkpoint's settings ask for, and their origins."""
+    for name in plan.layers:
+        layer: Any = model.get_submodule(name)
+        recipe = Recipe(layer.recipe.weights, static=layer.recipe.static)
+        has_micro = any(weight.format.is_microscaled for weight in layer.frozen_weights().values())
+        layer.recipe = recipe if recipe.static or has_micro else replace(recipe, **options)
+        layer.origin = Origin(checkpoint, layer.recipe, plan.spellings.get(name, {}))
 
 
 def _plan_wide(
     model: torch.nn.Module, files: Files, names: Names, plan: Plan
 ) -> tuple[_Sources, dict[str, str]]:
     """Also returns the weights to tie, and what to."""
-    groups: dict[str, dict[str, Target]] = {}
-    unplaced = list(plan.unplaced)
+    groups: dict[str, dict[str, Destination]] = {}
+    unplaced = sorted(plan.unplaced)
     for key in sorted(files.tensors.keys() - plan.taken - set(unplaced)):
         if (target := names.target(key)) is None:
             unplaced.append(key)
         else:
             groups.setdefault(target.name, {})[key] = target
-    own, given = model.state_dict(keep_vars=True), set[str]()
+    own, given = wide_state(model), set[str]()
     for targets in groups.values():
         outline = names.convert(targets, {key: files.tensors[key].to("meta") for key in targets})
         for name, tensor in outline.items():
@@ -84,22 +118,13 @@ def _plan_wide(
     ties = {k: s for k, s in tied if k in own and s in given and k not in given | quantized}
     loaded = {id(own[name]) for name in given}  # One name is enough for tied weights.
     missing = [
-        name
-        for name, tensor in own.items()
-        if id(tensor) not in loaded and name not in ties and not _is_replaced(model, name, plan)
+        name for name, tensor in own.items() if id(tensor) not in loaded and name not in ties
     ]
     if missing := [name for name in missing if name not in quantized]:
         raise ValueError(f"the checkpoint lacks {_some(missing)}")
     if unplaced:
         warnings.warn(f"the model has no place for {_some(unplaced)}", stacklevel=3)
     return list(groups.values()), ties
-
-
-def _is_replaced(model: torch.nn.Module, name: str, plan: Plan) -> bool:
-    """For what a layer has from an earlier load."""
-    path, _, last = name.rpartition(".")
-    is_ours = path in plan.layers and isinstance(model.get_submodule(path), Layer)
-    return is_ours and last.endswith(("_scale", "amax_cap", "scales_round_up"))
 
 
 def _check_fit(files: Files, key: str, given: Tensor, own: Tensor) -> None:
@@ -148,7 +173,7 @@ def _generation_config(model: Any, folder: Path) -> dict[str, Any]:
 def _with_separate_experts(model: Any, files: Files) -> Iterator[None]:
     """Llama 4's quantised experts are separate MLPs, as in transformers. An error undoes that."""
     old = {n: m for n, m in model.named_modules() if type(m).__name__ == "Llama4TextExperts"}
-    if not old or not any(".experts.0.down_proj.weight_scale" in key for key in files.tensors):
+    if not old or not any(".experts.0.down_proj.weight" in key for key in files.tensors):
         yield
         return
     from transformers.quantizers.base import SequentialLlama4TextExperts as Separate

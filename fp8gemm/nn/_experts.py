@@ -3,76 +3,50 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._formats.activations import ACTIVATIONS, gated
+from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
-from .._formats.quantized import Operand
-from .._fusion.gates import activation_of, in_halves, interleaved
+from .._formats.frozen import FrozenWeight, unpacked, values_in
+from .._formats.granularities import MICRO_BLOCKS
+from .._formats.inference import read_quantized
+from .._formats.quantized import Quantized
+from .._formats.recipe import Recipe
+from .._fusion.experts import PROJECTIONS, arrangements_of
+from .._fusion.facts import Finding
 from .._integrations import accelerate
-from .._ops.dense.apart import autocast
-from .._ops.experts.apart import run_frozen, run_trainable
-from .._ops.experts.calls import MOE, Pair, extras_of
-from .._ops.experts.check import ACTIVATIONS, check_experts, stacked_weights
-from .._ops.experts.reference import gated
-from .._ops.matmul.reference import dequantized
+from .._migrations import WideForm as WideForm
+from .._ops.experts.apart import run_frozen, run_wide
+from .._ops.experts.calls import MOE
+from .._ops.experts.check import check_experts, check_routing
+from .._ops.matmul.check import check_bias
+from .._ops.pairs import Pair, by_name
+from .._ops.tokens import autocast
+from .._ops.training.experts import run_trainable
 from .._support.checks import check_rank, check_tensor
 from .._support.words import parse_word
-from ._layer import Layer, unpacked
-from ._recipes import parse_recipe, quantize_stack
+from ._layer import Layer, check_recipe
 
-PROJECTIONS = ("gate_up_proj", "down_proj")
-# In the order of the operator's inputs.
-_EXTRAS = tuple(f"{p}_{s}" for s in ("bias", "global_scale", "input_scale") for p in PROJECTIONS)
-
-
-class WideForm(NamedTuple):
-    """How one of transformers' expert classes holds its weights."""
-
-    transposed: bool = False  # As (experts, K, N).
-    interleaved: bool = False  # The gate's rows and the up projection's take turns.
-    activation: str | None = None
-
-    @classmethod
-    def of(cls, module: Any) -> WideForm | None:
-        """None unless it has gated experts, and nothing else."""
-        if isinstance(module, Experts):
-            return module._wide_form
-        if (
-            not hasattr(module, "_apply_gate")
-            or not all(isinstance(getattr(module, p, None), Tensor) for p in PROJECTIONS)
-            or getattr(module, "has_post_expert_norm", False)
-        ):
-            return None
-        transposed = getattr(module, "is_transposed", False)
-        if name := activation_of(lambda both: module._apply_gate(interleaved(both, 1))):
-            return cls(transposed, True, name)
-        return cls(transposed, False, activation_of(module._apply_gate))
-
-    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
-        """For a projection or its bias."""
-        tensor = tensor.mT if self.transposed and tensor.dim() == 3 else tensor
-        return in_halves(tensor, 1) if self.interleaved and name.startswith("gate") else tensor
-
-    def to_theirs(self, name: str, tensor: Tensor) -> Tensor:
-        tensor = interleaved(tensor, 1) if self.interleaved and name.startswith("gate") else tensor
-        return tensor.mT if self.transposed and tensor.dim() == 3 else tensor
+_BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
 
 
 class Experts(Layer):
     """`fp8gemm.moe` as a module. It takes that function's weights and keywords, and holds the
-    tensors as gate_up_proj, gate_up_proj_scale, down_proj_bias and so on."""
+    tensors as gate_up_proj, down_proj_bias and so on."""
 
     weight_names = PROJECTIONS
+    input_scale_names = tuple(f"{name}_input_scale" for name in PROJECTIONS)
+    arrangements = dict.fromkeys(PROJECTIONS, Arrangement())
     gate_up_proj: Tensor
     down_proj: Tensor
-    # None if the gate is none that kernels have, and `_gate` computes it between two products.
-    activation: str | None = None
-    _gate: Callable[[Tensor], Tensor]
-    _wide_form = WideForm()
+    _activation: str
+    _finding: Finding | None = None  # What the gate of `wide_class` was last seen to be.
 
     def __init__(
         self,
@@ -87,134 +61,213 @@ class Experts(Layer):
         input_scales: Pair | None = None,
         amax_cap: float | None = None,
         scale_rounding: str | None = None,
+        activations: str | None = None,
     ) -> None:
-        super().__init__()
-        self.activation = parse_word("activation", activation, ACTIVATIONS)
-        self.amax_cap, self.scale_rounding = amax_cap, scale_rounding
-        check_rank("down", down, (3,), "a stack of matrices, one for each expert")
-        self.num_experts = len(down)
-        self.take("gate_up_proj", gate_up, gate_up_scale)
-        self.take("down_proj", down, down_scale)
-        self.hold(dict(zip(_EXTRAS, extras_of(biases, global_scales, input_scales), strict=True)))
+        self._begin(gate_up, down, activation)
+        extras = by_name(biases, global_scales, input_scales)
+        for name, data, scale in (("gate_up", gate_up, gate_up_scale), ("down", down, down_scale)):
+            factor = extras.get(f"{name}_global_scale")
+            weights = read_quantized((name, f"{name}_scale"), unpacked(data), scale, factor)
+            self.take(f"{name}_proj", weights, torch.bfloat16)
+        self._set_options(self._recipe, biases, input_scales, amax_cap, scale_rounding, activations)
 
     @classmethod
     def quantized(
-        cls, gate_up: Tensor, down: Tensor, recipe: str, *, training: bool = False, **options: Any
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        recipe: Recipe | str,
+        *,
+        training: bool = False,
+        activation: str = "silu",
+        biases: Pair | None = None,
+        **options: Any,
     ) -> Experts:
-        """From wide (E, 2 I, H) and (E, H, I) weights. `recipe` is one of `nn.convert`'s, and
-        `options` are the constructor's keywords. With `training` the weights and any biases are
-        wide parameters, and the only other option is `activation`."""
-        recipe = parse_recipe(recipe, training)
-        for name, stack in (("gate_up", gate_up), ("down", down)):
-            check_tensor(name, stack, WIDE_DTYPES)
-            check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
-        if training:
-            return cls._trainable(gate_up, down, **options)
-        first, second = quantize_stack(gate_up, recipe), quantize_stack(down, recipe)
-        if recipe == "nvfp4":
-            options["global_scales"] = first[2], second[2]
-        return cls(*first[:2], *second[:2], **options)
-
-    @classmethod
-    def _trainable(
-        cls, gate_up: Tensor, down: Tensor, activation: str = "silu", biases: Pair | None = None
-    ) -> Experts:
+        """From wide (E, 2 I, H) and (E, H, I) weights. `options` are the constructor's other
+        keywords. With `training` there are none, and the weights and biases are wide parameters."""
+        recipe, self = check_recipe(recipe, training), cls.__new__(cls)
+        self._begin(gate_up, down, activation)
+        for name, stack in zip(PROJECTIONS, (gate_up, down), strict=True):
+            check_tensor(name.removesuffix("_proj"), stack, WIDE_DTYPES)
+            self.register_parameter(name, torch.nn.Parameter(stack.detach()))
         experts, hidden, width = down.shape
         if gate_up.shape != (experts, 2 * width, hidden):
             raise ValueError(
                 f"gate_up has shape {tuple(gate_up.shape)}; use {(experts, 2 * width, hidden)}"
             )
-        self = cls.__new__(cls)
-        Layer.__init__(self)
-        self.activation = parse_word("activation", activation, ACTIVATIONS)
-        self.num_experts = experts
-        tensors = (gate_up, down, *extras_of(biases, None, None)[:2])
-        for name, tensor in zip((*PROJECTIONS, *_EXTRAS), tensors, strict=False):
-            if tensor is not None:
-                self.register_parameter(name, torch.nn.Parameter(tensor.detach()))
+        if not training:
+            self.quantize(recipe)
+            self._set_options(recipe, biases, **options)
+            return self
+        if options:
+            raise TypeError(f"{min(options)} takes effect only without training")
+        self.make_trainable(recipe)
+        for name, bias in zip(_BIASES, by_name(biases, None, None).values(), strict=False):
+            if bias is not None:
+                self.register_parameter(name, torch.nn.Parameter(bias.detach()))
         return self
+
+    def _begin(self, gate_up: Tensor, down: Tensor, activation: str) -> None:
+        Layer.__init__(self)
+        for name, stack in (("gate_up", gate_up), ("down", down)):
+            check_tensor(name, stack)
+            check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
+        self.activation, self.num_experts = activation, len(down)
+
+    def _set_options(
+        self,
+        recipe: Recipe,
+        biases: Pair | None,
+        input_scales: Pair | None = None,
+        amax_cap: float | None = None,
+        scale_rounding: str | None = None,
+        activations: str | None = None,
+    ) -> None:
+        given: Any = {"amax_cap": amax_cap, "scale_rounding": scale_rounding, "tokens": activations}
+        self.recipe = replace(recipe, **{k: v for k, v in given.items() if v is not None})
+        for name, tensor in by_name(biases, None, input_scales).items():
+            self.hold(name.replace("gate_up", "gate_up_proj").replace("down", "down_proj"), tensor)
 
     @staticmethod
     def adopt(module: Any) -> Experts:
         """Makes transformers' experts these, with their weights still wide. They stay the same
         object, so their hooks and all references hold."""
         if not isinstance(module, Experts):
-            form, kind = WideForm.of(module), type(module)
-            assert form is not None
-            module._wide_class, module._wide_dtype = kind, module.down_proj.dtype
-            module._wide_form, module.activation = form, form.activation
-            module.num_experts = len(module.down_proj)
-            if form.activation is None:
-                module._gate = functools.partial(kind._apply_gate, module)
+            module.arrangements, module.wide_class = arrangements_of(module), type(module)
+            module.num_experts, module.is_trainable = len(module.down_proj), True
             accelerate.set_class(module, Experts)
+            module.after_adoption()
+            module._recognise_gate()
         assert isinstance(module, Experts)
         return module
 
-    def quantize(self, recipe: str, training: bool = False) -> None:
-        """For training they stay as they are, and always get block scales."""
-        for name in () if training else PROJECTIONS:
-            weights, bias = self._wide_projection(name)
-            self.take(name, *quantize_stack(weights, recipe))
-            self.hold({f"{name}_bias": None if bias is None else bias.detach().clone()})
+    @property
+    def activation(self) -> str | None:
+        """None if the gate is none that kernels have, and the model's own code computes it."""
+        finding = self._finding
+        if finding is None:
+            return self._activation
+        if not finding.facts.hold_for(self):
+            if torch.compiler.is_compiling():
+                return None
+            finding = self._recognise_gate()
+        fits = finding.is_interleaved == self.arrangements["gate_up_proj"].interleaved
+        return finding.activation if fits else None
 
-    def take(
-        self, name: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
-    ) -> None:
-        self.hold({name: data, f"{name}_scale": scale, f"{name}_global_scale": global_scale})
+    @activation.setter
+    def activation(self, name: str) -> None:
+        self._activation, self._finding = parse_word("activation", name, ACTIVATIONS), None
 
-    def weights(self, name: str) -> Operand:
-        factor = self._buffers.get(f"{name}_global_scale")
-        return stacked_weights(
-            name, unpacked(getattr(self, name)), getattr(self, f"{name}_scale"), factor
-        )
+    def take(self, name: str, weights: Quantized, dtype: torch.dtype | None = None) -> None:
+        """Biases, too, are in the kernels' order once the weights are."""
+        if self.is_trainable and (bias := getattr(self, _BIASES[0], None)) is not None:
+            self.hold(
+                _BIASES[0], self.arrangements["gate_up_proj"].to_kernels(bias.detach()).clone()
+            )
+        super().take(name, weights, dtype)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        buffers, x = self._buffers, autocast(hidden_states)
-        if not self.is_frozen:
-            weights = [self._wide_projection(name) for name in PROJECTIONS]
-            gate = self._apply_own_gate, self.activation
-            sums = run_trainable(x, top_k_index, top_k_weights, weights, *gate)
-            return sums.to(hidden_states.dtype)
-        tensors = (
-            *(x, unpacked(self.gate_up_proj), buffers["gate_up_proj_scale"]),
-            *(unpacked(self.down_proj), buffers["down_proj_scale"], top_k_index, top_k_weights),
-            *[self._parameters.get(name, buffers.get(name)) for name in _EXTRAS],
+        parameters, buffers, x = self._parameters, self._buffers, autocast(hidden_states)
+        first, second = parameters.get("gate_up_proj"), parameters.get("down_proj")
+        activation = self.activation
+        if not (isinstance(first, FrozenWeight) and isinstance(second, FrozenWeight)):
+            return self._run_wide(x, top_k_index, top_k_weights, activation).to(hidden_states.dtype)
+        if (first.requires_grad or second.requires_grad) and torch.is_grad_enabled():
+            self._refuse_gradient()
+        tensors = MOE.Inputs(
+            x=x,
+            gate_up=unpacked(first.codes),
+            gate_up_scale=first.scale,
+            down=unpacked(second.codes),
+            down_scale=second.scale,
+            expert_ids=top_k_index,
+            expert_weights=top_k_weights,
+            gate_up_bias=self._bias(_BIASES[0]),
+            down_bias=self._bias(_BIASES[1]),
+            gate_up_global_scale=first.global_scale,
+            down_global_scale=second.global_scale,
+            gate_up_input_scale=buffers.get("gate_up_proj_input_scale"),
+            down_input_scale=buffers.get("down_proj_input_scale"),
         )
-        options = (self.activation or "silu", False, self.amax_cap, self.scale_rounding, None)
-        if self.activation is not None:
+        options = self._options[activation or "silu"]
+        if activation is not None:
             result: Tensor = MOE(tensors, options)
         else:
-            layer = check_experts(**MOE.arguments(tensors, options), any_gate=True)
-            result = run_frozen(layer, lambda both: self._gate(both.to(x.dtype)))
-        return result.to(hidden_states.dtype)
+            MOE.check_inputs(tensors)
+            layer = check_experts(MOE.arguments(tensors, options), any_gate=True)
+            result = run_frozen(layer, lambda both: self._gate(both.to(x.dtype), None))
+        return result if x is hidden_states else result.to(hidden_states.dtype)
 
-    def _wide_projection(self, name: str) -> tuple[Tensor, Tensor | None]:
-        form, bias = self._wide_form, getattr(self, f"{name}_bias", None)
-        weights = form.to_ours(name, getattr(self, name))
-        return weights, None if bias is None else form.to_ours(name, bias)
+    def _bias(self, name: str) -> Tensor | None:
+        held = self._parameters.get(name)
+        if held is None and "parametrizations" in self._modules:
+            return getattr(self, name, None)
+        return self._buffers.get(name) if held is None else held
 
-    def _apply_own_gate(self, both: Tensor) -> Tensor:
-        return self._gate(both) if self.activation is None else gated(both, self.activation)
+    def _run_wide(self, x: Tensor, ids: Tensor, shares: Tensor, activation: str | None) -> Tensor:
+        check_tensor("x", x, WIDE_DTYPES)
+        check_tensor("expert_ids", ids, (torch.int32, torch.int64), ("x", x))
+        check_tensor("expert_weights", shares, WIDE_DTYPES, ("x", x))
+        weights = []
+        for name, arrangement in self.arrangements.items():
+            stack, bias = getattr(self, name), self._bias(f"{name}_bias")
+            check_tensor(name, stack, WIDE_DTYPES, ("x", x))
+            stack = arrangement.to_kernels(values_in(stack))
+            check_bias(f"{name}_bias", bias, stack.shape[1], len(stack))
+            if bias is not None:
+                bias = arrangement.to_kernels(bias) if self.is_trainable else bias
+                bias = bias.reshape(-1, stack.shape[1])
+            weights.append((stack, bias))
+        check_routing(x, ids, shares, weights[0][0].shape[2])
+        gate = functools.partial(self._gate, activation=activation)
+        if self.is_trainable:
+            return run_trainable(x, ids, shares, weights, gate, activation)
+        return run_wide(x, ids, shares, weights, gate)
+
+    def _gate(self, both: Tensor, activation: str | None) -> Tensor:
+        if activation is not None:
+            return gated(both, activation)
+        inner: Tensor = self.wide_class._apply_gate(
+            self, self.arrangements["gate_up_proj"].to_model(both)
+        )  # type: ignore[union-attr]
+        return inner
+
+    def _recognise_gate(self) -> Finding:
+        from .._fusion.gates import gate_of_experts
+
+        self._finding = gate_of_experts(self, self.wide_class)
+        return self._finding
 
     def extra_repr(self) -> str:
         words = f"num_experts={self.num_experts}, activation={self.activation}"
-        return f"{words}, training={not self.is_frozen}"
+        return f"{words}, recipe={self.recipe}, training={self.is_trainable}"
 
-    def wide_tensors(self) -> dict[str, Tensor]:
-        """As the class that it was made from holds them."""
-        found = {name: getattr(self, name, None) for name in _EXTRAS[:2]}
-        for name in PROJECTIONS:
-            weights = self.weights(name)
-            each = (dequantized(weights.of_batch(e)) for e in range(self.num_experts))
-            found[name] = torch.cat([matrix.to(self._wide_dtype) for matrix in each])
-        return {
-            name: self._wide_form.to_theirs(name, tensor.detach().to(self._wide_dtype)).contiguous()
-            for name, tensor in found.items()
-            if tensor is not None
+    def wide_tensors(
+        self, state: Mapping[str, Any], prefix: str, names: Sequence[str]
+    ) -> dict[str, Tensor]:
+        tensors, bias = super().wide_tensors(state, prefix, names), state.get(prefix + _BIASES[0])
+        if bias is not None:
+            tensors[_BIASES[0]] = self.arrangements["gate_up_proj"].to_model(bias.detach())
+        return tensors
+
+    def _as_served(self, recipe: Recipe) -> Recipe:
+        """Training gives experts block scales, and `moe` has no microscaled tokens."""
+        if self.is_trainable:
+            return Recipe("blockwise")
+        if recipe.tokens in MICRO_BLOCKS:
+            return replace(recipe, tokens="wide", static=False, scale_rounding=None)
+        return recipe
+
+    def _derive_options(self) -> None:
+        keywords = self._recipe.options | {"activations": self._recipe.activations}
+        self._options = {
+            name: tuple(MOE.Options(activation=name, **keywords)) for name in ACTIVATIONS
         }
 
-    def widen(self) -> None:
-        assert self._wide_class is not None
-        self._become_wide(self._wide_class, self.wide_tensors() if self.is_frozen else {})
-        for name in ("activation", "_gate", "_wide_form"):
-            vars(self).pop(name, None)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_finding": None}  # type: ignore[no-untyped-call, no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_activation" not in vars(self):
+            self._recognise_gate()

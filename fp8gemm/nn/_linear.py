@@ -1,32 +1,32 @@
-"""The FP8 linear layer."""
+"""The quantised linear layer."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._formats.quantized import quantized_operand
+from .._formats.arrangement import Arrangement
+from .._formats.elements import WIDE_DTYPES
+from .._formats.frozen import FrozenWeight, unpacked
+from .._formats.recipe import Recipe
 from .._integrations import accelerate
-from .._integrations import patches as companions
-from .._ops.dense.linear import RECIPES, linear
-from .._ops.quantize.calls import dequantize
+from .._ops.dense.linear import LINEAR
+from .._ops.tokens import autocast
 from .._ops.training.linear import trainable_linear
-from ._layer import Layer, unpacked
-from ._recipes import parse_recipe, quantize_weights
+from .._support.checks import check_tensor
+from ._layer import Layer, check_recipe
 
 
 class Linear(Layer, torch.nn.Linear):
-    """`torch.nn.Linear` with one of `nn.convert`'s recipes.
+    """`torch.nn.Linear` with a recipe. Its weights are frozen; or with `training` they stay wide,
+    and the forward pass and both gradients are quantised on every call."""
 
-    It holds its weights quantised, beside `weight_scale`. With `training`, they stay wide, and the
-    forward pass and both gradients are quantised on every call.
-    """
-
-    weight_names = ("weight",)
-    recipe: str
-    weight_scale: Tensor | None  # None with `training`.
+    weight_names, input_scale_names = ("weight",), ("input_scale",)
+    arrangements = {"weight": Arrangement()}  # noqa: RUF012
+    wide_class = torch.nn.Linear
     input_scale: Tensor | None
 
     def __init__(
@@ -37,12 +37,11 @@ class Linear(Layer, torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: str = "rowwise",
+        recipe: Recipe | str = "rowwise",
         training: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._wide_dtype = self.weight.dtype
-        self.quantize(parse_recipe(recipe, training), training)
+        (self.make_trainable if training else self.quantize)(check_recipe(recipe, training))
 
     @staticmethod
     def adopt(layer: Any) -> Linear:
@@ -52,91 +51,57 @@ class Linear(Layer, torch.nn.Linear):
             if not isinstance(layer, torch.nn.Linear):
                 layer.in_features, layer.out_features = layer.weight.shape
                 layer.weight = torch.nn.Parameter(layer.weight.t(), layer.weight.requires_grad)
-            layer._wide_class, layer._wide_dtype = type(layer), layer.weight.dtype
+            layer.wide_class = type(layer)
             accelerate.set_class(layer, Linear)
+            layer.after_adoption()
         assert isinstance(layer, Linear)
         return layer
-
-    def quantize(self, recipe: str, training: bool = False) -> None:
-        if training:
-            self.recipe = recipe
-            self.hold({"weight_scale": None, "input_scale": None})
-        else:
-            self.take(*quantize_weights(self.weight, recipe))
-
-    def take(
-        self,
-        data: Tensor,
-        scale: Tensor,
-        global_scale: Tensor | None = None,
-        input_scale: Tensor | None = None,
-    ) -> None:
-        form = quantized_operand(("weight", "its scale"), data, scale, global_scale).format
-        self.recipe = form.recipe
-        scales = {"weight_scale": scale, "input_scale": input_scale, "global_scale": global_scale}
-        self.hold({"weight": data, **scales})
 
     def forward(self, input: Tensor) -> Tensor:
         # An attention block may have run its projections together.
         if (ready := getattr(input, "_fp8gemm_results", None)) is not None and self in ready:
             result: Tensor = ready[self]
             return result
-        buffers = self._buffers
-        if (scale := buffers["weight_scale"]) is None:
-            return trainable_linear(input, self.weight, self.bias, self.recipe)
-        if self.recipe not in RECIPES and input.dtype in (torch.float16, torch.float32):
-            return self.forward(input.bfloat16()).to(input.dtype)
-        return linear(
-            input,
-            unpacked(self.weight),
-            scale,
-            self.bias,
-            input_scale=buffers["input_scale"],
-            amax_cap=self.amax_cap,
-            global_scale=buffers.get("global_scale"),
-            scale_rounding=self.scale_rounding,
+        parameters = self._parameters
+        weight = parameters.get("weight")
+        if not isinstance(weight, FrozenWeight):
+            if self.is_trainable:
+                return trainable_linear(input, self.weight, self.bias, self._recipe)
+            check_tensor("weight", self.weight, WIDE_DTYPES)
+            return torch.nn.functional.linear(input, self.weight, self.bias)
+        if weight.requires_grad and torch.is_grad_enabled():
+            self._refuse_gradient()
+        x = given = autocast(input)
+        if self._needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
+            x = x.bfloat16()
+        tensors = LINEAR.Inputs(
+            x=x,
+            weight=unpacked(weight.codes),
+            weight_scale=weight.scale,
+            bias=parameters["bias"] if "bias" in parameters else self.bias,  # noqa: SIM401
+            input_scale=self._buffers["input_scale"],
+            global_scale=weight.global_scale,
         )
+        result = LINEAR(tensors, self._options)
+        return result if x is given else result.to(given.dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe}, training={not self.is_frozen}"
+        return f"{super().extra_repr()}, recipe={self.recipe}, training={self.is_trainable}"
 
-    def dequantize(self) -> Tensor:
-        """The (N, K) weights, wide."""
-        if self.weight_scale is None:
-            return self.weight
-        factor = self._buffers.get("global_scale")
-        return dequantize(unpacked(self.weight), self.weight_scale, global_scale=factor).to(
-            self._wide_dtype
+    def wide_tensors(
+        self, state: Mapping[str, Any], prefix: str, names: Sequence[str]
+    ) -> dict[str, Tensor]:
+        tensors = super().wide_tensors(state, prefix, names)
+        return (
+            tensors
+            if issubclass(self.wide_class, torch.nn.Linear)
+            else {n: t.t() for n, t in tensors.items()}
         )
 
-    def widen(self) -> None:
-        kind, weights = self._wide_class or torch.nn.Linear, {}
-        if self.is_frozen:
-            wide = self.dequantize()
-            weights["weight"] = wide if issubclass(kind, torch.nn.Linear) else wide.t()
-        self._become_wide(kind, weights)
-
-    # peft makes adapters of this type, and calls `dequantize` on a layer that has a W_q.
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        companions.meet()
-        return self._wide_dtype if self.is_frozen else self.weight.dtype
-
-    @property
-    def W_q(self) -> Tensor:
-        return self.weight
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Whether activations have a static scale comes with the weights. The scales may be named
-        and shaped as `save_pretrained` writes them."""
-        if self.weight_scale is not None:
-            if f"{prefix}weight_scale_inv" in state:
-                state[f"{prefix}weight_scale"] = state.pop(f"{prefix}weight_scale_inv")
-            if f"{prefix}weight_scale" in state:
-                static = f"{prefix}input_scale" in state
-                if static != (self.input_scale is not None):
-                    self.input_scale = self.weight_scale.new_ones(1, 1) if static else None
-            for key in (f"{prefix}weight_scale", f"{prefix}input_scale"):
-                if key in state and state[key].numel() == 1:
-                    state[key] = state[key].reshape(1, 1)
-        super()._load_from_state_dict(state, prefix, *rest)
+    def _derive_options(self) -> None:
+        recipe = self._recipe
+        self._needs_bf16 = recipe.format.is_microscaled
+        self._options = tuple(LINEAR.Options(**recipe.options, activations=recipe.activations))
+        # Layers with equal ones can run in one call. Those calls quantise tokens only to FP8.
+        is_usual = not self._needs_bf16 or recipe.tokens == "wide"
+        self.fused_form = (recipe.weights, *recipe.options.values()) if is_usual else None

@@ -2,125 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._core.dispatch.layers import configs_in_tables
 from .._core.kernels.target import Target, device_target
-from .._core.problem import BLOCK, Variant
-from .._formats.elements import WIDE_DTYPES, depth
-from .._formats.quantized import WIDE, Format, quantized_operand
-from .._ops.dense import lowering as dense
-from .._ops.dense.check import activation_granularity
-from .._ops.dense.linear import RECIPES
-from .._ops.experts import lowering as experts
-from .._ops.experts import self_check as experts_check
-from .._ops.matmul import lowering, self_check
-from .._ops.matmul.check import variant_of
-from .._ops.quantize.check import TELLING_ROWS, format_of
-from .._ops.training import self_check as training_check
+from .._core.runtime import first_use
+from .._core.runtime.rehearsal import TOKEN_COUNTS, Rehearsal
+from .._formats.elements import WIDE_DTYPES
+from .._formats.frozen import FrozenWeight, Shard, frozen_in
 from .._support.checks import check_dtype
-from ._experts import PROJECTIONS, Experts
-from ._fusion import GatedMlp
-from ._layer import unpacked
-from ._linear import Linear
+from ._experts import Experts
+from ._fusion import Fused, GatedMlp
+from ._layer import Layer
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Builds, loads and checks all kernels that the model's FP8 layers need at any batch size.
+    """Builds, loads and checks all kernels that the model's quantised layers need at any batch size.
 
-    `dtype` is that of the activations; by default, that of the model's first wide parameter. Layers
-    that are not on a GPU need nothing.
+    `dtype` is that of the activations; by default, that of the model's first parameter. Layers that
+    are not on a GPU need nothing.
     """
     wide = (p.dtype for p in model.parameters() if p.dtype in WIDE_DTYPES)
     dtype = dtype or next(wide, torch.bfloat16)
     check_dtype("dtype", dtype, WIDE_DTYPES)
-    layers: dict[torch.device, list[torch.nn.Module]] = {}
-    for layer in model.modules():
-        if isinstance(layer, Linear | Experts | GatedMlp):
-            layers.setdefault(next(iter(layer.state_dict().values())).device, []).append(layer)
-    for device, own in layers.items():
+    parts: dict[torch.device, list[torch.nn.Module]] = {}
+    for part in model.modules():
+        if isinstance(part, Layer) or (isinstance(part, GatedMlp) and part.together):
+            parts.setdefault(next(part.parameters()).device, []).append(part)
+    for device, own in parts.items():
         if device.type == "cuda":
-            target = device_target(device.index)
-            variants = {v for layer in own for v in variants_of(layer, dtype, target)}
-            self_check.check_quantizers(target, device.index)
-            if not all(getattr(layer, "is_frozen", True) for layer in own):
-                training_check.check(target, device.index)
-            if not all(isinstance(layer, Linear) for layer in own):
-                experts_check.check(target, device.index)
-            self_check.check_tables(target, sorted(variants), device.index)
+            needs = rehearse(own, device_target(device.index), dtype)
+            first_use.make_ready(needs.target, needs.variants, needs.units, device.index)
 
 
-def variants_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
-    for tokens in TELLING_ROWS:
-        if isinstance(layer, GatedMlp):
-            yield from _of_mlp(layer, tokens, dtype, target)
-        elif isinstance(layer, Experts):
-            yield from _of_experts(layer, tokens) if layer.is_frozen else _trained(layer, dtype)
-        elif isinstance(layer, Linear):
-            yield _forward(layer, tokens, dtype if layer.recipe in RECIPES else torch.bfloat16)
-            if not layer.is_frozen:
-                yield _input_gradient(layer, tokens, dtype)
-                yield _in_blocks(layer.out_features, layer.in_features, tokens, layer.weight.dtype)
+def rehearse(
+    parts: Iterable[torch.nn.Module],
+    target: Target,
+    dtype: torch.dtype = torch.bfloat16,
+    token_counts: Sequence[int] = TOKEN_COUNTS,
+    top_k: int = 2,
+) -> Rehearsal:
+    """Runs a twin of each kind of layer or MLP, and its backward pass if it is trainable."""
+    kinds = {_kind_of(part): part for part in parts}
+    with Rehearsal(target) as needs, torch.inference_mode(False):
+        for twin in map(_on_meta, kinds.values()):
+            learns = any(layer.is_trainable for layer in twin.modules() if isinstance(layer, Layer))
+            for count in token_counts:
+                inputs = _inputs_for(twin, count, dtype, top_k)
+                with torch.set_grad_enabled(learns):
+                    result = twin(inputs[0].requires_grad_(learns), *inputs[1:])
+                if learns:
+                    result.backward(torch.empty_like(result))
+    return needs
 
 
-def _of_mlp(block: Any, tokens: int, dtype: torch.dtype, target: Target) -> Iterator[Variant]:
-    gate, down = block.gate_proj, block.down_proj
-    if not all(type(layer) is Linear and layer.recipe in RECIPES for layer in (gate, down)):
-        return
-    width, bf16 = down.in_features, torch.bfloat16
-    yield (first := _forward(gate, tokens, bf16))
-    if not gate.is_frozen:
-        yield _input_gradient(down, tokens, bf16)
-    elif gated := dense.gated_variant(first, _weights(gate), width):
-        yield gated
-    second = variant_of(format_of(tokens, width, "1x128"), _weights(down), dtype)
-    if not _weights(down).has_blocks:
-        yield (mixed := lowering.with_channel_scales(second))
-        if all(target.arch.family(c).mixes_scales for c in configs_in_tables(target, mixed)):
-            return
-    yield second
+def _kind_of(part: torch.nn.Module) -> Hashable:
+    return type(part), repr(part), *((n, t.shape, t.dtype) for n, t in part.state_dict().items())
 
 
-def _of_experts(layer: Experts, tokens: int) -> Iterator[Variant]:
-    gate_up, down = (layer.weights(name) for name in PROJECTIONS)
-    if layer.activation is not None:
-        yield from experts.variants_for(gate_up.format, down.format, depth(down.data))
-        return
-    for weights in (gate_up, down):
-        rows = _tokens(tokens, depth(weights.data), weights.format)
-        yield variant_of(rows, weights.format, torch.bfloat16, grouping="m")
+def _inputs_for(part: Any, count: int, dtype: torch.dtype, top_k: int) -> list[Tensor]:
+    empty = functools.partial(torch.empty, count, dtype=dtype, device="meta")
+    if isinstance(part, Experts):
+        hidden = part.down_proj.shape[1 + part.arrangements["down_proj"].transposed]
+        return [empty(hidden), empty(top_k, dtype=torch.int64), empty(top_k)]
+    return [
+        empty((part if isinstance(part, Layer) else getattr(part, part.together[0])).in_features)
+    ]
 
 
-def _trained(layer: Experts, dtype: torch.dtype) -> Iterator[Variant]:
-    segments, blocks = Format("e4m3", 1, BLOCK), Format("e4m3", BLOCK, BLOCK)
-    yield from (variant_of(segments, blocks, t, grouping="m") for t in (dtype, torch.bfloat16))
-    yield variant_of(segments, blocks, layer.down_proj.dtype, grouping="k")
+def _on_meta(module: Any) -> Any:
+    """Without its hooks, and without what a distributed wrapper has made of it."""
+    kinds = (k for k in type(module).__mro__ if "FSDPModule" not in {b.__name__ for b in k.__mro__})
+    twin = object.__new__(next(kinds))
+    vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
+    vars(twin).pop("forward", None)
+    twin._modules = {name: _on_meta(child) for name, child in module.named_children()}
+    twin._buffers = {name: _outline(tensor) for name, tensor in module._buffers.items()}
+    twin._parameters = {name: _outline(tensor) for name, tensor in module._parameters.items()}
+    if isinstance(twin, Fused):
+        twin.prepare()
+    return twin
 
 
-def _tokens(rows: int, k: int, weights: Format, static: bool = False) -> Format:
-    granularity = activation_granularity(weights, static)
-    return WIDE if granularity is None else format_of(rows, k, granularity)
-
-
-def _in_blocks(m: int, n: int, k: int, dtype: torch.dtype) -> Variant:
-    return variant_of(format_of(m, k, "1x128"), format_of(n, k, "128x128"), dtype)
-
-
-def _input_gradient(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
-    return _in_blocks(tokens, layer.in_features, layer.out_features, dtype)
-
-
-def _forward(layer: Linear, tokens: int, dtype: torch.dtype) -> Variant:
-    weights = _weights(layer)
-    rows = _tokens(tokens, layer.in_features, weights, layer.input_scale is not None)
-    return variant_of(rows, weights, dtype)
-
-
-def _weights(layer: Any) -> Format:
-    if not layer.is_frozen:
-        return format_of(layer.out_features, layer.in_features, RECIPES[layer.recipe].weights)
-    names = ("weight", "weight_scale")
-    return quantized_operand(names, unpacked(layer.weight), layer.weight_scale, None).format
+def _outline(tensor: Any) -> Any:
+    """Of the whole, if it is distributed."""
+    if (weight := frozen_in(tensor)) is not None:
+        weight = Shard.blank(weight.map(_outline), len(tensor)) if weight is not tensor else weight
+        return FrozenWeight.of(weight.quantized.map(_outline), weight.dtype, weight.arrangement)
+    if tensor is None:
+        return None
+    return torch.empty(
+        tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad
+    )

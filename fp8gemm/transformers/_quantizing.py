@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,17 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints.files import Files
+from .._checkpoints.plan import Contents
 from .._checkpoints.stored import find_stored
+from .._formats.granularities import nvfp4_global_scale
+from .._formats.recipe import Recipe
+from .._fusion.roles import joined_groups
+from .._ops.quantize.calls import quantize_weights
 from ..nn._convert import Filter, adopt, choose
 from ..nn._experts import Experts
-from ..nn._layer import packed
-from ..nn._linear import Linear
-from ..nn._recipes import parse_recipe, quantize_stack, quantize_weights
-from ._base import Quantizer
+from ._base import Quantizer, as_parts
 
 _METHOD = "fp8gemm"
-_SMALLEST_SIZE = 32  # A narrower layer gains nothing, and is often a sensitive one.
-_ROUTER = re.compile(r"(^|\.)(gate|\w*router\w*|\w*expert_gate)(\.|$)")
 
 
 @register_quantization_config(_METHOD)
@@ -31,21 +32,20 @@ class Config(QuantizationConfigMixin):
     """A `quantization_config` for `from_pretrained`.
 
     Args:
-        recipe: One of `nn.convert`'s.
-        filter: As `nn.convert` takes it. Without one, output heads, routers, layers with fewer
-            than 32 inputs or outputs, and those that the model keeps in FP32 stay wide.
+        recipe, filter: As `nn.convert` takes them.
     """
 
-    def __init__(self, recipe: str, *, filter: Filter | None = None) -> None:
-        self.quant_method, self.recipe = _METHOD, parse_recipe(recipe)  # type: ignore[assignment]
+    def __init__(self, recipe: Recipe | str, *, filter: Filter | None = None) -> None:
+        self.quant_method, self.recipe = _METHOD, Recipe.of(recipe)  # type: ignore[assignment]
         self.filter = filter
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> Config:
-        return cls(config_dict["recipe"])
+        recipe = config_dict["recipe"]
+        return cls(recipe if isinstance(recipe, str) else Recipe(**recipe))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD, "recipe": self.recipe}
+        return {"quant_method": _METHOD, "recipe": asdict(Recipe.of(self.recipe))}
 
 
 @register_quantizer(_METHOD)
@@ -60,7 +60,7 @@ class _Quantizing(Quantizer):
                 "fp8gemm.transformers.install() or fp8gemm.nn.load_checkpoint"
             )
         recipe = self.quantization_config.recipe
-        choice = choose(model, recipe, False, self.quantization_config.filter or _usual(model))
+        choice = choose(model, recipe, False, self.quantization_config.filter)
         choice.report(model, recipe)
         self._awaited: dict[str, torch.Size] = {}  # With the shapes that they have when wide.
         for path, layer in choice.layers.items():
@@ -68,6 +68,10 @@ class _Quantizing(Quantizer):
             self._awaited |= {f"{path}.{n}": p.shape for n, p in own.items()}
             vars(layer)["_is_hf_initialized"] = True  # What is missing is an error, further on.
             adopt(layer).quantize(recipe)
+        choice.watch_the_others(model)
+        self._groups = joined_groups(choice.layers)
+        self._waiting: dict[str, Tensor] = {}
+        self._open(model)
         # Some versions of the loader cast a weight to its parameter's type, FP8, unless told here.
         exact = [f"^{re.escape(key)}$" for key in self._awaited]
         model._get_dtype_plan = lambda dtype: (
@@ -78,18 +82,25 @@ class _Quantizing(Quantizer):
         return param_name in self._awaited
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self.quantization_config.recipe, self._awaited)
+        return _Quantize(self)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         del model._get_dtype_plan
         if self._awaited:
             raise ValueError(f"the checkpoint lacks {min(self._awaited)}, or it has another shape")
+        for layer, _weights in self._opened:
+            for name in layer.input_scale_names:  # No file has these.
+                if (scale := layer._buffers[name]) is not None:
+                    layer._buffers[name] = torch.ones_like(scale)
         return super()._process_model_after_weight_loading(model)
 
 
 class _Quantize(ConversionOps):
-    def __init__(self, recipe: str, awaited: dict[str, torch.Size]) -> None:
-        self._recipe, self._awaited = recipe, awaited
+    def __init__(self, quantizer: _Quantizing) -> None:
+        self._recipe, self._awaited = quantizer.quantization_config.recipe, quantizer._awaited
+        self._dtypes = {layer: next(iter(own.values())).dtype for layer, own in quantizer._opened}
+        self._groups = {path: group for group in quantizer._groups for path in group}
+        self._waiting = quantizer._waiting
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **keywords: Any) -> dict[str, Any]:
         results: dict[str, Any] = {}
@@ -106,36 +117,24 @@ class _Quantize(ConversionOps):
             tensor = tensor.mT if tensor.dim() == 3 and tensor.shape != wanted else tensor
             if tensor.shape != wanted:
                 raise ValueError(f"{key} has shape {tuple(tensor.shape)}; use {tuple(wanted)}")
-            found = self._quantized(layer, name, tensor.to(layer._wide_dtype))
-            results |= {f"{path}.{own}": packed(t) for own, t in found.items() if t is not None}
+            results |= as_parts(self._quantized(layer, path, name, tensor.to(self._dtypes[layer])))
         return results
 
-    def _quantized(self, layer: Any, name: str, wide: Tensor) -> dict[str, Tensor | None]:
-        if name == "bias":
-            return {name: wide}
+    def _quantized(self, layer: Any, path: str, name: str, wide: Tensor) -> Contents:
         if isinstance(layer, Experts):
-            wide = layer._wide_form.to_ours(name, wide)
-            if wide.dim() == 2:
-                return {name: wide.contiguous()}
-            stack = (name, f"{name}_scale", f"{name}_global_scale")
-            return dict(zip(stack, quantize_stack(wide, self._recipe), strict=True))
-        wide = wide if issubclass(layer._wide_class or Linear, torch.nn.Linear) else wide.t()
-        names = ("weight", "weight_scale", "global_scale")
-        return dict(zip(names, quantize_weights(wide, self._recipe), strict=True))
-
-
-def _usual(model: Any) -> Filter:
-    head, body = model.get_output_embeddings(), model.base_model
-    heads = [child for child in model.children() if body is not model and child is not body]
-    in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
-
-    def is_worth_it(layer: Any, name: str) -> bool:
-        return not (
-            layer is head
-            or any(layer is other for other in heads)
-            or _ROUTER.search(name)
-            or min(layer.in_features, layer.out_features) < _SMALLEST_SIZE
-            or any(f".{kept}." in f".{name}." for kept in in_fp32)
-        )
-
-    return is_worth_it
+            wide = layer.arrangements[name.removesuffix("_bias")].to_kernels(wide)
+        elif name == "weight" and not issubclass(layer.wide_class, torch.nn.Linear):
+            wide = wide.t()
+        if name.endswith("bias"):
+            return {f"{path}.{name}": wide}
+        if self._recipe.weights != "nvfp4" or name != "weight":
+            return {f"{path}.{name}": quantize_weights(wide, self._recipe)}
+        # Layers that engines join share a global scale, so they wait for each other.
+        self._waiting[path], group = wide, self._groups[path]
+        if not self._waiting.keys() >= {*group}:
+            return {}
+        shared = nvfp4_global_scale(*(self._waiting[each] for each in group))
+        return {
+            f"{each}.weight": quantize_weights(self._waiting.pop(each), self._recipe, shared)
+            for each in group
+        }

@@ -15,11 +15,12 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints.files import Files
+from .._checkpoints.formats import BY_METHOD
 from .._checkpoints.names import Names
-from .._checkpoints.plan import Plan, Unit, apply_settings, place
-from .._checkpoints.settings import METHODS, check_settings, find_settings, has_float_weights
-from ..nn._layer import packed
-from ._base import Quantizer
+from .._checkpoints.plan import Batch, Plan
+from .._checkpoints.settings import check_settings, find_settings, has_float_weights
+from ..nn._checkpoint import finish_layers, place
+from ._base import Quantizer, as_parts
 
 _MARK = "fp8gemm_unit_"
 _MAPPINGS: Any = (AUTO_QUANTIZER_MAPPING, AUTO_QUANTIZATION_CONFIG_MAPPING)
@@ -28,7 +29,7 @@ _replaced: dict[str, list[Any]] = {}  # transformers' own quantiser and config, 
 
 def install() -> None:
     """From now on, `from_pretrained` loads FP8 and FP4 checkpoints onto fp8gemm's kernels."""
-    for method in METHODS:
+    for method in BY_METHOD:
         if method not in _replaced:
             quantizer, config = _replaced[method] = [mapping.get(method) for mapping in _MAPPINGS]
             _MAPPINGS[0][method] = functools.partial(_quantizer_for, quantizer)
@@ -87,24 +88,27 @@ class _Loading(Quantizer):
             given = stored | chosen
         except ValueError:
             source = folder
-        self._settings = check_settings(given, source)
-        self._pending = model, Files(folder, paths)
+        self._options = check_settings(given, source)
+        self._pending = model, Files(folder, paths), given, folder
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """This is the first time that all renamings are known, the caller's too."""
         if self._pending is None:
             return weight_conversions
-        (model, files), self._pending = self._pending, None
+        (model, files, settings, folder), self._pending = self._pending, None
         names = Names(model, weight_conversions)
-        plan = Plan(model, files, names)
-        units = [(unit, next(iter(o))) for unit, o in zip(plan.units, plan.outline, strict=True)]
+        plan = Plan(model, files, names, settings)
+        batches = [
+            (batch, next(iter(o))) for batch, o in zip(plan.batches, plan.outline, strict=True)
+        ]
         for key in files.stale - plan.taken:  # transformers would take whichever copy comes last.
             if (target := names.target(key)) is not None:
-                units.append((_unchanged(key, target, model, files), target.name))
+                batches.append((_unchanged(key, target, model, files), target.name))
         for outline in plan.outline:
             place(model, outline)
-        self._layers = plan.layers
-        route = _Route(units, files)
+        finish_layers(model, plan, self._options, plan.origin_of(model, settings, folder))
+        self._open(model)
+        route = _Route(batches, files)
         return [_Marking(route), _Building(route), *weight_conversions]
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
@@ -112,26 +116,21 @@ class _Loading(Quantizer):
             return None
         return super().get_new_dtype(converter, param, dtype)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for name in self._layers:
-            apply_settings(model.get_submodule(name), self._settings)
-        return super()._process_model_after_weight_loading(model)
 
-
-def _unchanged(key: str, target: Any, model: Any, files: Files) -> Unit:
+def _unchanged(key: str, target: Any, model: Any, files: Files) -> Batch:
     if target.converter is not None:
         raise files.error(key, "has a stale copy in another file; remove that")
     dtype = model.get_parameter_or_buffer(target.name).dtype
-    return Unit([key], lambda read: {target.name: read(key).to(dtype)})
+    return Batch([key], lambda read: {target.name: read(key).to(dtype)})
 
 
 class _Route:
     """transformers copies a converter for every key, and all copies share this."""
 
-    def __init__(self, units: list[tuple[Unit, str]], files: Files) -> None:
-        self.units, self.files = units, files
-        self.numbers = {key: n for n, (unit, _) in enumerate(units) for key in unit.keys}
-        self.by_name = {name: unit for unit, name in units}
+    def __init__(self, batches: list[tuple[Batch, str]], files: Files) -> None:
+        self.batches, self.files = batches, files
+        self.numbers = {key: n for n, (batch, _) in enumerate(batches) for key in batch.keys}
+        self.by_name = {name: batch for batch, name in batches}
 
     def __deepcopy__(self, memo: Any) -> _Route:
         return self
@@ -150,7 +149,7 @@ class _Marking(WeightRenaming):
 
 
 class _Building(WeightConverter):
-    """Collects a unit's tensors, which the loader reads and moves, and builds it."""
+    """Collects a batch's tensors, which the loader reads and moves, and builds it."""
 
     def __init__(self, route: _Route) -> None:
         super().__init__(_MARK, _MARK, [_Nothing()])
@@ -159,7 +158,9 @@ class _Building(WeightConverter):
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
         match = re.search(rf"{_MARK}(\d+)", source_key)
-        return (source_key, None) if match is None else (self._route.units[int(match[1])][1], _MARK)
+        return (
+            (source_key, None) if match is None else (self._route.batches[int(match[1])][1], _MARK)
+        )
 
     def add_tensor(
         self, target_key: str, source_key: str, source_pattern: str, future: Any
@@ -177,8 +178,7 @@ class _Building(WeightConverter):
             is_as_stored = tensor.dtype == stored.dtype and key not in files.stale
             return tensor if is_as_stored else stored.to(tensor.device)
 
-        built = self._route.by_name[layer_name].build(read)
-        return {name: packed(tensor).contiguous() for name, tensor in built.items()}
+        return as_parts(self._route.by_name[layer_name].build(read))
 
 
 class _Nothing(ConversionOps):

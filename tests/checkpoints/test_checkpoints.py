@@ -65,7 +65,9 @@ def load(request):
 def assert_loads(load, folder, device="cpu"):
     model = load(folder, device)
     stored = load_file(folder / "model.safetensors").values()
-    held = (getattr(m, name) for m in quantised_layers(model).values() for name in m.weight_names)
+    held = (
+        getattr(m, name).codes for m in quantised_layers(model).values() for name in m.weight_names
+    )
     assert sum(t.nbytes for t in held) > 0.85 * sum(t.nbytes for t in stored if t.itemsize == 1)
     assert_is_the_checkpoint(model, folder)
     return model
@@ -94,9 +96,8 @@ def test_fine_grained_blocks(load, tmp_path, scales):
     write(tiny(intermediate_size=320), tmp_path, settings, "128x128", "_scale_inv", dtype=dtype)
     model = assert_loads(load, tmp_path)
     layer = model.get_submodule(O_PROJ)
-    assert (layer.recipe, layer.scale_rounding) == (
-        "blockwise",
-        None if scales == "fp32" else "rceil",
+    assert layer.recipe == fp8gemm.Recipe(
+        "blockwise", scale_rounding=None if scales == "fp32" else "rceil"
     )
     if scales == "uint8":
         edit(
@@ -115,7 +116,7 @@ def test_fine_grained_with_static_activations(load, device, tmp_path):
 
 def test_fbgemm(load, device, tmp_path):
     write(tiny(), tmp_path, FBGEMM, "rowwise")
-    assert assert_loads(load, tmp_path, device).get_submodule(O_PROJ).amax_cap == 900
+    assert assert_loads(load, tmp_path, device).get_submodule(O_PROJ).recipe.amax_cap == 900
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
@@ -152,7 +153,7 @@ def test_written_by_compressed_tensors(load, tmp_path, scheme):
     compress(tiny(), scheme, tmp_path)
     layer = assert_loads(load, tmp_path).get_submodule(O_PROJ)
     recipe = {"FP8": "tensorwise", "FP8_DYNAMIC": "rowwise", "FP8_BLOCK": "blockwise"}
-    assert layer.recipe == recipe.get(scheme, scheme.lower())
+    assert layer.recipe.weights == recipe.get(scheme, scheme.lower())
     assert (layer.input_scale is not None) == (scheme == "FP8")
 
 

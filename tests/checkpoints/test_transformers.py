@@ -78,7 +78,7 @@ def test_quantising_while_loading_is_converting(device, tmp_path, kind, recipe):
         )
         assert torch.equal(*bits), key
     assert relative_error(logits(model), logits(wide)) < 0.03
-    assert not any(p.requires_grad for p in model.parameters() if p.itemsize == 1)
+    assert not any(p.requires_grad for p in model.parameters() if hasattr(p, "codes"))
 
 
 def test_only_one_weight_at_a_time_is_wide(tmp_path, monkeypatch):
@@ -147,10 +147,10 @@ def test_a_converted_model_is_saved_for_transformers_and_for_us(tmp_path, kind, 
     assert_is_the_checkpoint(pretrained(tmp_path), tmp_path)
 
 
-def test_a_part_of_a_model_in_each_recipe_and_the_head(tmp_path):
+def test_a_part_of_a_model_in_each_recipe(tmp_path):
     model = tiny()
     fp8gemm.nn.convert(model.model.layers[0].mlp, "blockwise")
-    fp8gemm.nn.convert(model.lm_head, "rowwise")
+    fp8gemm.nn.convert(model.model.layers[0].self_attn.o_proj, "rowwise")
     assert len(assert_reloads(model, tmp_path, tolerance=0.03)["config_groups"]) == 2
 
 
@@ -181,22 +181,9 @@ def test_a_cap_is_saved_in_the_format_that_has_one(tmp_path):
     assert torch.equal(
         logits(fp8gemm.nn.load_checkpoint(tiny(), tmp_path / "again")), logits(model)
     )
-    model.model.layers[0].mlp.up_proj.amax_cap = 3.0
+    model.model.layers[0].mlp.up_proj.recipe = fp8gemm.Recipe(amax_cap=3.0)
     with pytest.raises(ValueError, match="no format has"):
         model.save_pretrained(tmp_path / "mixed")
-
-
-def test_nvfp4_experts_are_saved_though_transformers_cannot_read_them(tmp_path):
-    model = fp8gemm.nn.convert(tiny("mixtral"), "nvfp4", filter=not_the_head)
-    model.save_pretrained(tmp_path)
-    fp8gemm.transformers.install()
-    assert_is_the_checkpoint(again := pretrained(tmp_path), tmp_path)
-    assert relative_error(logits(again), logits(model)) < 0.03
-
-
-def test_blocks_that_the_weights_do_not_fill(tmp_path):
-    model = fp8gemm.nn.convert(tiny(intermediate_size=160), "blockwise", filter=not_the_head)
-    assert assert_reloads(model, tmp_path, tolerance=0.03)["quant_method"] == "compressed-tensors"
 
 
 @pytest.mark.parametrize(

@@ -219,9 +219,12 @@ def test_quantisers_wait_for_the_preceding_kernel(write_late, granularity):
     for transposed in (False, True):
         stale, fresh = (torch.randn(40, 1024, device="cuda") for _ in range(2))
         x, same = (t.t() if transposed else t for t in (stale, fresh))
-        expected = fp8gemm.dequantize(*fp8gemm.quantize(same, granularity))
+        options = {"global_scale": x.new_ones(1)} if granularity == "nvfp4" else {}
+        expected = fp8gemm.dequantize(*fp8gemm.quantize(same, granularity, **options))
         write_late((stale,), (fresh,))
-        assert torch.equal(fp8gemm.dequantize(*fp8gemm.quantize(x, granularity)), expected)
+        assert torch.equal(
+            fp8gemm.dequantize(*fp8gemm.quantize(x, granularity, **options)), expected
+        )
 
 
 def test_a_chain_of_products_in_which_each_feeds_the_next():

@@ -210,7 +210,7 @@ def test_tables_know_every_variant_that_words_can_name():
 def test_every_problem_gets_a_legal_configuration(arch, m, n, k, variant, sm_count, invariant):
     types = (variant.a_dtype, variant.b_dtype, variant.grouping)
     assume(arch.name != "sm89" or not variant.microscaled or types == ("bf16", "e2m1", "none"))
-    assume(not variant.gated)  # Layers do without, where no table has it.
+    assume(not variant.chain.quantizes)  # Layers do without, where no table has it.
     k += -k % (4 if variant.recipe == "mxfp6" else 2) * variant.microscaled
     problem, target = Problem(m, n, k, variant), Target(arch, "any card", sm_count)
     with fp8gemm.batch_invariant() if invariant else contextlib.nullcontext():

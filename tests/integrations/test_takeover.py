@@ -18,8 +18,8 @@ from fp8gemm._core.runtime.call_cache import CallCache
 from fp8gemm._integrations import pytorch
 from fp8gemm._integrations.pytorch import OVERLOADS, contract
 from fp8gemm._integrations.pytorch import admission as verdict
-from fp8gemm._integrations.pytorch.admission import judge
-from fp8gemm._integrations.pytorch.overloads import Tensors
+from fp8gemm._integrations.pytorch.admission import plan_or_reason
+from fp8gemm._integrations.pytorch.overloads import TorchTensors
 
 TENSORWISE = Variant.of(recipe="tensorwise")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -76,7 +76,7 @@ def stock(case, **options):
 
 def test_the_contract_tells_the_two_kinds_apart():
     def accepted(case):
-        return contract.accepts_inferred(Tensors(*case.arguments), case.out_dtype, case.fast)
+        return contract.accepts_inferred(TorchTensors(*case.arguments), case.out_dtype, case.fast)
 
     assert all(accepted(exact_case(17, 48, 256, v)) for v in (TENSORWISE, FAST))
     assert accepted(stock_blockwise("cpu"))
@@ -177,7 +177,7 @@ def test_a_grouped_call_may_have_an_out():
     unpack = OVERLOADS["_scaled_grouped_mm_v2.out"]
     tensors, options = unpack(case.a, case.b, *scales, experts.offs, out=out)
     with fp8gemm.batch_invariant():  # So that no GPU is asked about.
-        assert CallCache(judge).call(tensors, (options, False)) is out
+        assert CallCache(plan_or_reason).call(tensors, (options, False)) is out
     experts.assert_gives(out)
 
 

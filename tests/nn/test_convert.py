@@ -10,8 +10,9 @@ import torch
 from cases import relative_error
 from model_cases import ACTIVATION_ERROR, logits, quantised_layers, tiny, transformers
 
+import fp8gemm
 from fp8gemm.nn import convert, restore
-from fp8gemm.nn._fusion import GatedMlp, SharedProjections
+from fp8gemm.nn._fusion import SharedProjections
 
 FP8_ERROR = 0.15  # Of logits, with weights and activations rounded in every product.
 
@@ -44,17 +45,17 @@ def test_other_recipes_and_weights_that_have_moved(request, recipe):
     expected = logits(unfused(model))
     emulator = request.getfixturevalue("emulator")
     assert relative_error(logits(model.cpu()), expected) < 0.06
-    assert emulator.launched.count("gemm") == (6 if recipe == "mxfp4" else 8)
+    assert emulator.launched.count("gemm") == (5 if recipe == "mxfp4" else 7)
     emulator.launched.clear()
     assert relative_error(logits(copy.deepcopy(model)), expected) < 0.06
-    assert emulator.launched.count("gemm") == 8
+    assert emulator.launched.count("gemm") == (5 if recipe == "mxfp4" else 7)
 
 
 def test_weights_that_lie_side_by_side_are_saved_and_updated_as_any(request, tmp_path):
     model, other = (convert(tiny(), "rowwise") for _ in range(2))
     request.getfixturevalue("emulator")
     mlp = model.cpu().model.layers[0].mlp
-    assert mlp.up_proj.weight.data_ptr() == mlp.gate_proj.weight.data_ptr() + 384 * 256
+    assert mlp.up_proj.weight.codes.data_ptr() == mlp.gate_proj.weight.codes.data_ptr() + 384 * 256
     safetensors.torch.save_model(other.cpu(), tmp_path / "model.safetensors")
     safetensors.torch.load_model(model, tmp_path / "model.safetensors")
     assert torch.equal(logits(model), logits(other))
@@ -87,32 +88,6 @@ def test_hooks_on_inner_layers_are_called():
     assert torch.equal(block.mlp(x := torch.randn(3, 256).bfloat16()), unfused(block.mlp)(x))
 
 
-class Mlp(torch.nn.Module):
-    def __init__(self, compute):
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (torch.nn.Linear(32, 32) for _ in range(3))
-        self.dropout, self.compute = torch.nn.Dropout(0.1), compute
-
-    def forward(self, x):
-        return self.compute(self, x, torch.nn.functional.silu)
-
-
-@pytest.mark.parametrize(
-    ("compute", "is_fused"),
-    [
-        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))), True),
-        (lambda m, x, f: m.down_proj(f(m.up_proj(x)) * m.gate_proj(x)), False),
-        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))) + x, False),
-        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x))).mul_(2), False),
-        (lambda m, x, f: m.down_proj(m.up_proj(2 * x) * f(m.gate_proj(x))), False),
-        (lambda m, x, f: m.down_proj(m.up_proj(x) * f(m.gate_proj(x).clamp(max=50))), False),
-        (lambda m, x, f: m.dropout(m.down_proj(m.up_proj(x) * f(m.gate_proj(x)))), False),
-    ],
-)
-def test_only_a_block_that_is_a_gated_mlp_is_fused(compute, is_fused):
-    assert isinstance(convert(Mlp(compute).eval(), "rowwise"), GatedMlp) == is_fused
-
-
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
 def test_pickled_compiled_and_restored(kind):
     torch._dynamo.reset()
@@ -138,7 +113,7 @@ def test_nearly_everything_is_converted_and_counted(kind, caplog):
     count = model.num_parameters()
     with caplog.at_level(logging.INFO, "fp8gemm"):
         convert(model, "blockwise", filter=lambda layer, _: not sizes.append(layer.in_features))
-    share = sum(p.numel() for p in model.parameters() if p.itemsize == 1) / count
+    share = sum(p.numel() for p in model.parameters() if hasattr(p, "codes")) / count
     assert model.num_parameters() == count and share > 0.9 and 256 in sizes
     assert f"{100 * share:.0f}% of the parameters" in caplog.text
     assert kind != "gpt2" or "such as lm_head, because their weights are tied" in caplog.text
@@ -162,17 +137,19 @@ def test_a_model_that_reads_its_layers_weights():
     assert quantised_layers(model) and relative_error(found, expected.double()) < FP8_ERROR
 
 
-def test_state_dicts_of_the_first_release_have_other_layers_converted():
+def test_a_state_dict_may_have_other_layers_converted():
     wide = tiny("gpt2")
     model = convert(tiny("gpt2"), "rowwise")
-    model.load_state_dict(wide.state_dict())
+    with pytest.warns(UserWarning, match="becomes wide again"):
+        model.load_state_dict(wide.state_dict())
     assert torch.equal(logits(model), logits(wide))
 
     stored, fresh = (torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0) for _ in range(2))
     for layer in (stored.linear1, stored.linear2):
         convert(layer, "rowwise")
-    with pytest.warns(UserWarning, match="their owner reads their weights"):
-        convert(fresh, "rowwise").load_state_dict(stored.state_dict())
+    convert(fresh, "rowwise", filter=lambda _, name: name == "linear1").load_state_dict(
+        stored.state_dict()
+    )
     assert torch.equal(fresh(x := torch.randn(4, 2, 32)), stored(x))
 
 
@@ -187,7 +164,7 @@ def test_a_model_that_was_trained_is_frozen():
 
 @pytest.mark.parametrize("recipe", ["rowwise", "nvfp4"])
 def test_types_and_inference_mode(recipe):
-    model = convert(tiny("qwen3_moe"), recipe)
+    model = convert(tiny("qwen3_moe"), recipe, filter=lambda *_: True)
     expected = logits(model)
     with torch.inference_mode():
         model.to("cpu")
@@ -195,10 +172,9 @@ def test_types_and_inference_mode(recipe):
     model(torch.arange(8)[None]).logits.sum().backward()
     assert model.model.embed_tokens.weight.grad.any()
     assert relative_error(logits(model.type(torch.float32)), expected) < ACTIVATION_ERROR
-    with pytest.raises(ValueError, match=r"call fp8gemm\.nn\.restore"):
-        model.resize_token_embeddings(128)
-    restore(model.lm_head)
+    head = model.lm_head.weight.clone()
     assert model.resize_token_embeddings(128).num_embeddings == model.lm_head.out_features
+    assert torch.equal(model.lm_head.weight[:96], head)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -219,35 +195,54 @@ def test_accelerates_hooks(when, training):
     assert all(p.is_meta for p in model.parameters()) == (when != "hooks before")
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])
-@pytest.mark.parametrize("convert_first", [False, True])
-@pytest.mark.parametrize("dora", [False, True])
-def test_lora_trains_saves_and_merges(tmp_path, kind, convert_first, dora):
-    peft = pytest.importorskip("peft")
-    wide, ids = tiny(kind, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0), torch.arange(24)[None]
-    targets = ["c_attn"] if kind == "gpt2" else ["q_proj", "o_proj"]
-
-    def prepared(add):
-        model = copy.deepcopy(wide)
-        return add(convert(model, "rowwise")) if convert_first else convert(add(model), "rowwise")
-
-    model = prepared(
-        lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=targets, use_dora=dora))
+@pytest.mark.parametrize("kind", ["qwen2_moe", "t5"])
+def test_convert_and_config_choose_the_same_layers(tmp_path, kind):
+    if kind == "t5":
+        sizes = {"vocab_size": 64, "d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(
+            **sizes, feed_forward_proj="gated-gelu", tie_word_embeddings=False
+        )
+        wide = transformers.T5ForConditionalGeneration(config).bfloat16()
+    else:
+        wide = tiny(
+            kind, num_experts=40, moe_intermediate_size=32, shared_expert_intermediate_size=16
+        )
+    wide.save_pretrained(tmp_path)
+    loaded = type(wide).from_pretrained(
+        tmp_path, quantization_config=fp8gemm.transformers.Config("rowwise")
     )
-    adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    first = next(p for name, p in adapters.items() if "lora_A" in name)
-    assert all("lora" in name for name in adapters)
-    assert not torch.equal(first, first.to(torch.float8_e4m3fn).to(first.dtype))
-    before, optimiser = logits(model), torch.optim.Adam(adapters.values(), lr=1e-2)
-    assert relative_error(before, logits(wide)) < FP8_ERROR
-    for _ in range(4):
-        model(ids, labels=ids).loss.backward()
-        optimiser.step()
-    after = logits(model)
-    assert relative_error(after, before) > 0.3
+    names = quantised_layers(convert(wide, "rowwise")).keys()
+    assert names == quantised_layers(loaded).keys()
+    assert names and not any(name.endswith(("lm_head", "gate", "wo")) for name in names)
 
-    model.save_pretrained(tmp_path)
-    assert torch.equal(
-        logits(prepared(lambda m: peft.PeftModel.from_pretrained(m, tmp_path))), after
+
+def test_mxfp4_gets_the_most_accurate_rounding():
+    wide = torch.nn.Linear(256, 256)
+    errors = [
+        relative_error(
+            fp8gemm.dequantize(
+                *fp8gemm.quantize(wide.weight.data.normal_(), "mxfp4", scale_rounding=rule)
+            ),
+            wide.weight.double(),
+        )
+        for rule in ("floor", "ceil", "rceil")
+    ]
+    found = restore(convert(copy.deepcopy(wide), "mxfp4")).weight
+    assert relative_error(found, wide.weight.double()) < min(errors) - 0.001
+
+
+@pytest.mark.microscaled
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_mxfp4_under_fp16_autocast(device, kind):
+    model = convert(tiny(kind).to(device).float(), "mxfp4")
+    expected = logits(model)
+    with torch.autocast(device, torch.float16):
+        assert relative_error(logits(model), expected) < 0.03
+
+
+def test_more_experts_than_kernels_take_stay_wide():
+    model = convert(
+        tiny("qwen3_moe", num_experts=1025, hidden_size=32, moe_intermediate_size=16), "rowwise"
     )
-    assert relative_error(logits(model.merge_and_unload()), after) < ACTIVATION_ERROR
+    assert not isinstance(model.model.layers[0].mlp.experts, fp8gemm.nn.Experts)
+    assert logits(model).isfinite().all()

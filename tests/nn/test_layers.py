@@ -5,13 +5,20 @@ import copy
 import pytest
 import torch
 from cases import relative_error
+from model_cases import tiny
 from safetensors.torch import load_file, save_file
 
 import fp8gemm
 from fp8gemm._core import build as _build
 from fp8gemm._core.build import BuildError
+from fp8gemm._core.dispatch.layers import configs_in_tables
+from fp8gemm._core.kernels.instance import Kernel
+from fp8gemm._core.kernels.target import named_target
 from fp8gemm._core.runtime import library, steps
 from fp8gemm._ops.dense.linear import LINEAR
+from fp8gemm.nn._fusion import GatedMlp
+from fp8gemm.nn._layer import Layer
+from fp8gemm.nn._warm_up import rehearse
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 QUANTISATION_ERROR = 0.045  # Of a product of two e4m3 operands.
@@ -87,10 +94,10 @@ def test_what_convert_leaves_alone():
 @each_recipe
 def test_weights_survive_a_change_of_type(recipe):
     model = fp8gemm.nn.convert(mlp(dtype=torch.float32), recipe)
-    weight, scale = model[0].weight.clone(), model[0].weight_scale.clone()
+    weight, scale = model[0].weight.codes.clone(), model[0].weight_scale.clone()
     model.to(torch.bfloat16).half()
-    assert (model[0].weight.dtype, model[0].bias.dtype) == (weight.dtype, torch.float16)
-    assert torch.equal(model[0].weight.float(), weight.float())
+    assert model[0].weight.dtype == model[0].bias.dtype == torch.float16
+    assert torch.equal(model[0].weight.codes.float(), weight.float())
     assert torch.equal(model[0].weight_scale, scale)
     assert model(torch.ones(256).half()).dtype == torch.float16
     assert model.to("meta")[0].weight_scale.is_meta
@@ -99,19 +106,47 @@ def test_weights_survive_a_change_of_type(recipe):
 @each_recipe
 def test_a_state_dict_goes_through_safetensors(device, recipe, tmp_path):
     saved, fresh = (fp8gemm.nn.convert(mlp(device), recipe) for _ in range(2))
-    saved[0].amax_cap, saved[2].input_scale = 1.5, torch.full((1, 1), 1e-3, device=device)
+    saved[0].recipe = fp8gemm.Recipe(recipe, amax_cap=1.5)
+    saved[2].input_scale = torch.full((1, 1), 1e-3, device=device)
     save_file(saved.state_dict(), tmp_path / "model.safetensors")
     fresh.load_state_dict(load_file(tmp_path / "model.safetensors"))
     x = torch.randn(5, 256, device=device).bfloat16()
     assert torch.equal(fresh(x), saved(x))
 
 
-def test_wide_weights_are_never_loaded_without_their_scale():
+def test_a_state_dict_of_another_recipe_is_refused():
     model = fp8gemm.nn.convert(mlp(), "rowwise")
     before = model[0].weight.float()
-    with pytest.raises(RuntimeError, match=r"0\.weight has dtype torch\.bfloat16"):
-        model.load_state_dict(mlp().state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match=r"0\.weight and its scales are not rowwise"):
+        model.load_state_dict(fp8gemm.nn.convert(mlp(), "blockwise").state_dict(), strict=False)
     assert torch.equal(model[0].weight.float(), before)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_rehearsal_finds_all_that_a_model_launches(request, kind, recipe, training):
+    model = fp8gemm.nn.convert(tiny(kind), recipe, training=training)
+    parts = [m for m in model.modules() if isinstance(m, Layer | GatedMlp)]
+    needs, launched = rehearse(parts, named_target("sm90")), set()
+    assert all(p.grad is None and not p.is_meta for p in model.parameters())
+    if training and kind == "qwen3_moe":  # The emulator has no groups along K.
+        assert {variant.grouping for variant in needs.variants} == {"none", "m", "k"}
+        return
+    emulator = request.getfixturevalue("emulator")
+    model.cpu()
+    for tokens in (1, 40, 300):
+        with torch.set_grad_enabled(training):
+            result = model(torch.zeros(1, tokens, dtype=torch.long)).logits
+        training and result.sum().backward()
+        launched |= set(emulator.kernels)
+    arch = needs.target.arch
+    known = {
+        Kernel.serving(arch, v, c)
+        for v in needs.variants
+        for c in configs_in_tables(needs.target, v)
+    }
+    assert launched <= known | {*needs.units}
 
 
 @pytest.mark.gpu
@@ -136,7 +171,7 @@ def test_batch_sizes_that_share_a_plan(recipe):
     layer = fp8gemm.nn.Linear(384, 136, device="cuda", dtype=torch.bfloat16, recipe=recipe)
     x = torch.randn(1100, 384, device="cuda").bfloat16()
     data, scale = fp8gemm.quantize(x, "1x128" if recipe == "blockwise" else "rowwise")
-    weights = layer.weight.t(), layer.weight_scale.t()
+    weights = layer.weight.codes.t(), layer.weight_scale.t()
     with torch.no_grad(), fp8gemm.batch_invariant():
         whole = layer(x)
         for m in (*range(2, 40), *range(80, 40, -1), 1025, 1088, 1087):

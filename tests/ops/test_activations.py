@@ -146,3 +146,14 @@ class TestTheRequantizingFamily:
         case = micro_case(70, 136, 256, ROUNDING, "cuda", None)
         case.a[5, 9] = torch.nan
         assert rounding_mm(case, WIDE_TILE).isnan().any(1).nonzero().tolist() == [[5]]
+
+
+@pytest.mark.microscaled
+def test_a_layer_finds_the_global_scale_of_small_nvfp4_tokens(device):
+    x, weight = (0.002 * torch.randn(size, 256, device=device).bfloat16() for size in (40, 128))
+    factor = weight.float().abs().max() / (6 * 448)
+    weights = fp8gemm.quantize(weight, "nvfp4", global_scale=factor)
+    result = fp8gemm.linear(x, *weights, global_scale=factor, activations="nvfp4")
+    assert relative_error(result, x.double() @ weight.double().T) < 0.16
+    with fp8gemm.batch_invariant(), pytest.raises(ValueError, match="need an input_scale"):
+        fp8gemm.linear(x, *weights, global_scale=factor, activations="nvfp4")

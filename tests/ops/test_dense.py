@@ -1,21 +1,14 @@
 """gated_mlp, and linear's norm and residual."""
 
-from dataclasses import replace
-
 import fuzz
 import pytest
 import torch
-from cases import BLOCKWISE, FAST, name_of, relative_error
+from cases import relative_error
 from dense_cases import dense_layer
-from emulator import real
 from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fp8gemm
-from fp8gemm._core.config import Config
-from fp8gemm._core.runtime import first_use, gpu
-from fp8gemm._ops.dense import self_check as norm_check
-from fp8gemm._ops.matmul import self_check
 
 each_recipe = pytest.mark.parametrize(
     "recipe",
@@ -183,20 +176,6 @@ def test_the_operator_takes_the_gate_and_the_up_projection_apart(device):
 
 def test_random_layers(emulator):
     assert [seed for seed in range(3, 480, 8) if not fuzz.is_right(seed, "cpu")] == []
-
-
-@pytest.mark.parametrize("variant", [FAST, BLOCKWISE], ids=name_of)
-def test_the_checks_on_first_use_tell_right_from_wrong(emulator, monkeypatch, variant):
-    target, found = gpu.context(0)[1], []
-    gated = replace(variant, epilogue="gated", out_dtype="e4m3")
-    move = torch.Tensor.to
-    monkeypatch.setattr(torch.Tensor, "to", lambda t, *a, **k: t if a == (0,) else move(t, *a, **k))
-    monkeypatch.setattr(first_use, "record", lambda subject, wrong, total: found.append(wrong > 0))
-    for _ in range(2):
-        norm_check.check(target, 0)
-        self_check.check(target, gated, Config((128, 128, 128)), 0)
-        monkeypatch.setattr("emulator.real", lambda word, right=real: right(word) * 2)
-    assert found == [False, False, True, True]
 
 
 def test_scales_that_are_rounded_up(device):

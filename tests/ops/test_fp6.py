@@ -12,8 +12,8 @@ from fp8gemm._core.dispatch import choose
 from fp8gemm._core.kernels import ARCHITECTURES
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem
-from fp8gemm._core.runtime import copies
 from fp8gemm._ops.matmul.check import check_product
+from fp8gemm._ops.matmul.copies import for_whole_atoms
 
 each_element = pytest.mark.parametrize("element", ["e2m3", "e3m2"])
 
@@ -113,7 +113,7 @@ def test_blackwell_gets_rows_of_whole_runs():
         product = check_product(
             case.a, b, case.scale_a, case.scale_b, out_dtype=torch.bfloat16, mat2_dtype="e2m3"
         )
-        assert bool(copies.for_whole_atoms(product)) == is_copied
+        assert bool(for_whole_atoms(product)) == is_copied
 
 
 def test_bad_arguments_are_named():

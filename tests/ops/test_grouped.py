@@ -191,6 +191,23 @@ def test_a_group_along_k_meets_only_its_own_scales(device, blocks):
         assert result[1].isnan().all() and not result[::2].any()
 
 
+@pytest.mark.parametrize(
+    ("variant", "ends"), [(ACCURATE, [24, 64, 96]), (BLOCKWISE, [64, 256, 384])]
+)
+def test_a_group_that_ends_between_two_steps_of_k_is_never_rounded(device, variant, ends):
+    case = exact_case(150, 264, ends[-1], variant, device, None)
+    offs = torch.tensor(ends, dtype=torch.int32, device=device)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=f"offs has {ends[0]}; groups along K end on"):
+            fp8gemm.scaled_grouped_mm(*case.arguments[:4], offs)
+        return
+    last = case.but(a=case.a.float() * (torch.arange(ends[-1], device=device) >= ends[1])).exact()
+    for config in configs(variant, "k", device):
+        result = fp8gemm.scaled_grouped_mm(*case.arguments[:4], offs, config=config)
+        assert result[:2].isnan().all()
+        case.assert_gives(result[2], last)
+
+
 def test_torchs_scale_shapes(device):
     experts = Experts([3, 20], FAST, device, n=32, k=64)
     case = experts.case

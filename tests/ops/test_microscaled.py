@@ -28,10 +28,10 @@ from fp8gemm._core.kernels import ARCHITECTURES
 from fp8gemm._core.kernels.instance import Kernel
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem
-from fp8gemm._core.runtime import copies
+from fp8gemm._core.runtime.call_cache import Tensors
 from fp8gemm._integrations.pytorch import OVERLOADS, contract
-from fp8gemm._integrations.pytorch.overloads import Tensors
 from fp8gemm._ops.matmul.check import check_product
+from fp8gemm._ops.matmul.copies import for_whole_atoms
 from fp8gemm.functional import ScalingType
 
 pytestmark = pytest.mark.microscaled
@@ -228,7 +228,7 @@ def test_every_other_architecture_has_a_kernel(arch, variant):
 @pytest.mark.parametrize("variant", [NVFP4, *MIXED], ids=name_of)
 def test_blackwell_gets_whole_atoms_without_nan(variant):
     def needed(tensors):
-        return copies.for_whole_atoms(check_product(*tensors[:5], out_dtype=torch.bfloat16))
+        return for_whole_atoms(check_product(*tensors[:5], out_dtype=torch.bfloat16))
 
     case = micro_case(128, 256, 160, variant)
     given = Tensors(*case.arguments)

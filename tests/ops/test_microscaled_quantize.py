@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import LAYOUTS, relative_error
-from microscaled_cases import FP4
+from microscaled_cases import FP4, quantized
 from ops.test_quantize import varied
 
 import fp8gemm
@@ -43,15 +43,15 @@ def test_mx_gives_torchaos_bits(device, source, dtype, rule):
     assert_same_bits(found, (data, scale))
 
 
-@pytest.mark.parametrize("factor", [None, 0.0137])
+@pytest.mark.parametrize("factor", [1.0, 0.0137])
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float32], ids=str)
 def test_nvfp4_gives_torchaos_bits(device, source, factor):
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
     from torchao.prototype.mx_formats.utils import to_blocked
 
-    x, global_scale = with_ties(source), factor and torch.tensor(factor)
+    x, global_scale = with_ties(source), torch.tensor(factor)
     scale, data = nvfp4_quantize(x, 16, global_scale)
-    found = fp8gemm.quantize(x.to(device), "nvfp4", global_scale=factor and global_scale.to(device))
+    found = fp8gemm.quantize(x.to(device), "nvfp4", global_scale=global_scale.to(device))
     assert_same_bits(found, (data, to_blocked(scale)))
 
 
@@ -67,12 +67,12 @@ def test_a_ragged_round_trip(device, recipe, error):
 def test_zeros_nan_and_infinity(device, recipe):
     x = torch.zeros(3, 64, device=device)
     x[1, 40], x[2, 40] = torch.nan, torch.inf
-    data, scale = fp8gemm.quantize(x, recipe)
+    data, scale = quantized(x, recipe)
     result = fp8gemm.dequantize(data, scale)
     assert result[1:, 32:48].isnan().all() and not result[0].any() and not result[:, :32].any()
     if recipe != "nvfp4":
         assert bits(fp8gemm.unswizzle_scales(scale, 3, 2)).tolist() == [[0, 0], [0, 255], [0, 255]]
-    assert fp8gemm.dequantize(*fp8gemm.quantize(x[:0], recipe)).shape == (0, 64)
+    assert fp8gemm.dequantize(*quantized(x[:0], recipe)).shape == (0, 64)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -87,7 +87,7 @@ def test_kernels_give_the_references_bits(recipe):
     inputs = [place(varied(200, 392, device="cuda")) for place in LAYOUTS.values()]
     inputs += [varied(*shape, torch.float16, "cuda") for shape in ((1, 2), (3, 100), (257, 1030))]
     for x in inputs:
-        assert_same_bits(fp8gemm.quantize(x, recipe), fp8gemm.quantize(x.cpu(), recipe))
+        assert_same_bits(quantized(x, recipe), quantized(x.cpu(), recipe))
 
 
 @each_format
@@ -106,7 +106,13 @@ def test_compiled(device, recipe):
     [
         ("mxfp4", {"dtype": E5M2}, TypeError, "dtype is torch.float8_e5m2"),
         ("mxfp8", {"scale_rounding": "up"}, ValueError, "scale_rounding is 'up'"),
-        ("nvfp4", {"scale_rounding": "ceil"}, ValueError, "scale_rounding takes effect only"),
+        ("nvfp4", {}, ValueError, "nvfp4 needs a global_scale"),
+        (
+            "nvfp4",
+            {"scale_rounding": "ceil", "global_scale": torch.ones(1)},
+            ValueError,
+            "scale_rounding takes effect only",
+        ),
         ("mxfp8", {"global_scale": torch.ones(())}, ValueError, "global_scale takes effect only"),
         ("nvfp4", {"global_scale": torch.ones(2)}, ValueError, "has 2 elements"),
         ("nvfp4", {"amax_cap": 3.0}, ValueError, "amax_cap takes effect only"),

@@ -12,7 +12,6 @@ import fp8gemm
 from fp8gemm._core import build as _build
 from fp8gemm._core.dispatch.table_writer import toml_value
 from fp8gemm._core.runtime import library, steps
-from fp8gemm._fusion.gates import activation_of
 from fp8gemm._ops.experts import lowering as experts
 from fp8gemm._ops.experts.calls import MOE
 
@@ -168,13 +167,38 @@ def test_the_module(device, recipe):
     assert relative_error(result, layer.oracle(False)) < (0.25 if "fp4" in recipe else 0.08)
 
 
-def test_a_gate_is_known_by_its_values():
-    for name, gate in (*ACTIVATIONS.items(), (None, lambda g, u: g.clamp(max=10).relu() * u)):
-        assert activation_of(lambda both, gate=gate: gate(*both.chunk(2, -1))) == name
-    for limit in (10, 1000):  # Clamps as in newer DeepSeek models.
-        assert not activation_of(
-            lambda b, x=limit: ACTIVATIONS["silu"](*b.clamp(max=x).chunk(2, -1))
-        )
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "steps"),
+    [
+        ("rowwise", 1, "direct"),
+        ("blockwise", 1, "direct"),
+        ("tensorwise", 11, "scatter gemm activate gemm combine"),
+        ("1x128", 100, "scatter gemm activate gemm combine"),
+        ("rowwise", 100, "scatter gated gemm combine"),
+        ("blockwise", 700, "scatter gated gemm combine"),
+        ("mxfp4", 11, "scatter gemm activate gemm combine"),
+        ("nvfp4", 400, "scatter gemm gemm combine"),
+    ],
+)
+def test_the_lowering_computes_the_layer(request, recipe, tokens, steps):
+    layer = expert_layer(tokens, recipe=recipe, bias=True).but(activation="gelu")
+    layer.ids[0, 0] = -1
+    emulator = request.getfixturevalue("emulator")
+    layer.check()
+    assert emulator.launched == steps.split()
+
+
+def test_the_lowering_takes_many_tokens_in_parts(emulator, monkeypatch):
+    monkeypatch.setattr(experts, "_MOST_PAIRS", 60)
+    expert_layer(100).but(amax_cap=2.0, scale_rounding="rceil").check()
+    assert emulator.launched.count("scatter") == 4
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+def test_wanting_a_gradient_does_not_change_how_tokens_are_quantised(device, recipe):
+    layer = expert_layer(100, recipe=recipe, device=device)
+    expected = layer.run().double()
+    assert relative_error(layer.but(x=layer.x.clone().requires_grad_()).run(), expected) < 0.02
 
 
 @pytest.mark.gpu

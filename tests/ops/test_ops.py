@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -97,17 +96,6 @@ def test_dispatch_modes_see_the_call():
     with Recorder():
         case.run()
     assert seen == [torch.ops.fp8gemm.scaled_mm.default]
-
-
-def test_a_missing_gradient_is_not_silent(device):
-    """Autograd has to see the call, also once a plan for the same tensors exists."""
-    case = exact_case(4, 16, 32, device=device)
-    case.bias.requires_grad_()
-    with torch.no_grad():
-        assert case.run().grad_fn is None
-    with warnings.catch_warnings(action="error"), pytest.raises((Warning, RuntimeError)):
-        case.run().sum().backward()
-    assert case.run().grad_fn is not None and case.bias.grad is None
 
 
 def test_the_declaration_reaches_every_input():

@@ -61,9 +61,10 @@ def layers(mesh):
             plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
             sharded = parallelize_module(copy.deepcopy(wide), mesh, plan)
             fp8gemm.nn.convert(sharded, recipe, training=training)
-            assert isinstance(sharded[2].weight, DTensor)
-            assert sharded[0].weight.placements == (Shard(0),)
-            assert sharded[2].weight.placements == (Shard(1),)
+            held = {i: getattr(sharded[i].weight, "codes", sharded[i].weight) for i in (0, 2)}
+            assert isinstance(held[2], DTensor)
+            assert held[0].placements == (Shard(0),)
+            assert held[2].placements == (Shard(1),)
             results = [model(x) for model in (sharded, whole)]
             assert relative_error(*results) < 1e-3
             if training:
@@ -73,6 +74,36 @@ def layers(mesh):
                 assert relative_error(found, whole[0].weight.grad) < 1e-2
 
 
+def reset(module):
+    getattr(module, "reset_parameters", bool)()
+
+
+def uneven_shards_in_mixed_precision(mesh):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    whole = fp8gemm.nn.convert(torch.nn.Sequential(torch.nn.Linear(256, 131)), "rowwise")
+    sharded = copy.deepcopy(whole)
+    fully_shard(sharded[0], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    x = torch.randn(8, 256).bfloat16()
+    for _ in range(2):
+        assert torch.equal(sharded(x), whole.bfloat16()(x))
+
+
+def data_parallel():
+    """The ranks begin with other weights."""
+    for recipe, bias in (("rowwise", True), ("mxfp4", True), ("nvfp4", False)):
+        torch.manual_seed(dist.get_rank())
+        layers = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64, bias, dtype=torch.bfloat16)
+        model = torch.nn.ModuleList(layers)
+        model.forward = lambda x, layers=layers: layers[1](layers[0](x).bfloat16())
+        fp8gemm.nn.convert(layers[1], recipe)
+        torch.nn.parallel.DistributedDataParallel(model)(torch.randn(8, 64)).sum().backward()
+        assert isinstance(layers[1], fp8gemm.nn.Linear) and layers[1].is_frozen
+        for own, error in ((layers[0].weight.grad, 0), (layers[1].weight.float(), 0.05)):
+            dist.all_gather(both := [torch.empty_like(own) for _ in range(2)], own)
+            assert relative_error(*both) <= error
+
+
 def fully_sharded(mesh):
     from torch.distributed.fsdp import fully_shard
 
@@ -80,11 +111,14 @@ def fully_sharded(mesh):
         torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256)
     )
     x = torch.randn(8, 256)
-    shards_bytes = torch.__version__ >= "2.13"
-    for recipe in ("blockwise", *["nvfp4"] * shards_bytes):
+    for recipe in ("blockwise", "nvfp4"):
         whole = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
         sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
-        assert len(sharded[0].weight.to_local()) == 256
+        assert len(sharded[0].weight.to_local().codes) == 256
+        assert torch.equal(sharded[0].weight.full_tensor(), whole[0].weight)
+        other = fully_shard(fp8gemm.nn.convert(copy.deepcopy(wide).apply(reset), recipe), mesh=mesh)
+        other.load_state_dict(sharded.state_dict())
+        assert torch.equal(other(x), whole(x))
         results = [model(x) for model in (sharded, whole)]
         assert torch.equal(*results)
         for result in results:
@@ -114,6 +148,8 @@ def rank_main(rank, meeting_place):
     products(mesh)
     layers(mesh)
     fully_sharded(mesh)
+    uneven_shards_in_mixed_precision(mesh)
+    data_parallel()
     dist.destroy_process_group()
 
 

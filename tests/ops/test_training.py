@@ -1,7 +1,6 @@
 """Gradients of linear layers and of experts, and training with them."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -15,9 +14,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import fp8gemm
 from fp8gemm._core.kernels.target import named_target
-from fp8gemm._ops.training import linear as training
 from fp8gemm._ops.training.quantizers import GATE, GATE_GRADIENT, quantize_both_ways
-from fp8gemm.nn._warm_up import variants_of
+from fp8gemm.nn._warm_up import rehearse
 
 FORMS = {
     "gradient": ("1x128", "1x128"),
@@ -79,7 +77,7 @@ def test_the_training_loss_follows_that_in_high_precision(recipe):
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_both_gradients_are_products_of_segments_and_blocks(recipe):
     layer = fp8gemm.nn.Linear(256, 384, recipe=recipe, training=True)
-    kinds = {(v.blocks, v.out_dtype) for v in variants_of(layer, torch.bfloat16, named_target())}
+    kinds = {(v.blocks, v.out_dtype) for v in rehearse([layer], named_target()).variants}
     assert {("1x128-128x128", "bf16"), ("1x128-128x128", "fp32")} <= kinds
 
 
@@ -218,14 +216,16 @@ def test_micro_batches_add_up_and_hooks_see_each(device, watcher):
     each = [torch.autograd.grad(layer(x).sum(), layer.weight)[0] for x in batches]
     if watcher:
         getattr(layer.weight, watcher)(seen.append)
-    for x in batches:
-        layer(x).sum().backward()
+    with fp8gemm.nn.micro_batches():
+        for x in batches:
+            layer(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, sum(each), rtol=1e-5, atol=1e-4)
     assert len(seen) == (3 if watcher else 0) and None not in seen
     # Asking for a gradient must neither add to the running one nor return it.
     so_far = layer.weight.grad.clone()
-    assert torch.equal(torch.autograd.grad(layer(batches[0]).sum(), layer.weight)[0], each[0])
-    layer(batches[0]).sum().backward(inputs=[layer.bias])
+    with fp8gemm.nn.micro_batches():
+        assert torch.equal(torch.autograd.grad(layer(batches[0]).sum(), layer.weight)[0], each[0])
+        layer(batches[0]).sum().backward(inputs=[layer.bias])
     assert torch.equal(layer.weight.grad, so_far)
 
 
@@ -290,29 +290,3 @@ def test_a_converted_model_of_experts_keeps_its_parameters_and_learns(kind):
         < 0.1
     )
     assert relative_error(fp8gemm.nn.restore(model)(ids).logits, trained) < 0.1
-
-
-@pytest.mark.parametrize("update", ["step", "step and data", "data", "in place"])
-def test_weights_are_quantised_once_a_step_and_never_stale(monkeypatch, update):
-    layer = fp8gemm.nn.Linear(64, 48, bias=False, recipe="blockwise", training=True)
-    optimiser, counts = torch.optim.SGD(layer.parameters(), lr=1e-3), []
-    x = torch.randn(8, 64, requires_grad=True)
-
-    def counting(quantizer, matrix, *arguments):
-        counts[-1] += 48 in matrix.shape and 64 in matrix.shape
-        return quantizer(matrix, *arguments)
-
-    for name in ("quantize", "quantize_both_ways"):
-        monkeypatch.setattr(training, name, functools.partial(counting, getattr(training, name)))
-    for _ in range(3):
-        counts.append(0)
-        for _ in range(4):
-            if update == "in place":
-                layer.weight.detach().neg_()
-            (result := layer(x)).sum().backward()
-            assert relative_error(result, x.double() @ layer.weight.double().T) < 0.06
-        if update != "data":
-            optimiser.step()
-        if "data" in update:
-            layer.weight.data.neg_()
-    assert counts == {"data": [8, 8, 8], "in place": [8, 4, 4]}.get(update, [8, 1, 1])

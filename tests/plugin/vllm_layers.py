@@ -36,9 +36,8 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import fp8gemm
-from fp8gemm._checkpoints.saving import _group
 from fp8gemm._core.kernels.target import named_target
-from fp8gemm._formats.quantized import Format
+from fp8gemm._formats.granularities import Format
 from fp8gemm._integrations.vllm import admission
 from fp8gemm._integrations.vllm.experts import Fp8GemmExperts
 from fp8gemm._integrations.vllm.linear import Fp8GemmBlockLinear, Fp8GemmLinear
@@ -201,7 +200,7 @@ def test_experts(recipe, is_mapped, prepared, request):
             found.append(wide)
     layer.quant_method.process_weights_after_loading(layer)
     kernel = layer.quant_method.moe_kernel
-    assert type(kernel.fused_experts) is Fp8GemmExperts and any(v.gated for v in prepared)
+    assert type(kernel.fused_experts) is Fp8GemmExperts and any(v.chain.quantizes for v in prepared)
 
     places = torch.tensor(
         [-1, 2, -1, 0, 3, -1, -1, 1] if is_mapped else [0, 1, 2, 3], dtype=torch.int32

@@ -8,9 +8,9 @@ import stat
 import sys
 from pathlib import Path
 
-from ..kernels.instance import Unit
 from ..._support import paths
 from ..._support.settings import environment_flag
+from ..kernels.instance import Unit
 from .compiler import compile_kernel, is_intact
 from .fingerprint import stem
 from .toolchain import BuildError, find_compiler

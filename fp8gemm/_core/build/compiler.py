@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+from ..._support import paths, settings
 from ..kernels.instance import Unit
-from ..._support import paths
 from . import toolchain
 from .toolchain import BuildError, Compiler
 
@@ -25,9 +27,18 @@ def is_intact(library: Path) -> bool:
     return hashlib.sha256(data[:-_SEAL_BYTES]).digest() == data[-_SEAL_BYTES:]
 
 
+def _work_folder(library: Path) -> contextlib.AbstractContextManager[str]:
+    """Line information names the files in it, so one that is kept lies beside the library."""
+    if not settings.keeps_sources():
+        return tempfile.TemporaryDirectory(prefix="fp8gemm-")
+    shutil.rmtree(kept := library.with_suffix(".source"), ignore_errors=True)
+    kept.mkdir()
+    return contextlib.nullcontext(str(kept))
+
+
 def compile_kernel(kernel: Unit, compiler: Compiler, library: Path) -> str:
     """Creates `library` whole or not at all, and returns the compiler's warnings."""
-    with tempfile.TemporaryDirectory(prefix="fp8gemm-") as folder:
+    with _work_folder(library) as folder:
         # nvcc splits arguments at commas and passes them through a shell. Links keep every path
         # off its command line, and so out of the library too.
         work = Path(folder)
@@ -47,6 +58,7 @@ def compile_kernel(kernel: Unit, compiler: Compiler, library: Path) -> str:
             text=True,
             errors="replace",
         )
+        (work / "ptxas.txt").write_text(result.stdout, encoding="utf-8")
         if result.returncode != 0:
             raise BuildError(f"nvcc {compiler.label} failed:\n{result.stdout[:4000]}")
         data = (work / "kernel.so").read_bytes()

@@ -6,8 +6,8 @@ import functools
 import hashlib
 import re
 
-from ..kernels.instance import Unit
 from ..._support import paths
+from ..kernels.instance import Unit
 from . import toolchain
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from ..kernels.instance import Unit
 from ..._support.progress import progress_bar
+from ..kernels.instance import Unit
 from . import cache
 
 

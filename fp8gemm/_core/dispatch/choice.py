@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..._support import settings
+from ..._support.layout import round_up
 from ..._support.settings import Settings
 from ..config import Config
 from ..kernels.instance import Kernel
 from ..kernels.target import Target
-from ..problem import MAX_DIMENSION, Problem, Variant, round_up
+from ..problem import MAX_DIMENSION, Problem, Variant
 from .cost_model import CostModel
 from .layers import tables_for
 from .table import ANY_SIZE, Table
@@ -34,7 +35,7 @@ class Choice:
     torch_is_faster: bool = False
 
 
-class Weights(NamedTuple):
+class WeightsKey(NamedTuple):
     """All that a choice depends on besides M. A server sees few of these, and new M all day."""
 
     n: int
@@ -46,7 +47,7 @@ class Weights(NamedTuple):
     named_tables: str | None
 
     @classmethod
-    def of(cls, problem: Problem, target: Target) -> Weights:
+    def of(cls, problem: Problem, target: Target) -> WeightsKey:
         sizes, tables = (problem.n, problem.k, problem.groups), os.environ.get("FP8GEMM_TABLES")
         return cls(*sizes, problem.variant, target, settings.current, tables)
 
@@ -58,7 +59,7 @@ class Weights(NamedTuple):
 class Entry:
     """A rule or a cost model that serves some weights, for a range of M."""
 
-    weights: Weights
+    weights: WeightsKey
     table: Table
     rows: tuple[int, int]
     configs: tuple[Config, ...]
@@ -70,7 +71,7 @@ class Entry:
 
 
 def choose(problem: Problem, target: Target, forced: Config | None = None) -> Choice:
-    weights = Weights.of(problem, target)
+    weights = WeightsKey.of(problem, target)
     if forced is None:
         entry = entry_for(weights, problem.m)
         return _choice(entry, entry.rounded(problem.m))
@@ -81,12 +82,14 @@ def choose(problem: Problem, target: Target, forced: Config | None = None) -> Ch
 
 def is_served(problem: Problem, target: Target) -> bool:
     """Whether any table has a configuration for it."""
-    return any(e.rows[0] <= problem.m <= e.rows[1] for e in _entries(Weights.of(problem, target)))
+    return any(
+        e.rows[0] <= problem.m <= e.rows[1] for e in _entries(WeightsKey.of(problem, target))
+    )
 
 
 def rows_alike(problem: Problem, target: Target) -> range:
     """Values of M around the problem's for which the tables choose the same, tile order aside."""
-    weights, m = Weights.of(problem, target), problem.m
+    weights, m = WeightsKey.of(problem, target), problem.m
     own = entry_for(weights, m)
     if own.model is not None and not own.model.coarse_m:
         return range(m, m + 1)
@@ -103,12 +106,12 @@ def rows_alike(problem: Problem, target: Target) -> range:
 
 def rows_unserved(problem: Problem, target: Target) -> range:
     """Values of M around the problem's for which no table has a configuration either."""
-    ranges, m = [entry.rows for entry in _entries(Weights.of(problem, target))], problem.m
+    ranges, m = [entry.rows for entry in _entries(WeightsKey.of(problem, target))], problem.m
     low = max((last + 1 for _, last in ranges if last < m), default=1)
     return range(low, min((first for first, _ in ranges if first > m), default=MAX_DIMENSION))
 
 
-def entry_for(weights: Weights, m: int) -> Entry:
+def entry_for(weights: WeightsKey, m: int) -> Entry:
     for entry in _entries(weights):
         if entry.rows[0] <= m <= entry.rows[1]:
             return entry
@@ -144,7 +147,7 @@ def _identity(target: Target, variant: Variant, config: Config) -> Hashable:
     return target.card, Kernel.serving(target.arch, variant, config), config.stream_k
 
 
-def objection(config: Config, weights: Weights) -> str | None:
+def objection(config: Config, weights: WeightsKey) -> str | None:
     """Why a configuration cannot serve them."""
     arch = weights.target.arch
     if reason := arch.why_illegal(config, weights.variant):
@@ -159,11 +162,11 @@ def objection(config: Config, weights: Weights) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _entries(weights: Weights) -> list[Entry]:
+def _entries(weights: WeightsKey) -> list[Entry]:
     return [entry for table in tables_for(weights.target) for entry in _entries_in(table, weights)]
 
 
-def _entries_in(table: Table, weights: Weights) -> Iterator[Entry]:
+def _entries_in(table: Table, weights: WeightsKey) -> Iterator[Entry]:
     problem = weights.problem(1)
     for number, (condition, config, _) in enumerate(table.rules, start=1):
         if condition.matches_weights(problem) and objection(config, weights) is None:
@@ -176,7 +179,7 @@ def _entries_in(table: Table, weights: Weights) -> Iterator[Entry]:
 
 
 @functools.lru_cache(maxsize=256)
-def _usable(configs: tuple[Config, ...], weights: Weights) -> tuple[Config, ...]:
+def _usable(configs: tuple[Config, ...], weights: WeightsKey) -> tuple[Config, ...]:
     return tuple(config for config in configs if objection(config, weights) is None)
 
 
@@ -193,7 +196,7 @@ def _choice(entry: Entry, m: int) -> Choice:
     return Choice(completed, table.name, entry.rule, table.measured_on, torch_is_faster)
 
 
-def _completed(config: Config, weights: Weights, m: int) -> Config:
+def _completed(config: Config, weights: WeightsKey, m: int) -> Config:
     config = with_tile_order(config, weights.problem(m), weights.target.sm_count)
     if weights.settings.dependent_launch:
         return config

@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, Problem
+from ..problem import Problem
 from .quantities import NAMES, Array, columns_of, quantities
 
 # Microseconds per unit of the quantity that each multiplies in `predict`, for a typical Hopper.

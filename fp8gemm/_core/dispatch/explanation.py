@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..._formats.recipe import Recipe
 from ..._support.words import printable
 from ..config import Config
 from ..kernels.target import Target, named_target
 from ..problem import Problem, Variant
-from .choice import Choice, Weights, choose, entry_for, objection
+from .choice import Choice, WeightsKey, choose, entry_for, objection
 from .layers import shipped_tables, user_tables
 from .table import Table
 from .table_writer import toml_value
@@ -38,7 +39,7 @@ def explain(
     m: int,
     n: int,
     k: int,
-    recipe: str = "rowwise",
+    recipe: Recipe | str = "rowwise",
     arch: str | None = None,
     *,
     use_fast_accum: bool = False,
@@ -50,12 +51,12 @@ def explain(
     runners-up and what was passed over. Without a GPU of the architecture `arch`, the answer is
     for a typical one.
     """
-    variant = Variant.of(recipe=recipe, accumulation="fast" if use_fast_accum else "accurate")
+    variant = Variant.for_recipe(recipe, use_fast_accum)
     return explain_problem(Problem(m, n, k, variant), named_target(arch, sm_count))
 
 
 def explain_problem(problem: Problem, target: Target) -> Explanation:
-    weights = Weights.of(problem, target)
+    weights = WeightsKey.of(problem, target)
     entry = entry_for(weights, problem.m)
     config, predictions = entry.configs[0], []
     if entry.model is not None:
@@ -84,7 +85,7 @@ def explain_problem(problem: Problem, target: Target) -> Explanation:
 
 
 def _refused_rules(
-    table: Table, problem: Problem, weights: Weights, end: int | None
+    table: Table, problem: Problem, weights: WeightsKey, end: int | None
 ) -> Iterator[str]:
     """Those before rule `end` whose conditions hold, but whose configuration cannot serve."""
     for number, rule in enumerate(table.rules[:end], start=1):

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._formats.elements import OPERAND_BITS, OUTPUT_BYTES
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, OPERAND_BITS, OUTPUT_BYTES, Problem
+from ..problem import Problem
 
 Array = Any  # A NumPy array, or a torch tensor while a model is being fitted.
 
@@ -59,7 +61,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     tile_m, tile_n, tile_k, cluster_m, cluster_n, split = columns[:6]
     transposed, pingpong, share_sm, stream_k, gemv, requantizing = columns[6:]
     variant = problem.variant
-    if variant.gated:  # It has the work of a plain product that is twice as wide.
+    if variant.chain.weight_sets == 2:  # It has the work of a plain product that is twice as wide.
         tile_n = 2 * tile_n
     m = np.where(transposed, problem.n, problem.m)
     n = np.where(transposed, problem.m, problem.weight_rows)

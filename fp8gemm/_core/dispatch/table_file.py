@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..._migrations import stored_config, stored_correction
 from ..._support.files import StrPath, read_text
 from ..._support.words import parse_flag, parse_integer, parse_word, reject_unknown_keys
 from ..config import Config
@@ -26,11 +26,6 @@ FORMAT_VERSION = 2
 MAX_ENTRIES = 20_000
 _LARGEST = 1e6
 _CONDITION_KEYS = (*VOCABULARY, *SIZES)
-_SECTION = re.compile(r"^[ \t]*\[\[?[A-Za-z._ ]+\]", re.MULTILINE)
-_LONG_KEY = re.compile(
-    r"(?:^|[{,])(?:[^.\n#=,{]+\.){100}", re.MULTILINE
-)  # tomllib takes its square.
-_FORMER_QUANTITIES = {"streaming": "gemv"}
 
 
 class TableError(ValueError):
@@ -43,9 +38,7 @@ def read_table(path: StrPath) -> Table:
     except ValueError as error:
         raise TableError(str(error)) from None
     try:
-        if _LONG_KEY.search(text):
-            raise RecursionError
-        return _parse_table(str(path), _lower_keys(tomllib.loads(_SECTION.sub(_lowered, text))))
+        return _parse_table(str(path), _lower_keys(tomllib.loads(text)))
     except ValueError as error:
         raise TableError(f"{path}: {error}") from None
     except RecursionError:
@@ -58,11 +51,6 @@ def _inside(entry: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{entry}: {error}") from None
-
-
-def _lowered(section: re.Match[str]) -> str:
-    """Parsed apart, [[rule]] and [[Rule]] would lose their order."""
-    return section[0].lower()
 
 
 def _lower_keys(value: Any) -> Any:
@@ -163,7 +151,8 @@ def _parse_model(
     for name, value in coefficients.items():
         if not _is_number(value) or value <= 0:
             raise ValueError(f"{name} is {value!r}; use a positive number up to {_LARGEST:g}")
-    correction = _section(entry, "correction", (*NAMES, *_FORMER_QUANTITIES, "bias", "output"))
+    entry = {**entry, "correction": stored_correction(entry.get("correction", {}))}
+    correction = _section(entry, "correction", (*NAMES, "bias", "output"))
     if correction and not (
         {"bias", "output"} <= correction.keys()
         and all(isinstance(row, list) and all(map(_is_number, row)) for row in correction.values())
@@ -172,7 +161,7 @@ def _parse_model(
         raise ValueError(
             "correction takes equally long lists of numbers, bias and output among them"
         )
-    weights = {_FORMER_QUANTITIES.get(name, name): tuple(row) for name, row in correction.items()}
+    weights = {name: tuple(row) for name, row in correction.items()}
     coarse_m = parse_flag("coarse_m", entry.get("coarse_m", False))
     return condition, CostModel(candidates, coefficients, weights, coarse_m)
 
@@ -223,7 +212,7 @@ def _parse_range(name: str, value: Any) -> tuple[int, int]:
 
 def _legal_config(fields: object, condition: Condition, arch: Architecture) -> Config:
     """An entry is passed over for the variants that cannot run it, but some variant has to."""
-    config = Config.parse(fields, arch.name)
+    config = Config.parse(stored_config(fields, arch.name), arch.name)
     variants = condition.variants()
     if all(arch.why_illegal(config, variant) for variant in variants):
         is_for_weights = config.family in ("dequantizing", "requantizing", "gemv")

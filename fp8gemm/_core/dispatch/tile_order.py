@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ..._support.layout import ceil_div
 from ..config import Config
-from ..problem import Problem, ceil_div
+from ..problem import Problem
 
 # What stays in L2 while the other operand streams through it.
 _RESIDENT_BYTES = 12 * 2**20

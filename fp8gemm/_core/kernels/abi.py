@@ -12,7 +12,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..._formats.activations import GATES
 from ..._formats.elements import DTYPES
+from ..._formats.granularities import BY_NAME
 
 # Words whose top byte is not zero are filled in at each call: see common/program.cuh.
 SOURCE_SHIFT = 56
@@ -24,7 +26,7 @@ CLUSTER_TOO_LARGE = b"this context cannot hold a cluster of that size"
 _ENUMS = {
     "DataType": "kFloat32 kFloat16 kBFloat16",
     "Raster": "kAlongM kAlongN",
-    "Activation": "kSilu kGelu kGeluTanh kSwigluOai",
+    "Activation": " ".join(each.cpp_name for each in GATES.values()),
     "quantize::Granularity": "kTensor kRow kSegment kBlock kMx kNvfp4",
     "quantize::Format": "kE4m3 kE5m2 kE2m1 kE2m3 kE3m2",
     "quantize::Rounding": "kFloor kCeil kEven kRatioCeil",
@@ -39,14 +41,9 @@ DATA_TYPES = _codes(
     "DataType", {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 )
 RASTERS = _codes("Raster", {"m": "kAlongM", "n": "kAlongN"})
-ACTIVATIONS = _codes(
-    "Activation",
-    {"silu": "kSilu", "gelu": "kGelu", "gelu_tanh": "kGeluTanh", "swiglu_oai": "kSwigluOai"},
-)
+ACTIVATIONS = _codes("Activation", {name: each.cpp_name for name, each in GATES.items()})
 GRANULARITIES = _codes(
-    "quantize::Granularity",
-    {"tensorwise": "kTensor", "rowwise": "kRow", "1x128": "kSegment", "128x128": "kBlock"}
-    | {"mxfp8": "kMx", "mxfp6": "kMx", "mxfp4": "kMx", "nvfp4": "kNvfp4"},
+    "quantize::Granularity", {name: each.cpp_name for name, each in BY_NAME.items()}
 )
 FORMATS = _codes(
     "quantize::Format",

@@ -12,8 +12,6 @@ from ..config import Config
 from ..epilogue import BASIC_SITE, Epilogue
 from ..problem import Variant
 
-_epilogue = functools.cache(Epilogue.of)
-
 
 class Family(ABC):
     """One C++ template, instantiated over configurations."""
@@ -49,7 +47,9 @@ class Family(ABC):
         return f"{self.template}<{spec}>"
 
     def epilogue(self, variant: Variant) -> Epilogue:
-        return _epilogue(variant, not variant.block_scaled and not variant.microscaled)
+        return variant.chain.completed(
+            not (variant.block_scaled or variant.microscaled), variant.out_dtype
+        )
 
     def constants(self, config: Config, variant: Variant) -> dict[str, int]:
         """What its template needs to know beyond common/spec.h."""
@@ -88,7 +88,7 @@ class BuiltCollective(Family):
 
     def epilogue(self, variant: Variant) -> Epilogue:
         """The global scale of microscaled tokens is a leaf of the tree, like any other."""
-        return _epilogue(variant, not variant.block_scaled)
+        return variant.chain.completed(not variant.block_scaled, variant.out_dtype)
 
     def compiled_part(self, config: Config) -> Config:
         return replace(config, swizzle=0, raster="auto", dependent_launch=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, Variant
+from ..problem import Variant
 from .base import BuiltCollective, unused_field
 
 

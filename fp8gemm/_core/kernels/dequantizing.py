@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._formats.elements import OPERAND_BITS
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, OPERAND_BITS, Variant
+from ..problem import Variant
 from .base import unused_field
 from .persistent import Persistent
 from .warpgroups import SLAB_ROWS, Warpgroups

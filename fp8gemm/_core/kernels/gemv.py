@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..._formats.elements import FP6_TYPES
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, FP6_TYPES, Variant
+from ..problem import Variant
 from .base import Family, unused_field
 
 _TILES = [(*tile, BLOCK) for tile in ((16, 8), (32, 8), (48, 8), (16, 16), (32, 16))]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
+from ..._support import settings
 from ..config import Config
-from ..problem import MICRO_BLOCKS, Variant
+from ..problem import Variant
 from . import abi
 from .base import Architecture, Family
 
@@ -68,7 +69,8 @@ class Unit(ABC):
     def flags(self) -> tuple[str, ...]:
         target = self.arch.nvcc_target
         gencode = f"-gencode=arch=compute_{target},code=sm_{target}"
-        return (*_COMMON_FLAGS, gencode, *self.arch.flags)
+        inspection = ("-lineinfo", "-Xptxas=-v") if settings.keeps_sources() else ()
+        return (*_COMMON_FLAGS, gencode, *self.arch.flags, *inspection)
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class Kernel(Unit):
             variant.recipe if variant.microscaled else detail,
             f"{variant.a_dtype}_{variant.b_dtype}_{variant.out_dtype}",
             f"grouped_{variant.grouping}" if variant.grouping != "none" else "",
-            "gated" if variant.gated else "",
+            variant.epilogue if variant.epilogue != "plain" else "",
             "x".join(map(str, config.tile)),
             config.schedule,
             "c{}x{}".format(*config.cluster) if config.cluster != (1, 1) else "",
@@ -194,7 +196,7 @@ class Kernel(Unit):
         constants = {
             "kBlockRowsA": variant.block_rows[0],
             "kBlockRowsB": variant.block_rows[1],
-            "kMicroBlock": MICRO_BLOCKS.get(variant.recipe, 0),
+            "kMicroBlock": variant.micro_block,
             "kFastAccum": variant.fast_accum,
             "kTransposed": config.transposed,
             "kStreamK": config.stream_k,

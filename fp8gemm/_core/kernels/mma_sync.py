@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..._formats.granularities import BLOCK
 from ..config import Config
 from ..epilogue import BASIC_SITE, GATING_SITE
-from ..problem import BLOCK, Variant
+from ..problem import Variant
 from .base import Family, unused_field
 
 _HEIGHTS, _WIDTHS = (16, 32, 64, 128), (64, 128)
@@ -29,7 +30,7 @@ class MmaSync(Family):
             return f"tile M must be one of {_HEIGHTS}, N one of {_WIDTHS}, and K {BLOCK}"
         if config.stream_k and variant.grouping != "none":
             return "groups cannot be streamed along K"
-        if variant.gated and (config.stream_k or rows > _HIGHEST_GATED):
+        if variant.chain.weight_sets > 1 and (config.stream_k or rows > _HIGHEST_GATED):
             return f"a gated product needs a tile M of at most {_HIGHEST_GATED}, and no stream_k"
         return unused_field(
             config, "cluster", "schedule", "transposed", "split_k", "stages", "share_sm"

@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._formats.granularities import BLOCK
+from ..._support.layout import ceil_div
 from ..config import Config
 from ..epilogue import GATING_SITE
-from ..problem import BLOCK, Variant, ceil_div
+from ..problem import Variant
 from .base import Family, oriented_block_rows, unused_field
 from .warpgroups import (
     ADDRESS_REGISTERS,
@@ -167,7 +169,12 @@ class Persistent(Family):
     def _gathers_in_loader(self, config: Config, variant: Variant) -> bool:
         """One warp's copies keep up with one math warpgroup on a gated tile, and with no more."""
         alone = self.warpgroups(config, variant).math == 1
-        return alone and variant.gated and variant.block_rows[0] == 1 and variant.grouping == "m"
+        return (
+            alone
+            and variant.chain.quantizes
+            and variant.block_rows[0] == 1
+            and variant.grouping == "m"
+        )
 
     def _fewest_scratches(self, variant: Variant) -> int:
         return int(not variant.fast_accum and not variant.microscaled)

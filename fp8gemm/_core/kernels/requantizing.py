@@ -37,7 +37,7 @@ class Requantizing(Dequantizing):
         return "Requantized"
 
     def epilogue(self, variant: Variant) -> Epilogue:
-        return Epilogue.of(variant, scales_tokens=True)
+        return variant.chain.completed(True, variant.out_dtype)
 
     def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
         return super().warpgroups(config, variant)._replace(loaders=1)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._formats.granularities import BLOCK
 from ..config import Config
-from ..problem import BLOCK, Variant
+from ..problem import Variant
 from .base import BuiltCollective
 
 _ACCUMULATOR_REGISTERS = 192

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from .. import build as _build
+from .. import build
 from ..kernels.instance import Unit
 
 
@@ -24,7 +24,7 @@ class Library:
 
 @functools.cache
 def load(unit: Unit) -> Library:
-    return Library(unit, _build.obtain(unit))
+    return Library(unit, build.obtain(unit))
 
 
 def _checked(function: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import namedtuple
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from .plan import make_plan
 from .program import Program
 from .templates import Templates
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Checked(Protocol):
@@ -29,11 +30,15 @@ class Checked(Protocol):
 _Checked = TypeVar("_Checked", bound=Checked)
 
 
+def _record(name: str, parameters: tuple[Parameter, ...]) -> Any:
+    defaults = [getattr(each, "default", None) for each in parameters]
+    return namedtuple(name, [each.name for each in parameters], defaults=defaults)
+
+
 class Op(ABC, Generic[_Checked]):
     """It is called with three tuples, which hold its inputs, options and scalars in their declared
-    order. It returns its one result, or a tuple of them."""
-
-    has_gradient = True  # Whether autograd has to see a call whose inputs want one.
+    order; `Inputs` and `Options` make the first two by name. It returns its one result, or a tuple
+    of them."""
 
     def __init__(self, name: str, *parameters: Parameter) -> None:
         self.name, self.parameters = name, parameters
@@ -42,6 +47,8 @@ class Op(ABC, Generic[_Checked]):
         self.scalars = tuple(p for p in parameters if isinstance(p, Scalar))
         groups = (self.inputs, self.options, self.scalars)
         self.name_groups = tuple(tuple(p.name for p in group) for group in groups)
+        self.Inputs: Any = _record("Inputs", self.inputs)
+        self.Options: Any = _record("Options", self.options)
         self.planned_names = self.name_groups[0] + self.name_groups[1]
         self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
         self.neighbours = tuple(
@@ -74,8 +81,8 @@ class Op(ABC, Generic[_Checked]):
         if not is_dynamo_compiling() and not is_intercepted():
             for tensor in tensors:
                 if tensor is not None and (
-                    type(tensor) not in _PLAIN_TYPES
-                    or (tensor.requires_grad and self.has_gradient and torch.is_grad_enabled())
+                    type(tensor) not in PLAIN_TYPES
+                    or (tensor.requires_grad and torch.is_grad_enabled())
                 ):
                     break
             else:

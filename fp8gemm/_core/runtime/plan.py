@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._support.layout import Layout, Result, extent, overlaps_itself
 from ..._support.torch_internals import holds_its_values
-from . import copies, gpu
+from . import copies, gpu, rehearsal
 from .call_cache import SKEW, Neighbours, Plan, Tensors, touching
 from .program import Evaluate, Program, Replace, input_word
 
@@ -23,31 +23,55 @@ def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
         return plan
     op.check_inputs(tensors)
     layouts = layouts_of(tensors, pairs)
-    arguments = op.arguments(layouts, options)
-    checked = op.check(arguments)
+    checked = op.check(op.arguments(layouts, options))
     results = checked.results
     out = None if op.out_place is None else tensors[op.out_place]
     if out is not None and check_out_shape(out, results[0]):
         return _resizing(op, options, results[0].shape)
     if (device := gpu.device_of(tensors[0])) is None:
-        plan = _evaluating(op, options)
-    elif needed := _declared_copies(op, tensors, layouts):
-        plan = _replacing(op, options, Replace(needed))
+        plan = _evaluating(op, options, may_rehearse=tensors[0].is_meta)
     else:
-        try:
-            with gpu.current(device):
-                program = Program(device, results, op.scalars, len(tensors))
-                if out is not None:
-                    program.write_to(op.out_place, layouts, reachable=holds_its_values(out))
-                op.lower(checked, arguments, program)
-            plan = program.finish()
-            if out is None:
-                op.templates.add(key, program)
-        except Replace as replace:
-            plan = _replacing(op, options, replace)
-        except Evaluate:
-            plan = _evaluating(op, options)
+        with gpu.current(device):
+            program = Program(device, results, op.scalars, len(tensors))
+            other_way = _lower(op, tensors, options, checked, layouts, program)
+        plan = other_way or program.finish()
+        if out is None and other_way is None:
+            op.templates.add(key, program)
     return plan if out is None else _guarding_out(op, tensors, plan)
+
+
+def _lower(
+    op: Op[Any],
+    tensors: Tensors,
+    options: tuple[Any, ...],
+    checked: Any,
+    layouts: list[Any],
+    program: Program,
+) -> Plan | None:
+    """Fills the program, or returns a plan that takes its place."""
+    try:
+        if needed := _declared_copies(op, tensors, layouts):
+            raise Replace(needed)
+        if op.out_place is not None and (out := tensors[op.out_place]) is not None:
+            program.write_to(op.out_place, layouts, reachable=holds_its_values(out))
+        op.lower(checked, op.arguments(layouts, options), program)
+    except Replace as replace:
+        return _replacing(op, options, replace)
+    except Evaluate:
+        return _evaluating(op, options)
+    return None
+
+
+def _rehearse(
+    op: Op[Any], tensors: Tensors, options: tuple[Any, ...], scalars: tuple[float, ...]
+) -> Any:
+    layouts = layouts_of(tensors, touching(tensors, op.neighbours))
+    checked = op.check(op.arguments(layouts, options))
+    program = Program(0, checked.results, op.scalars, len(tensors), rehearsal.current())
+    if plan := _lower(op, tensors, options, checked, layouts, program):
+        return plan(tensors, [], scalars)
+    made = tuple(result.like(tensors[0]) for result in checked.results)
+    return made if len(made) > 1 else made[0]
 
 
 def layouts_of(tensors: Tensors, pairs: Neighbours = ()) -> list[Layout | None]:
@@ -81,8 +105,13 @@ def _declared_copies(op: Op[Any], tensors: Tensors, layouts: list[Any]) -> copie
     return needed
 
 
-def _evaluating(op: Op[Any], options: tuple[Any, ...]) -> Plan:
-    return lambda tensors, _, scalars: op.evaluate(op.arguments(tensors, options), scalars)
+def _evaluating(op: Op[Any], options: tuple[Any, ...], may_rehearse: bool = False) -> Plan:
+    def plan(tensors: Tensors, _: list[int], scalars: tuple[float, ...]) -> Any:
+        if may_rehearse and rehearsal.current() is not None:
+            return _rehearse(op, tensors, options, scalars)
+        return op.evaluate(op.arguments(tensors, options), scalars)
+
+    return plan
 
 
 def _replacing(op: Op[Any], options: tuple[Any, ...], replace: Replace) -> Plan:

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._support.layout import Layout, Result, extent
+from ..._support.layout import Layout, Result, extent, round_up
 from ..kernels import abi
-from ..problem import round_up
 from . import gpu
 from .call_cache import Plan, Tensors
 from .copies import Copies
 from .declaration import Scalar
 from .library import Library
+from .rehearsal import Rehearsal
 
 _SCRATCH_WORD = 1 << abi.SOURCE_SHIFT
 _SCRATCH_ALIGNMENT = 256
@@ -71,10 +71,15 @@ class Program:
     rows_served = range(0)
 
     def __init__(
-        self, device: int, results: tuple[Result, ...], scalars: tuple[Scalar, ...], inputs: int
+        self,
+        device: int,
+        results: tuple[Result, ...],
+        scalars: tuple[Scalar, ...],
+        inputs: int,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
-        self.device = device
-        context, self.target = gpu.context(device)
+        self.device, self.rehearsal = device, rehearsal
+        context, self.target = gpu.context(device) if rehearsal is None else (0, rehearsal.target)
         self.results = [Layout(*each[:3], input_word(inputs + i)) for i, each in enumerate(results)]
         self.guards: list[Callable[[Plan], Plan]] = []  # Each wraps the finished plan.
         self._results, self._scalars = results, scalars

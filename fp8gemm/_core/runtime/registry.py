@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from ..._support.torch_internals import constant_under_dynamo
+from ..._support.torch_internals import below_autograd, constant_under_dynamo, is_intercepted
 from .declaration import Input, Option, Parameter, Scalar
-from .op import Checked, Op
+from .gradients import LIBRARY, WithoutGradient, wants_gradient
+from .op import PLAIN_TYPES, Checked, Op
 from .plan import check_out_shape
 
-# Library.impl costs a third of the host time of torch.library.custom_op.
-LIBRARY = torch.library.Library("fp8gemm", "DEF")
 REQUIRED = object()  # The default of an option that has none.
 
 _Checked = TypeVar("_Checked", bound=Checked)
 
 
-@constant_under_dynamo
-def meet_dtensor() -> bool:
-    """Registers the sharding rules once DTensor is in use. It is too slow to import otherwise."""
-    if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module("..._ops.sharding", __package__)
-    return True
+# Our modules of rules for parts of torch that are slow to import, by the module that shows their use.
+LATE_RULES: dict[str, str] = {}
 
 
 @constant_under_dynamo
-def meet_inductor() -> bool:
-    """Registers the graph rewrite, for code that is being compiled."""
-    importlib.import_module("..._ops.quantize.inductor", __package__)
+def register_rules() -> bool:
+    for theirs, ours in LATE_RULES.items():
+        if theirs in sys.modules and ours not in sys.modules:
+            importlib.import_module(ours)
     return True
 
 
@@ -48,7 +46,7 @@ class RegisteredOp(Op[_Checked]):
             self._writing = self._define(f"{name}_into", [self.inputs[self.out_place], *rest])
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        meet_dtensor()
+        register_rules()
         out = arguments.get("out")
         name, positional, keywords = self._returning if out is None else self._writing
         if out is not None and out.numel() == 0 and not arguments.get("beta"):
@@ -58,6 +56,12 @@ class RegisteredOp(Op[_Checked]):
             **{each: arguments[each] for each in keywords},
         )
         return result if out is None else out
+
+    def differentiate(self, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
+        """The operator's results, where its inputs want gradients. `call` gives them without."""
+        if arguments.get("out") is not None:
+            raise RuntimeError(f"{self.name} has no gradient, so with out= no input may want one")
+        return WithoutGradient.apply(f"the inputs of {self.name}", call, *arguments.values())
 
     def _check_tensors(self, arguments: dict[str, Any]) -> _Checked:
         return self.check({name: arguments[name] for name in self.planned_names})
@@ -78,6 +82,18 @@ class RegisteredOp(Op[_Checked]):
             result = self.plans.call(*(tuple(map(get, names)) for names in self.name_groups))
             return None if writes else result
 
+        def differentiable(*given: Any, **named: Any) -> Any:
+            tensors = [each for each in given if isinstance(each, Tensor)]
+
+            def call() -> Any:
+                with below_autograd():
+                    return getattr(torch.ops.fp8gemm, name).default(*given, **named)
+
+            if wants_gradient(*tensors):
+                return self.differentiate(unpack(given, named), call)
+            is_plain = not is_intercepted() and PLAIN_TYPES.issuperset(map(type, tensors))
+            return run(*given, **named) if is_plain else call()
+
         def fake(*given: Any, **named: Any) -> Any:
             arguments = unpack(given, named)
             tensors = tuple(arguments[declared.name] for declared in self.inputs)
@@ -94,6 +110,8 @@ class RegisteredOp(Op[_Checked]):
         LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         for key in ("CPU", "CUDA"):
             LIBRARY.impl(name, run, key)
+            if below_autograd is not None:
+                LIBRARY.impl(name, differentiable, f"Autograd{key}")
         if writes:  # torch's own handling of negated views needs an operator to return its `out`.
             LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
         torch.library.register_fake(f"fp8gemm::{name}", fake, lib=LIBRARY)

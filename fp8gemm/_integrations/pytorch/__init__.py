@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core.runtime.call_cache import CallCache
-from .admission import MALFORMED, judge
+from .admission import MALFORMED, plan_or_reason
 from .overloads import OVERLOADS, Call
 
 _DISPATCH_KEY = "CUDA"
@@ -96,12 +96,12 @@ def _register() -> None:
 
 
 def _override(unpack: Callable[..., Call], original: Any) -> Callable[..., Tensor]:
-    verdicts = CallCache(judge)
+    plans = CallCache(plan_or_reason)
 
     def kernel(keyset: Any, *positional: Any, **named: Any) -> Tensor:
         if (trust_priors := _trust_priors) is not None:
             call = unpack(*positional, **named)
-            result = MALFORMED if call is None else verdicts.call(call[0], (call[1], trust_priors))
+            result = MALFORMED if call is None else plans.call(call[0], (call[1], trust_priors))
             with _counting:
                 _counts[result if isinstance(result, str) else None] += 1
             if isinstance(result, Tensor):

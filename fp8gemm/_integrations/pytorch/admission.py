@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.build import BuildError
 from ..._core.dispatch.layers import shipped_tables
 from ..._core.kernels.target import device_target
@@ -19,7 +19,7 @@ from ..._ops.matmul.check_groups import check_grouped
 from ..._ops.matmul.scale_layouts import MICRO_RECIPES, dense_scale, grouped_scale
 from ..._support import settings
 from . import contract
-from .overloads import Options, Tensors
+from .overloads import TorchOptions, TorchTensors
 
 MALFORMED = "malformed or another format"
 NO_KERNEL = "no kernel"
@@ -28,18 +28,18 @@ NO_KERNEL = "no kernel"
 _TORCH_APPLIES_SCALE_RESULT = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 
-# Between them, these take all of Tensors.
+# Between them, these take all of Call's tensors.
 _SHARED = (products.BIAS, products.SCALE_RESULT, products.OUT, *products.TYPES)
 DENSE = products.Multiply("torch's dense", check_product, *products.GLOBAL_SCALES, *_SHARED)
 GROUPED = products.Multiply("torch's grouped", check_grouped, products.OFFS, *_SHARED)
 
 
-def judge(given: Any, choices: tuple[Options, bool]) -> Plan:
+def plan_or_reason(given: Any, choices: tuple[TorchOptions, bool]) -> Plan:
     """The plan returns the result, or else the reason for handing the call back."""
     options, trust_priors = choices
     op = GROUPED if options.grouped else DENSE
     layout = grouped_scale if options.grouped else dense_scale
-    places = [Tensors._fields.index(declared.name) for declared in op.inputs]
+    places = [TorchTensors._fields.index(declared.name) for declared in op.inputs]
     op_options = (options.out_dtype, options.use_fast_accum, None)
 
     def translate(tensors: Any) -> tuple[Any, ...]:
@@ -71,7 +71,7 @@ def judge(given: Any, choices: tuple[Options, bool]) -> Plan:
     return serve if reason is None else lambda *_: reason
 
 
-def _objection(given: Tensors, options: Options, product: Product) -> str | None:
+def _objection(given: TorchTensors, options: TorchOptions, product: Product) -> str | None:
     """Why serving the call would change what the program means."""
     dtype, fast = product.out_dtype, options.use_fast_accum
     if 0 in (*product.a.data.shape, *product.b.data.shape):
@@ -93,12 +93,12 @@ def _objection(given: Tensors, options: Options, product: Product) -> str | None
     return None
 
 
-def _doubt(product: Product, options: Options, trust_priors: bool) -> str | None:
+def _doubt(product: Product, options: TorchOptions, trust_priors: bool) -> str | None:
     """Why serving the call might make the program slower."""
     if settings.current.batch_invariant:
         return None
     target = device_target(product.a.data.device.index)
-    choice = _dispatch.choose(product.problem(), target)
+    choice = dispatch.choose(product.problem(), target)
     if choice.torch_is_faster:
         return "torch is faster"
     priors = [t.name for t in shipped_tables(target.arch.name) if t.measured_on is None]

@@ -9,11 +9,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._core.problem import BLOCK, ceil_div, round_up
-from ..._formats.elements import BLOCKS, FP4, FP8_DTYPES, depth
+from ..._formats.elements import FP4, FP8_DTYPES, depth
+from ..._formats.granularities import BLOCK, BLOCKS
 from ..._ops.matmul.scale_layouts import MICRO_RECIPES
-from ..._support.layout import is_aligned
-from .overloads import Tensors
+from ..._support.layout import ceil_div, is_aligned, round_up
+from .overloads import TorchTensors
 
 E4M3, E5M2 = FP8_DTYPES
 _HALVES = (torch.bfloat16, torch.float16)
@@ -22,7 +22,7 @@ _FINE, _COARSE = "BlockWise1x128", "BlockWise128x128"
 Recipes = tuple[str, str]
 
 
-def accepts_inferred(tensors: Tensors, out_dtype: torch.dtype, fast: bool) -> bool:
+def accepts_inferred(tensors: TorchTensors, out_dtype: torch.dtype, fast: bool) -> bool:
     """For `_scaled_mm`, which takes the first recipe that the scales' shapes and strides fit."""
     (m, k), n = tensors.input.shape, tensors.mat2.shape[1]
     a, b, blocks = tensors.scale_a, tensors.scale_b, ceil_div(k, BLOCK)
@@ -37,7 +37,7 @@ def accepts_inferred(tensors: Tensors, out_dtype: torch.dtype, fast: bool) -> bo
 
 
 def accepts_spelt_out(
-    tensors: Tensors, recipes: Recipes, out_dtype: torch.dtype, fast: bool
+    tensors: TorchTensors, recipes: Recipes, out_dtype: torch.dtype, fast: bool
 ) -> bool:
     """For `_scaled_mm_v2`."""
     (m, k), n = tensors.input.shape, tensors.mat2.shape[1]
@@ -63,7 +63,7 @@ def accepts_spelt_out(
     )
 
 
-def accepts_grouped(tensors: Tensors, recipes: Recipes | None, out_dtype: torch.dtype) -> bool:
+def accepts_grouped(tensors: TorchTensors, recipes: Recipes | None, out_dtype: torch.dtype) -> bool:
     """For both grouped operators."""
     pairs = ((tensors.input, tensors.scale_a, -2), (tensors.mat2, tensors.scale_b, -1))
     return (
@@ -85,7 +85,7 @@ def accepts_grouped(tensors: Tensors, recipes: Recipes | None, out_dtype: torch.
 
 
 def accepts_microscaled(
-    tensors: Tensors, recipes: Recipes | None, out_dtype: torch.dtype, fast: bool
+    tensors: TorchTensors, recipes: Recipes | None, out_dtype: torch.dtype, fast: bool
 ) -> bool:
     """For both dense operators, as they are on Blackwell."""
     a, b, block = tensors.input, tensors.mat2, BLOCKS[tensors.scale_b.dtype]
@@ -108,7 +108,7 @@ def accepts_microscaled(
     )
 
 
-def _accepts_dense(tensors: Tensors, out_dtype: torch.dtype, tensorwise: bool = False) -> bool:
+def _accepts_dense(tensors: TorchTensors, out_dtype: torch.dtype, tensorwise: bool = False) -> bool:
     formats = (tensors.input.dtype, tensors.mat2.dtype)
     return (
         _accepts_operands(tensors)
@@ -123,7 +123,7 @@ def _accepts_bias(bias: Tensor | None, out_dtype: torch.dtype) -> bool:
     return bias is None or (bias.dtype in dtypes and bias.stride() == (1,))
 
 
-def _accepts_operands(tensors: Tensors) -> bool:
+def _accepts_operands(tensors: TorchTensors) -> bool:
     return (
         tensors.input.shape[-1] % 16 == tensors.mat2.shape[-1] % 16 == 0
         and _accepts_layouts(tensors)
@@ -131,7 +131,7 @@ def _accepts_operands(tensors: Tensors) -> bool:
     )
 
 
-def _accepts_layouts(tensors: Tensors) -> bool:
+def _accepts_layouts(tensors: TorchTensors) -> bool:
     a, b = tensors.input, tensors.mat2
     return a.stride(-1) == b.stride(-2) == 1 and is_aligned(a) and is_aligned(b.mT)
 

@@ -21,14 +21,14 @@ _MICROSCALED = (
 )
 
 
-class Options(NamedTuple):
+class TorchOptions(NamedTuple):
     grouped: bool
     recipes: tuple[str, str] | None  # None where the operator infers them.
     out_dtype: torch.dtype | None
     use_fast_accum: bool
 
 
-class Tensors(NamedTuple):
+class TorchTensors(NamedTuple):
     """All that one of PyTorch's products can be given, under fp8gemm's names."""
 
     input: Tensor
@@ -43,7 +43,7 @@ class Tensors(NamedTuple):
     global_b: Tensor | None = None
 
 
-Call = tuple[Tensors, Options] | None  # None for a form that fp8gemm does not have.
+Call = tuple[TorchTensors, TorchOptions] | None  # None for a form that fp8gemm does not have.
 
 
 def _scaled_mm(
@@ -58,8 +58,8 @@ def _scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Call:
-    tensors = Tensors(a, b, scale_a, scale_b, bias, scale_result, out)
-    return tensors, Options(False, None, out_dtype, fast)
+    tensors = TorchTensors(a, b, scale_a, scale_b, bias, scale_result, out)
+    return tensors, TorchOptions(False, None, out_dtype, fast)
 
 
 def _scaled_grouped_mm(
@@ -73,8 +73,8 @@ def _scaled_grouped_mm(
     out_dtype: torch.dtype | None = None,
     fast: bool = False,
 ) -> Call:
-    tensors = Tensors(a, b, scale_a, scale_b, bias, scale_result, offs=offs)
-    return tensors, Options(True, None, out_dtype, fast)
+    tensors = TorchTensors(a, b, scale_a, scale_b, bias, scale_result, offs=offs)
+    return tensors, TorchOptions(True, None, out_dtype, fast)
 
 
 def _scaled_mm_v2(*arguments: Any, out: Tensor | None = None) -> Call:
@@ -108,8 +108,8 @@ def _spelt_out(
     if contraction_dim not in ((), [], [1, 0]):
         return None
     global_scales = (scale_a[1], scale_b[1]) if levels == 2 else (None, None)
-    tensors = Tensors(a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
-    return tensors, Options(grouped, (str(names_a[0]), str(names_b[0])), out_dtype, fast)
+    tensors = TorchTensors(a, b, scale_a[0], scale_b[0], bias, None, out, offs, *global_scales)
+    return tensors, TorchOptions(grouped, (str(names_a[0]), str(names_b[0])), out_dtype, fast)
 
 
 # Not every version of torch has them all.

@@ -5,49 +5,48 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..._core import dispatch as _dispatch
-from ..._core.kernels.target import Target, current_target
-from ..._core.problem import Problem, Variant
-from ..._ops.experts import self_check as experts_check
-from ..._ops.matmul import self_check
+from ..._core import dispatch
+from ..._core.kernels.target import current_target
+from ..._core.runtime import first_use
+from ..._core.runtime.rehearsal import Rehearsal
+from ..._formats.request import Request
 
 _log = logging.getLogger("vllm.fp8gemm")
-_verdicts: dict[tuple[str, str | None], None] = {}
-_check_quantizers = functools.cache(self_check.check_quantizers)
-_TYPICAL_ROWS = 16
+_reported: dict[tuple[str, str | None], None] = {}
 
 
-def admit(kind: str, needs: Callable[[], Iterable[Problem]]) -> tuple[bool, str | None]:
-    """Builds and checks the kernels for every batch size. `needs` may raise to decline."""
+def admit(kind: str, rehearse: Callable[[], None]) -> tuple[bool, str | None]:
+    """Builds and checks the kernels for every batch size. `rehearse` makes the layer's calls on meta
+    tensors, or raises to decline."""
     try:
-        problems, reason = list(needs()), None
-        prepare(problems)
+        target, reason = current_target("fp8gemm"), None
+        with Rehearsal(target) as needs:
+            rehearse()
+        if dispatch.choose(next(iter(needs.problems)), target).measured_on is None:
+            raise RuntimeError(f"the table for {target} is only a prior; see `fp8gemm tune`")
+        _make_ready(target, tuple(needs.variants), tuple(needs.units), torch.cuda.current_device())
     except Exception as error:
         reason = str(error).partition("\n")[0] or repr(error)
     report(kind, reason)
     return reason is None, reason
 
 
-def prepare(problems: list[Problem]) -> None:
-    target = current_target("fp8gemm")
-    if _dispatch.choose(problems[0], target).measured_on is None:
-        raise RuntimeError(f"the table for {target} is only a prior; see `fp8gemm tune`")
-    for problem in problems:
-        _make_ready(target, problem.variant, torch.cuda.current_device())
-
-
-def problem_of(n: int, k: int, variant: Variant, groups: int = 1) -> Problem:
-    return Problem(_TYPICAL_ROWS, n, k, variant, groups)
+def outline(granularity: str, *shape: int) -> tuple[Tensor, Tensor]:
+    """A quantised matrix or stack on the meta device."""
+    meta = torch.empty(0, device="meta")
+    data, scale = (result.like(meta) for result in Request(granularity).results(*shape[-2:]))
+    return data.expand(*shape[:-2], -1, -1), scale.expand(*shape[:-2], -1, -1)
 
 
 def report(kind: str, reason: str | None) -> None:
-    if (kind, reason) not in _verdicts:
-        _verdicts[kind, reason] = None
+    if (kind, reason) not in _reported:
+        _reported[kind, reason] = None
         if reason is None:
             _log.info("fp8gemm serves %s", kind)
         else:
@@ -55,7 +54,7 @@ def report(kind: str, reason: str | None) -> None:
 
 
 def fingerprint() -> str:
-    return repr(sorted(kind for kind, reason in _verdicts if reason is None))
+    return repr(sorted(kind for kind, reason in _reported if reason is None))
 
 
 def check_overrides(ours: type, *names: str) -> None:
@@ -72,10 +71,4 @@ def _parameters(method: Any) -> list[str]:
     return list(inspect.signature(method).parameters)
 
 
-@functools.cache
-def _make_ready(target: Target, variant: Variant, device: int) -> None:
-    self_check.check_tables(target, [variant], device)
-    if variant.grouping == "m" and not variant.gated:
-        experts_check.check(target, device)
-    if variant.grouping == "none":
-        _check_quantizers(target, device)
+_make_ready = functools.cache(first_use.make_ready)

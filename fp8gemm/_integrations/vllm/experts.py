@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,11 +12,10 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from ..._core.problem import BLOCK, Problem
-from ..._ops.experts.calls import MOE_INTO
+from ..._core.runtime.rehearsal import TOKEN_COUNTS
+from ..._formats.granularities import BLOCK
+from ..._ops.experts.calls import MOE_INTO, moe
 from ..._ops.experts.check import MAX_EXPERTS
-from ..._ops.experts.lowering import variants_for
-from ..._ops.quantize.check import format_of
 from ..._support.checks import check_dtype
 from . import admission
 
@@ -33,7 +31,7 @@ def _yes(*_: object) -> bool:
 
 
 class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
-    # `_problems` has decided all this before the class is named.
+    # `_rehearse` has decided all this before the class is named.
     _supports_current_device = _supports_quant_scheme = staticmethod(_yes)
     _supports_activation = _supports_parallel_config = staticmethod(_yes)
     _supports_batch_invariance = staticmethod(_yes)
@@ -75,12 +73,19 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
             topk_ids = expert_map[topk_ids].where(topk_ids >= 0, -1)
         if apply_router_weight_on_input:  # vLLM has done that.
             topk_weights = torch.ones_like(topk_weights)
-        weights = (w1, self.w1_scale.float(), w2, self.w2_scale.float())
-        extras = (self.w1_bias, self.w2_bias, None, None, None, None)
-        MOE_INTO(
-            (hidden_states, *weights, topk_ids, topk_weights, *extras, output),
-            (activation.value, False, None, None, None),
+        tensors = MOE_INTO.Inputs(
+            hidden_states,
+            w1,
+            self.w1_scale.float(),
+            w2,
+            self.w2_scale.float(),
+            topk_ids,
+            topk_weights,
+            gate_up_bias=self.w1_bias,
+            down_bias=self.w2_bias,
+            out=output,
         )
+        MOE_INTO(tensors, MOE_INTO.Options(activation=activation.value))
 
 
 def register() -> None:
@@ -91,7 +96,7 @@ def register() -> None:
     def select(config: Any, weight_key: Any, *given: Any, **named: Any) -> Any:
         if (
             not _only_loads()
-            and admission.admit("FP8 experts", lambda: _problems(config, weight_key))[0]
+            and admission.admit("FP8 experts", lambda: _rehearse(config, weight_key))[0]
         ):
             return plain_layout, Fp8GemmExperts
         return theirs(config, weight_key, *given, **named)
@@ -108,7 +113,7 @@ def _only_loads() -> bool:
     return bool(getattr(kind, "maybe_skip_for_requantization_source", bool)())
 
 
-def _problems(config: Any, weight_key: Any) -> Iterator[Problem]:
+def _rehearse(config: Any, weight_key: Any) -> None:
     parallel, hidden = config.moe_parallel_config, config.hidden_dim
     count, width = config.num_local_experts, config.intermediate_size_per_partition
     blocks = tuple(weight_key.scale.group_shape)
@@ -128,8 +133,13 @@ def _problems(config: Any, weight_key: Any) -> Iterator[Problem]:
     ):
         if is_so:
             raise ValueError(reason)
-    sizes = (2 * width, hidden), (hidden, width)
-    gate_up, down = (format_of(n, k, _GRANULARITIES[blocks]) for n, k in sizes)
-    return (
-        admission.problem_of(width, hidden, v, count) for v in variants_for(gate_up, down, width)
+    granularity, top_k = _GRANULARITIES[blocks], config.experts_per_token
+    first, second = (
+        admission.outline(granularity, count, *size)
+        for size in ((2 * width, hidden), (hidden, width))
     )
+    for tokens in TOKEN_COUNTS:
+        x, shares = (
+            torch.empty(tokens, n, dtype=torch.bfloat16, device="meta") for n in (hidden, top_k)
+        )
+        moe(x, *first, *second, shares.int(), shares)

@@ -5,7 +5,7 @@ Both derive from its CUTLASS kernels, whose layouts they share and which it asks
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 import torch
@@ -16,12 +16,10 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from ..._core.problem import BLOCK, Problem
 from ..._formats.elements import WIDE_DTYPES
+from ..._formats.granularities import BLOCK
 from ..._ops.matmul.calls import scaled_mm
-from ..._ops.matmul.check import variant_of
 from ..._ops.quantize.calls import quantize
-from ..._ops.quantize.check import TELLING_ROWS, format_of
 from ..._support.checks import check_dtype
 from . import admission
 
@@ -36,7 +34,8 @@ class Fp8GemmLinear(cutlass.CutlassFP8ScaledMMLinearKernel):
         # A fused layer's single scales may become rowwise ones as it loads.
         kinds = ("tensorwise", "rowwise")
         return admission.admit(
-            "tensorwise and rowwise linear layers", lambda: _problems(c, kinds, kinds)
+            "tensorwise and rowwise linear layers",
+            lambda: _rehearse(c.weight_shape, _checked(c), kinds, kinds),
         )
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
@@ -68,14 +67,14 @@ class Fp8GemmBlockLinear(cutlass.CutlassFp8BlockScaledMMKernel):
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        def needs() -> Iterator[Problem]:
+        def rehearse() -> None:
             tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
             blocks = tuple(tokens.group_shape), tuple(weights.group_shape)
             if tokens.static or blocks != ((1, BLOCK), (BLOCK, BLOCK)):
                 raise ValueError(f"their blocks are {blocks}, or their tokens' scales are static")
-            return _problems(config, ("1x128",), ("128x128",))
+            _rehearse(config.weight_shape, _checked(config), ("1x128",), ("128x128",))
 
-        return admission.admit("blockwise linear layers", needs)
+        return admission.admit("blockwise linear layers", rehearse)
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         super().process_weights_after_loading(layer)
@@ -105,12 +104,19 @@ def _take_over_quantizer(kernel: Any, layer: torch.nn.Module, granularity: str) 
         kernel.quant_fp8 = lambda x, *_, **__: quantize(x, granularity)
 
 
-def _problems(config: Any, tokens: tuple[str, ...], weights: tuple[str, ...]) -> Iterator[Problem]:
+def _checked(config: Any) -> torch.dtype:
+    """The results' type."""
     for name in ("activation_quant_key", "weight_quant_key"):
         check_dtype(name, getattr(config, name).dtype, (torch.float8_e4m3fn,))
     check_dtype("out_dtype", config.out_dtype, WIDE_DTYPES)
-    n, k = config.weight_shape
-    for a in (format_of(rows, k, kind) for rows in TELLING_ROWS for kind in tokens):
-        for b in (format_of(n, k, kind) for kind in weights):
-            fast = tokens != ("1x128",)
-            yield admission.problem_of(n, k, variant_of(a, b, config.out_dtype, fast))
+    dtype: torch.dtype = config.out_dtype
+    return dtype
+
+
+def _rehearse(
+    shape: Any, dtype: torch.dtype, tokens: tuple[str, ...], weights: tuple[str, ...]
+) -> None:
+    for count, of_tokens, of_weights in itertools.product((1, 256), tokens, weights):
+        a, scale_a = quantize(torch.empty(count, shape[1], dtype=dtype, device="meta"), of_tokens)
+        b, scale_b = admission.outline(of_weights, *shape)
+        scaled_mm(a, b.t(), scale_a, scale_b.t(), None, None, dtype, of_tokens != "1x128")

@@ -1,4 +1,4 @@
-"""What the dense layers share: their checks, their kernels, and the same as separate calls."""
+"""A dense layer as separate calls, which autograd, DTensor and the CPU all know."""
 
 from __future__ import annotations
 
@@ -8,90 +8,43 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from ..._core.problem import MICRO_BLOCKS
-from ..._core.runtime.op import Op
-from ..._core.runtime.program import Program
-from ..._formats.elements import WIDE_DTYPES
-from ..experts.reference import gated
-from ..matmul.calls import microscaled_mm, scaled_mm
-from ..quantize.calls import dequantize, quantize
-from .check import DenseLayer, Weights, check_dense
-from .lowering import lower_dense
-
-
-class DenseOp(Op[DenseLayer]):
-    first_names: tuple[str, ...]  # Of the weights that read the tokens.
-
-    def check(self, arguments: dict[str, Any]) -> DenseLayer:
-        return check_dense(self.first_names, arguments)
-
-    def lower(self, checked: DenseLayer, arguments: dict[str, Any], program: Program) -> None:
-        lower_dense(program, checked)
-
-    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
-        return step_by_step(self.check(arguments))
-
-
-def autocast(x: Any) -> Any:
-    """What is no floating-point tensor is left for the checks to name."""
-    if not isinstance(x, Tensor):
-        return x
-    kind = "cuda" if x.is_cuda else x.device.type
-    enabled = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in WIDE_DTYPES
-    return x.to(torch.get_autocast_dtype(kind)) if enabled else x
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x[None]
-
-
-def like(x: Tensor, rows: Tensor) -> Tensor:
-    return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.shape[1])
-
-
-def wants_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors
-    )
+from ..._core.runtime.gradients import as_constants, wants_gradient
+from ..._formats.activations import gated
+from ..._formats.inference import read_quantized
+from ..._formats.quantized import Quantized
+from ..._formats.recipe import TokenRule
+from ..matmul.calls import multiply
+from ..matmul.check import Projection
+from ..quantize.calls import quantize_tokens
+from ..tokens import as_rows, like
+from .check import DenseLayer
 
 
 def step_by_step(layer: DenseLayer) -> Tensor:
-    """The layer in calls that autograd, DTensor and the CPU all know."""
     x = as_rows(layer.x)
     if layer.norm is not None:
         x = rms_norm(x.float(), x.shape[1:], layer.norm.weight.float(), layer.norm.epsilon)
-    dtype = layer.dtype if layer.down is None else torch.bfloat16
-    parts = [
-        _multiply(layer, x, layer.x_scale, weights, weights.token_granularity, dtype)
-        for weights in layer.first
-    ]
+    dtype, fast = layer.dtype if layer.down is None else torch.bfloat16, layer.use_fast_accum
+    if layer.x_scale is None:
+        parts = [_project(x, projection, dtype, fast) for projection in layer.first]
+    else:
+        tokens = read_quantized(("x", "x_scale"), x, layer.x_scale, None)
+        parts = [
+            multiply(tokens, weights, bias, dtype, fast=fast) for weights, bias, _ in layer.first
+        ]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-    if (down := layer.down) is not None:
-        granularity = "1x128" if down.token_granularity == "rowwise" else down.token_granularity
-        inner = gated(result.float(), layer.activation)
-        result = _multiply(layer, inner, None, down, granularity, layer.dtype)
+    if layer.down is not None:
+        result = _project(gated(result.float(), layer.activation), layer.down, layer.dtype, fast)
     result = like(layer.x, result)
     return result if layer.residual is None else result + layer.residual
 
 
-def _multiply(
-    layer: DenseLayer,
-    x: Tensor,
-    x_scale: Tensor | None,
-    weights: Weights,
-    granularity: str | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    data, scale, bias, global_scale, input_scale, form, activations = weights
-    if x_scale is not None:
-        return scaled_mm(x, data.t(), x_scale, scale.t(), bias, None, dtype, layer.use_fast_accum)
-    tensors = (x, bias, data, scale, global_scale, input_scale)
-    fast = activations == "fp8" if granularity is None else layer.use_fast_accum
-    options = (granularity, layer.amax_cap, layer.scale_rounding, fast, dtype, form.fp6)
-    if wants_gradient(*tensors):
-        result: Tensor = _Frozen.apply(*tensors, *options)
-        return result
-    return _Frozen.forward(*tensors, *options)
+def _project(x: Tensor, projection: Projection, dtype: torch.dtype, fast: bool) -> Tensor:
+    weights, bias, rule = projection
+    x = as_constants(x, weights.data, weights.scale, weights.global_scale, rule.given)
+    run = _Frozen.apply if wants_gradient(x, bias) else _Frozen.forward
+    result: Tensor = run(x, bias, weights, rule, dtype, fast)
+    return result
 
 
 class _Frozen(torch.autograd.Function):
@@ -101,42 +54,21 @@ class _Frozen(torch.autograd.Function):
     def forward(
         x: Tensor,
         bias: Tensor | None,
-        weight: Tensor,
-        weight_scale: Tensor,
-        global_scale: Tensor | None,
-        input_scale: Tensor | None,
-        granularity: str | None,
-        amax_cap: float | None,
-        scale_rounding: str | None,
-        fast: bool,
+        weights: Quantized,
+        rule: TokenRule,
         dtype: torch.dtype,
-        fp6: str | None,
+        fast: bool,
     ) -> Tensor:
-        theirs = weight_scale, global_scale
-        if granularity is None:
-            none = x.new_empty(0, dtype=torch.bfloat16), None
-            return microscaled_mm(x.bfloat16(), weight.t(), none, theirs, bias, dtype, fast, fp6)
-        if granularity in MICRO_BLOCKS:
-            data, scale = quantize(
-                x, granularity, global_scale=input_scale, scale_rounding=scale_rounding
-            )
-            return microscaled_mm(
-                data, weight.t(), (scale, input_scale), theirs, bias, dtype, fp6=fp6
-            )
-        data, scale = quantize(
-            x, granularity, scale=input_scale, amax_cap=amax_cap, scale_rounding=scale_rounding
-        )
-        return scaled_mm(data, weight.t(), scale, weight_scale.t(), bias, None, dtype, fast)
+        return multiply(quantize_tokens(x, rule), weights, bias, dtype, fast=fast)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[2:5])
-        ctx.fp6 = inputs[-1]
+        data, scale, ctx.format, global_scale = inputs[2]
+        ctx.save_for_backward(data, scale, global_scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_bias = ctx.needs_input_grad[:2]
-        *weights, global_scale = ctx.saved_tensors
-        wide = dequantize(*weights, global_scale=global_scale, dtype=ctx.fp6) if for_x else None
-        grad_x = None if wide is None else grad @ wide.to(grad.dtype)
-        return grad_x, grad.sum(0) if for_bias else None, *[None] * 10
+        (for_x, for_bias), (data, scale, factor) = ctx.needs_input_grad[:2], ctx.saved_tensors
+        weights = Quantized(data, scale, ctx.format, factor)
+        grad_x = grad @ weights.values().to(grad.dtype) if for_x else None
+        return grad_x, grad.sum(0) if for_bias else None, None, None, None, None

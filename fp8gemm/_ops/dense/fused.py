@@ -10,13 +10,16 @@ from torch import Tensor
 
 from ..._core.runtime import copies
 from ..._core.runtime.declaration import Input, Option
+from ..._core.runtime.gradients import wants_gradient
 from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import ANY_SCALE_DTYPES, FP8_DTYPES, PACKED_DTYPES, WIDE_DTYPES
-from ..experts.calls import Pair, extras_of, extras_of_projections
-from ..quantize.calls import quantize
-from .apart import DenseOp, as_rows, autocast, like, step_by_step, wants_gradient
+from ..pairs import Pair, by_name, paired_inputs
+from ..quantize.calls import quantize_tokens
+from ..tokens import as_rows, autocast, like
+from .apart import step_by_step
 from .check import DenseLayer
 from .linear import NORM, RESIDUAL
+from .op import DenseOp
 
 
 def gated_mlp(
@@ -54,14 +57,21 @@ def gated_mlp(
         amax_cap: Magnitudes in their inputs above this do not count for their scales.
         scale_rounding: "rceil" rounds the scales of their inputs up to powers of two.
     """
-    result: Tensor = GATED_MLP(
-        (
-            *(autocast(x), gate_up, gate_up_scale, down, down_scale),
-            *extras_of(biases, global_scales, input_scales),
-            *(norm_weight, autocast(residual), None, None, None, None, None),
-        ),
-        (activation, norm_eps, use_fast_accum, amax_cap, scale_rounding, None),
+    extras = by_name(biases, global_scales, input_scales)
+    if residual is not None:
+        residual = autocast(residual)
+    tensors = GATED_MLP.Inputs(
+        autocast(x),
+        gate_up,
+        gate_up_scale,
+        down,
+        down_scale,
+        norm_weight=norm_weight,
+        residual=residual,
+        **extras,
     )
+    options = activation, norm_eps, use_fast_accum, amax_cap, scale_rounding, None
+    result: Tensor = GATED_MLP(tensors, options)
     return result
 
 
@@ -79,25 +89,20 @@ class _FusedOp(DenseOp, RegisteredOp[DenseLayer]):
             Option("out_dtype", "ScalarType?", keyword_only=True),
         )
 
+    def differentiate(self, arguments: dict[str, Any], *_: object) -> Tensor:
+        return step_by_step(self.check(arguments))
+
     def dispatch(self, arguments: dict[str, Any]) -> Any:
         layer, values = self.check(arguments), list(arguments.values())
         if wants_gradient(*values) or any(hasattr(value, "placements") for value in values):
             return step_by_step(layer)
-        first = layer.first[0]
-        all_fp8 = first.token_granularity is not None and not (
-            layer.down is not None and layer.down.format.is_microscaled
-        )
+        rule, down = layer.first[0].tokens, layer.down
+        all_fp8 = rule.granularity is not None and (down is None or down.tokens.granularity)
         if not all_fp8 or layer.norm is not None or layer.x_scale is not None:
             return super().dispatch(arguments)
         # As a call of its own, the quantiser can be fused with whatever makes its input.
-        data, scale = quantize(
-            as_rows(layer.x),
-            str(first.token_granularity),
-            scale=first.input_scale,
-            amax_cap=layer.amax_cap,
-            scale_rounding=layer.scale_rounding,
-        )
-        changes = {"x": data, "x_scale": scale, "out_dtype": layer.dtype}
+        tokens = quantize_tokens(as_rows(layer.x), rule)
+        changes = {"x": tokens.data, "x_scale": tokens.scale, "out_dtype": layer.dtype}
         if layer.residual is not None:
             changes["residual"] = as_rows(layer.residual)
         return like(layer.x, super().dispatch({**arguments, **changes}))
@@ -120,7 +125,7 @@ _X_SCALE = Input("x_scale", (torch.float32,), optional=True, by_token=True)
 GATED_MLP = _FusedOp(
     "gated_mlp",
     ("gate_up", "up"),
-    *(*_matrix("gate_up"), *_matrix("down"), *extras_of_projections(copies.CONTIGUOUS_FP32)),
+    *(*_matrix("gate_up"), *_matrix("down"), *paired_inputs(copies.CONTIGUOUS_FP32)),
     *(NORM, RESIDUAL, *_matrix("up", "gate_up", optional=True), *_extras("up", "gate_up")),
     _X_SCALE,
     Option("activation", "str", "silu", keyword_only=True),
@@ -134,4 +139,5 @@ QKV_LINEAR = _FusedOp(
     *(*_matrix("q"), *_matrix("k", "q"), *_matrix("v", "k")),
     *(*_extras("q"), *_extras("k", "q"), *_extras("v", "k")),
     _X_SCALE,
+    Option("use_fast_accum", "bool", False, keyword_only=True),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,20 +10,9 @@ from torch import Tensor
 from ..._core.runtime import copies
 from ..._core.runtime.declaration import Input, Option
 from ..._formats.elements import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
-from .apart import DenseOp, autocast, step_by_step
-
-
-class Recipe(NamedTuple):
-    activations: str
-    weights: str
-
-
-# A scale per token takes one pass over the activations, where one for them all would take two.
-RECIPES = {
-    "tensorwise": Recipe("rowwise", "tensorwise"),
-    "rowwise": Recipe("rowwise", "rowwise"),
-    "blockwise": Recipe("1x128", "128x128"),
-}
+from ..tokens import autocast
+from .apart import step_by_step
+from .op import DenseOp
 
 
 def linear(
@@ -50,7 +39,8 @@ def linear(
             e4m3: in 1x128 blocks if the weights have blocks, and otherwise row by row. With MX or
             NVFP4 weights it must be bf16, and is quantised only as `activations` says.
         weight: (N, K), with `weight_scale` as `quantize` returns them.
-        input_scale: One element: a fixed scale for all of `x`, or its global scale in NVFP4.
+        input_scale: One element: a fixed scale for all of `x`, or its global scale in NVFP4, which is
+            otherwise found.
         amax_cap: Magnitudes in `x` above this do not count for its scales, and saturate.
         global_scale: The one that microscaled weights were quantised with.
         norm_weight: (K,). With it, `x` goes through RMSNorm first.

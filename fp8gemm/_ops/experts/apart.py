@@ -10,31 +10,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm, pad
 
-from ..._core.problem import BLOCK
-from ..._formats.quantized import Operand
-from ..dense.apart import as_rows
-from ..dense.check import activation_granularity
-from ..matmul.calls import scaled_grouped_mm
-from ..matmul.reference import dequantized
-from ..quantize.calls import quantize
-from ..training.linear import trainable_groups
-from ..training.mlp import trainable_mlp
-from .check import ExpertLayer, Projection, check_routing
+from ..._core.runtime.gradients import as_constants, refuse_second_order
+from ..._formats.granularities import BLOCK
+from ..._formats.quantized import Quantized
+from ..matmul.calls import multiply, scaled_grouped_mm
+from ..matmul.check import Projection
+from ..quantize.calls import quantize, quantize_tokens
+from ..tokens import as_rows
+from .check import ExpertLayer
 from .routing import Routing, Take
 
 # Takes sorted rows and their routing, and multiplies each by its expert's weights.
 Project = Callable[[Tensor, Routing], Tensor]
+Gate = Callable[[Tensor], Tensor]
+WideProjection = tuple[Tensor, Tensor | None]  # Weights, and their bias.
 
 
-def _run(
+def run_routed(
     x: Tensor,
     ids: Tensor,
     shares: Tensor,
     experts: int,
     alignment: int,
     projections: tuple[Project, Project],
-    gate: Callable[[Tensor], Tensor],
+    gate: Gate,
 ) -> Tensor:
     if x.numel() == 0:
         return x * shares.sum().to(x.dtype)
@@ -48,73 +49,51 @@ def _run(
     return sums.to(x.dtype).view(x.shape)
 
 
-def run_frozen(layer: ExpertLayer, gate: Callable[[Tensor], Tensor]) -> Tensor:
+def run_frozen(layer: ExpertLayer, gate: Gate) -> Tensor:
     def project(projection: Projection) -> Project:
         def run(rows: Tensor, routing: Routing) -> Tensor:
-            result = _Frozen.apply(rows, routing, projection, layer.options)
-            return _with_bias(result, projection.bias, routing)
+            result = _Frozen.apply(rows, routing, projection)
+            return with_bias(result, projection.bias, routing)
 
         return run
 
     projections = project(layer.gate_up), project(layer.down)
-    return _run(layer.x, layer.ids, layer.shares, layer.sizes[0], 1, projections, gate)
+    x = as_constants(layer.x, *layer.gate_up.weights[:2], *layer.down.weights[:2])
+    return run_routed(x, layer.ids, layer.shares, layer.sizes[0], 1, projections, gate)
 
 
-def run_trainable(
-    x: Tensor,
-    ids: Tensor,
-    shares: Tensor,
-    weights: Sequence[tuple[Tensor, Tensor | None]],
-    gate: Callable[[Tensor], Tensor],
-    activation: str | None,
+def run_wide(
+    x: Tensor, ids: Tensor, shares: Tensor, weights: Sequence[WideProjection], gate: Gate
 ) -> Tensor:
-    """`weights` are both projections' wide (experts, N, K) matrices, each with its bias.
-    `activation` is the gate's name, if kernels have it."""
-    check_routing(x, ids, shares, weights[0][0].shape[2])
-    _, hidden, width = weights[1][0].shape
-    if activation is not None and x.numel() != 0 and hidden % BLOCK == width % BLOCK == 0:
-        return _run_fused(x, ids, shares, weights, activation)
+    """With nothing quantised, for weights that an adapter has changed."""
 
     def project(matrices: Tensor, bias: Tensor | None) -> Project:
-        return lambda rows, routing: _with_bias(
-            trainable_groups(rows, matrices, routing.ends), bias, routing
-        )
+        def run(rows: Tensor, routing: Routing) -> Tensor:
+            _, n, k = (
+                matrices.shape
+            )  # torch's kernel takes whole vectors, and has to write all rows.
+            padded = pad(matrices, (0, -k % 8, 0, -n % 8)) if (n | k) % 8 else matrices
+            ends = pad(routing.ends[:-1], (0, 1), value=len(rows))
+            result = grouped_mm(pad(rows, (0, -k % 8)).to(padded.dtype), padded.mT, offs=ends)
+            return with_bias(result[:, :n], bias, routing)
+
+        return run
 
     projections = project(*weights[0]), project(*weights[1])
-    return _run(x, ids, shares, len(weights[0][0]), BLOCK, projections, gate)
+    return run_routed(x, ids, shares, len(weights[0][0]), 1, projections, gate)
 
 
-def _run_fused(
-    x: Tensor,
-    ids: Tensor,
-    shares: Tensor,
-    weights: Sequence[tuple[Tensor, Tensor | None]],
-    activation: str,
-) -> Tensor:
-    """A share scales its row before the second product, whose results then need not be saved."""
-    (gate_up, bias), (down, down_bias) = weights
-    routing, count = Routing.of(ids, len(down), BLOCK), len(down)
-    factors = Take.apply(shares.reshape(-1, 1).float(), routing.pairs, routing.places.view(-1, 1))
-    projections = (gate_up, None if bias is None else _by_expert(bias, count)), (down, None)
-    sums = trainable_mlp(as_rows(x), projections, "blockwise", activation, routing, factors[:, 0])
-    if down_bias is not None:
-        chosen = as_rows(ids)[..., None] == torch.arange(count, device=x.device)
-        by_expert = as_rows(shares)[..., None].where(chosen, 0).sum(1)
-        sums = sums + by_expert.to(down_bias.dtype) @ _by_expert(down_bias, count)
-    return sums.to(x.dtype).view(x.shape)
-
-
-def _by_expert(bias: Tensor, count: int) -> Tensor:
+def by_expert(bias: Tensor, count: int) -> Tensor:
     return bias.flatten(1).expand(count, -1)
 
 
-def _with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
+def with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
     """As a product, whose gradient needs no atomic sums."""
     if bias is None:
         return rows
     count = len(routing.ends)
     chosen = routing.experts[:, None] == torch.arange(count, device=rows.device)
-    added = rows + chosen.to(bias.dtype) @ _by_expert(bias, count)
+    added = rows + chosen.to(bias.dtype) @ by_expert(bias, count)
     return added.where(routing.pairs[:, None] >= 0, 0).to(rows.dtype)
 
 
@@ -122,25 +101,17 @@ class _Frozen(torch.autograd.Function):
     """The gradient is an FP8 product too."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, routing: Routing, projection: Projection, options: dict[str, Any]
-    ) -> Tensor:
-        weights, _, input_scale = projection
+    def forward(ctx: Any, rows: Tensor, routing: Routing, projection: Projection) -> Tensor:
+        weights, _, rule = projection
         ctx.routing, ctx.weights = routing, weights
-        assert weights.scale is not None
-        if granularity := activation_granularity(weights.format, input_scale is not None):
-            data, scale = quantize(rows, granularity, scale=input_scale, **options)
-            return scaled_grouped_mm(data, weights.data.mT, scale, weights.scale.mT, routing.ends)
-        wide = rows.bfloat16()
-        result = scaled_grouped_mm(
-            wide, weights.data.mT, wide.new_empty(0), weights.scale, routing.ends
-        )
+        result = multiply(quantize_tokens(rows, rule), weights, ends=routing.ends)
         if weights.global_scale is None:
             return result
         return (result * _by_row(weights.global_scale, routing)).bfloat16()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("a layer of experts")
         routing, weights = ctx.routing, ctx.weights
         if weights.format.block_depth == 0:  # A channel's scale goes to its gradient.
             grad = grad * _by_row(weights.scale, routing)
@@ -150,7 +121,7 @@ class _Frozen(torch.autograd.Function):
         else:
             data, scale = _in_square_blocks(weights)
         rows, row_scale = quantize(grad, "1x128")
-        return scaled_grouped_mm(rows, data, row_scale, scale, routing.ends), None, None, None
+        return scaled_grouped_mm(rows, data, row_scale, scale, routing.ends), None, None
 
 
 def _by_row(scale: Tensor, routing: Routing) -> Tensor:
@@ -158,10 +129,10 @@ def _by_row(scale: Tensor, routing: Routing) -> Tensor:
     return scale[..., 0].expand(len(routing.ends), -1)[routing.experts]
 
 
-def _in_square_blocks(weights: Operand) -> tuple[Tensor, Tensor]:
+def _in_square_blocks(weights: Quantized) -> tuple[Tensor, Tensor]:
     """Scales that run along K cannot serve the transposed product, so these are rounded again."""
     each = (
-        quantize(dequantized(weights.of_batch(expert))[0].t(), "128x128")
+        quantize(weights.matrix(expert).values().t(), "128x128")
         for expert in range(len(weights.data))
     )
     data, scales = zip(*each, strict=True)

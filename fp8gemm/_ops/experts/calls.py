@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.runtime import copies
-from ..._core.runtime.declaration import Input, Need, Option
+from ..._core.runtime.declaration import Input, Option
+from ..._core.runtime.gradients import wants_gradient
 from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program, Replace
 from ..._core.runtime.registry import RegisteredOp
+from ..._formats.activations import gated
 from ..._formats.elements import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
 from ..._support.layout import is_row_major
-from ..dense.apart import autocast, wants_gradient
-from . import reference as experts_reference
-from . import self_check as experts_check
+from ..pairs import Pair, by_name, paired_inputs
+from ..tokens import autocast
+from . import reference
 from .apart import run_frozen
 from .check import ExpertLayer, check_experts
 from .lowering import lower_experts
-
-Pair = tuple[Tensor | None, Tensor | None]  # For gate_up and for down.
-_PROJECTIONS = ("gate_up", "down")
 
 
 def moe(
@@ -65,52 +63,22 @@ def moe(
         scale_rounding: "rceil" rounds the scales of those inputs up to powers of two.
         activations: "fp8" lets MXFP4 weights take those inputs in FP8, wherever that is faster.
     """
-    extras = extras_of(biases, global_scales, input_scales)
+    extras = by_name(biases, global_scales, input_scales)
+    tensors = MOE.Inputs(
+        autocast(x), gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, **extras
+    )
     result: Tensor = MOE(
-        (
-            autocast(x),
-            gate_up,
-            gate_up_scale,
-            down,
-            down_scale,
-            expert_ids,
-            expert_weights,
-            *extras,
-        ),
-        (activation, use_fast_accum, amax_cap, scale_rounding, activations),
+        tensors, (activation, use_fast_accum, amax_cap, scale_rounding, activations)
     )
     return result
 
 
-def extras_of(
-    biases: Pair | None, global_scales: Pair | None, input_scales: Pair | None
-) -> tuple[Tensor | None, ...]:
-    return (
-        *_pair("biases", biases),
-        *_pair("global_scales", global_scales),
-        *_pair("input_scales", input_scales),
-    )
-
-
-def extras_of_projections(global_need: Need | None = None) -> Iterator[Input]:
-    """The inputs that `extras_of` fills."""
-    needs = {"bias": None, "global_scale": global_need, "input_scale": copies.CONTIGUOUS_FP32}
-    for suffix, need in needs.items():
-        yield from (Input(f"{p}_{suffix}", WIDE_DTYPES, need, optional=True) for p in _PROJECTIONS)
-
-
-def _pair(name: str, given: Pair | None) -> Pair:
-    if given is not None and not (isinstance(given, tuple | list) and len(given) == 2):
-        raise TypeError(f"{name} is a {type(given).__name__}; use a pair, for gate_up and for down")
-    return given or (None, None)
-
-
 class _MoeOp(Op[ExpertLayer]):
     def check(self, arguments: dict[str, Any]) -> ExpertLayer:
-        return check_experts(**{name: v for name, v in arguments.items() if name != "out"})
+        return check_experts(arguments)
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
-        result, out = experts_reference.evaluate(self.check(arguments)), arguments.get("out")
+        result, out = reference.evaluate(self.check(arguments)), arguments.get("out")
         return result if out is None else out.copy_(result)
 
     def lower(self, checked: ExpertLayer, arguments: dict[str, Any], program: Program) -> None:
@@ -119,23 +87,23 @@ class _MoeOp(Op[ExpertLayer]):
         x = checked.x.as_rows()
         if x is None or not is_row_major(x):
             raise Replace({"x": copies.materialised})
-        scales = (f"{name}_scale" for name in _PROJECTIONS)
+        scales = (f"{name}_scale" for name in ("gate_up", "down"))
         if narrow := [name for name in scales if arguments[name].itemsize == 2]:
             raise Replace(dict.fromkeys(narrow, Tensor.float))
         if not program.results[0].is_contiguous():
             raise ValueError("out must be contiguous")
         lower_experts(program, checked, x)
-        experts_check.guard(program)
 
 
 class _RegisteredMoeOp(_MoeOp, RegisteredOp[ExpertLayer]):
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        if not wants_gradient(*arguments.values()):
-            return super().dispatch(arguments)
+        if wants_gradient(*arguments.values()):
+            return self.differentiate(arguments)
+        return super().dispatch(arguments)
+
+    def differentiate(self, arguments: dict[str, Any], *_: object) -> Tensor:
         layer = self.check(arguments)
-        return run_frozen(
-            layer, lambda both: experts_reference.gated(both.float(), layer.activation)
-        )
+        return run_frozen(layer, lambda both: gated(both.float(), layer.activation))
 
 
 MOE = _RegisteredMoeOp(
@@ -147,7 +115,7 @@ MOE = _RegisteredMoeOp(
     Input("down_scale", ANY_SCALE_DTYPES, copies.SCALES),
     Input("expert_ids", (torch.int32, torch.int64), copies.CONTIGUOUS),
     Input("expert_weights", WIDE_DTYPES, copies.CONTIGUOUS),
-    *extras_of_projections(),
+    *paired_inputs(),
     Option("activation", "str", "silu", keyword_only=True),
     Option("use_fast_accum", "bool", False, keyword_only=True),
     Option("amax_cap", "float?", keyword_only=True),
@@ -156,4 +124,3 @@ MOE = _RegisteredMoeOp(
 )
 # For engines that bring a buffer for the result.
 MOE_INTO = _MoeOp("moe", *MOE.parameters, Input("out", WIDE_DTYPES, written=True))
-MOE_INTO.has_gradient = False

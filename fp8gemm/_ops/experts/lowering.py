@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.config import Config
 from ..._core.kernels import abi
 from ..._core.kernels.instance import ExpertKernels
-from ..._core.problem import BLOCK, Problem, Variant, ceil_div, round_up
+from ..._core.problem import Problem, Variant
 from ..._core.runtime import steps
 from ..._core.runtime.program import Program
-from ..._formats.quantized import WIDE, Format, Operand, with_batch
+from ..._formats.granularities import BLOCK, WIDE
+from ..._formats.quantized import Quantized
+from ..._formats.recipe import TokenRule
+from ..._formats.request import Request
 from ..._support import settings
-from ..._support.layout import ALIGNMENT, Layout, Result, is_aligned
-from ..matmul.check import variant_of
-from ..matmul.lowering import lower_gemm
-from ..quantize.check import Request
-from .check import ExpertLayer, Projection
+from ..._support.layout import ALIGNMENT, Layout, Result, ceil_div, is_aligned, round_up
+from ..matmul.check import Projection, variant_of
+from ..matmul.lowering import describe_gated, describe_projection, gated_variant, lower_gemm
+from .check import ExpertLayer
 
 SCRATCH_LIMIT = 3 << 29  # More tokens than fit in this are taken a part at a time.
 _MOST_PAIRS = 1 << 17  # In one part. Every block of the first kernel counts them all.
@@ -30,18 +30,7 @@ _WARP_ROWS = 16  # Groups of whole ones are stored by TMA throughout.
 # time as these bytes do.
 _SORTING_BYTES = 16 << 20
 _DIRECT_TOP_K = 32
-
-
-class _Rows(NamedTuple):
-    """What a product reads: e4m3 with 1x128 scales, or bf16."""
-
-    data: Layout
-    scale: Layout | None
-
-    def operand(self) -> Operand:
-        if self.scale is None:
-            return Operand(with_batch(self.data), None, WIDE)
-        return Operand(with_batch(self.data), with_batch(self.scale), Format("e4m3", 1, BLOCK))
+_SEGMENTS = Request("1x128")
 
 
 class _Product(NamedTuple):
@@ -57,30 +46,15 @@ class _Product(NamedTuple):
         return program.target.arch.family(self.config).gathers(self.config, self.problem.variant)
 
 
-def variant_for(weights: Format, wide_tokens: Format = WIDE) -> Variant:
-    """Tokens always have 1x128 scales, which the first product's epilogue can write. Weights
-    without blocks are scaled in the epilogue, by the kernel for 128x128 blocks."""
-    if weights.is_microscaled:
-        return variant_of(wide_tokens, weights, torch.bfloat16, grouping="m")
-    blocks = (
-        weights if weights.has_blocks else weights._replace(block_rows=BLOCK, block_depth=BLOCK)
-    )
-    return variant_of(Format("e4m3", 1, BLOCK), blocks, torch.bfloat16, grouping="m")
-
-
-def gated_variant(gate_up: Format, down: Format, width: int) -> Variant | None:
-    """The first product's, if its epilogue can do all that lies between the two."""
-    if gate_up.is_microscaled or down.is_microscaled:
-        return None
-    if gate_up.has_blocks and (gate_up.block_rows == 1 or width % BLOCK):
-        return None  # The up projection's rows have to start on a block.
-    return replace(variant_for(gate_up), epilogue="gated", out_dtype="e4m3")
-
-
-def variants_for(gate_up: Format, down: Format, width: int) -> list[Variant]:
-    """All that a layer may run."""
-    gated = gated_variant(gate_up, down, width)
-    return [variant_for(gate_up), variant_for(down), *([gated] if gated else [])]
+def _variant_for(projection: Projection) -> Variant:
+    """Weights without blocks are scaled in the epilogue, by the kernel for 128x128 blocks. Fixed
+    scales of tokens are written out as 1x128 ones."""
+    tokens, weights = _SEGMENTS.format, projection.weights.format
+    if projection.tokens.granularity is None:
+        tokens = projection.tokens.wide_format
+    elif not weights.has_blocks:
+        weights = weights._replace(block_rows=BLOCK, block_depth=BLOCK)
+    return variant_of(tokens, weights, torch.bfloat16, grouping="m")
 
 
 def lower_experts(program: Program, layer: ExpertLayer, x: Layout) -> None:
@@ -106,20 +80,20 @@ class _Part:
     def __init__(self, program: Program, layer: ExpertLayer, tokens: int) -> None:
         self.tokens, self._program, self._layer = tokens, program, layer
         (experts, hidden, width), pairs = layer.sizes, tokens * layer.ids.shape[-1]
-        formats = layer.gate_up.weights.format, layer.down.weights.format
+        gate_up, down = layer.gate_up, layer.down
 
         def problem(n: int, k: int, variant: Variant) -> Problem:
             return Problem(ceil_div(pairs, experts), n, k, variant, min(experts, pairs))
 
-        first = problem(2 * width, hidden, variant_for(formats[0], layer.wide_tokens))
-        # The tables say from how many rows on the gate is fused. Its bits are other ones.
-        may_fuse = not settings.current.batch_invariant and layer.scale_rounding is None
-        if may_fuse and (gated := gated_variant(*formats, width)):
+        first = problem(2 * width, hidden, _variant_for(gate_up))
+        # The tables say from how many rows on the gate is fused.
+        may_fuse = down.tokens.granularity and down.tokens.scale_rounding is None
+        if may_fuse and (gated := gated_variant(first.variant, gate_up.weights.format, width)):
             fused = problem(width, hidden, gated)
-            first = fused if _dispatch.is_served(fused, program.target) else first
+            first = fused if dispatch.is_served(fused, program.target) else first
         self._first, self._second = (
-            _Product(each, _dispatch.choose(each, program.target).config)
-            for each in (first, problem(hidden, width, variant_for(formats[1], layer.wide_tokens)))
+            _Product(each, dispatch.choose(each, program.target).config)
+            for each in (first, problem(hidden, width, _variant_for(down)))
         )
         self._alignment = 1 if self._first.config.transposed else _WARP_ROWS
         rows = round_up(pairs + (self._alignment - 1) * min(experts, pairs), _WARP_ROWS)
@@ -130,12 +104,12 @@ class _Part:
         if self._first.gathers(program):
             self._token_rows = program.scratch(Result.contiguous((rows,), torch.int32))
             self._gathered = self._rows(
-                round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), formats[0]
+                round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), gate_up
             )
         else:
-            self._gathered = self._rows(rows, hidden, formats[0])
-        self._both = None if first.variant.gated else self._wide(rows, 2 * width)
-        self._inner = self._rows(rows, width, formats[1])
+            self._gathered = self._rows(rows, hidden, gate_up)
+        self._both = None if first.variant.chain.quantizes else self._wide(rows, 2 * width)
+        self._inner = self._rows(rows, width, down)
         self._products = self._wide(rows, hidden)
 
     def append(self, x: Layout, out: Layout, first_token: int) -> None:
@@ -150,13 +124,13 @@ class _Part:
             "scatter",
             abi.Scatter(steps.describe_tokens(x), routing, self._alignment, gathered, *words),
         )
-        describe = steps.describe_gated if self._both is None else steps.describe_projection
-        gemm = describe(self._gathered.operand(), layer.gate_up, ends)
+        describe = describe_gated if self._both is None else describe_projection
+        gemm = describe(self._gathered.batched(), layer.gate_up, ends)
         gemm.a.rows, gemm.k, gemm.token_rows = self._sorted_rows, x.shape[1], token_rows
         if self._both is None:
             gemm.gate.activation, gemm.scaling = activation, inner.scaling
             self._append_product(gemm, self._inner.data, self._first)
-            gemm = steps.describe_projection(self._inner.operand(), layer.down, ends)
+            gemm = describe_projection(self._inner.batched(), layer.down, ends)
         else:
             self._append_product(gemm, self._both, self._first)
             gemm = self._gate_for_second(self._both, activation, inner)
@@ -171,13 +145,13 @@ class _Part:
         down, ends, width = self._layer.down, self._ends, self._layer.sizes[2]
         if self._second.gathers(self._program) and width * 2 % ALIGNMENT == 0:
             gate, up = (both.narrow(1, start, width) for start in (0, width))
-            gemm = steps.describe_projection(_Rows(gate, None).operand(), down, ends)
+            gemm = describe_projection(Quantized(gate, None, WIDE).batched(), down, ends)
             gemm.up_tokens, gemm.gate.activation = up.word, activation
             return gemm
         end = ends.narrow(0, ends.shape[0] - 1, 1)
         tokens = steps.describe_tokens(both)
         self._append("activate", abi.Activate(tokens, end.word, activation, inner))
-        return steps.describe_projection(self._inner.operand(), down, ends)
+        return describe_projection(self._inner.batched(), down, ends)
 
     def _append(self, step: str, arguments: abi.Struct) -> None:
         kernels = ExpertKernels(self._program.target.arch)
@@ -195,17 +169,21 @@ class _Part:
     def _wide(self, rows: int, columns: int) -> Layout:
         return self._program.scratch(Result.aligned((rows, columns), torch.bfloat16))
 
-    def _rows(self, rows: int, columns: int, weights: Format) -> _Rows:
-        if weights.is_microscaled:
-            return _Rows(self._wide(rows, columns), None)
-        return _Rows(*map(self._program.scratch, Request("1x128").results(rows, columns)))
+    def _rows(self, rows: int, columns: int, projection: Projection) -> Quantized:
+        """What a product reads."""
+        if projection.tokens.granularity is None:
+            return Quantized(self._wide(rows, columns), None, WIDE)
+        data, scale = map(self._program.scratch, _SEGMENTS.results(rows, columns))
+        return Quantized(data, scale, _SEGMENTS.format)
 
-    def _describe_rows(self, rows: _Rows, projection: Projection) -> abi.Struct:
+    def _describe_rows(self, rows: Quantized, projection: Projection) -> abi.Struct:
         described = abi.Rows(rows.data.word, rows.data.strides[0])
         if rows.scale is not None:
-            cap = self._layer.largest_amax
-            described.scaling = steps.describe_scaling(rows.scale, projection.input_scale, cap)
-            described.rounds_up = self._layer.scale_rounding is not None
+            rule = projection.tokens
+            described.scaling = steps.describe_scaling(
+                rows.scale, rule.given, rule.request.largest_amax
+            )
+            described.rounds_up = rule.scale_rounding is not None
         return described
 
 
@@ -229,21 +207,17 @@ def _is_direct(layer: ExpertLayer, x: Layout) -> bool:
         and top_k <= _DIRECT_TOP_K
         and hidden % ALIGNMENT == width % ALIGNMENT == 0
         and is_aligned(x)
-        and layer.largest_amax == math.inf
-        and layer.scale_rounding is None
         and not settings.current.batch_invariant
         and all(
-            weights.format.element == "e4m3"
-            and not weights.format.is_microscaled
-            and input_scale is None
-            for weights, _, input_scale in (layer.gate_up, layer.down)
+            weights.format.element == "e4m3" and rule == TokenRule("1x128")
+            for weights, _, rule in (layer.gate_up, layer.down)
         )
     )
 
 
 def _append_direct(program: Program, layer: ExpertLayer, x: Layout, out: Layout) -> None:
     def describe(projection: Projection) -> abi.Struct:
-        weights, bias, _ = projection
+        weights, bias = projection.weights, projection.biases
         row_shift = max(weights.format.block_rows.bit_length() - 1, 0)
         matrices = steps.describe_operand(weights, scaled_in_mainloop=False)
         return abi.Weights(matrices, row_shift, steps.describe_view(bias))

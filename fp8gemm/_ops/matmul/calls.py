@@ -17,6 +17,8 @@ from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program
 from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import ANY_SCALE_DTYPES, OUTPUT_DTYPES, PACKED_DTYPES, WIDE_DTYPES
+from ..._formats.granularities import ROUNDABLE
+from ..._formats.quantized import Quantized
 from . import reference
 from .check import Product, check_batched, check_product
 from .check_groups import check_grouped, check_masked
@@ -258,6 +260,30 @@ def microscaled_mm(
         (out_dtype, rounds_tokens, fp6, None),
     )
     return result
+
+
+def multiply(
+    tokens: Quantized,
+    weights: Quantized,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    fast: bool = False,
+    ends: Tensor | None = None,
+    onto: Tensor | None = None,
+) -> Tensor:
+    """`tokens @ weights.mT`, in any formats. `ends` are those of groups, and `onto` is added to."""
+    a, b, is_micro = tokens.data, weights.data.mT, weights.format.is_microscaled
+    scale_a = a.new_empty(0) if tokens.scale is None else tokens.scale
+    scale_b = weights.scale if is_micro else weights.scale.mT
+    if ends is not None:
+        return scaled_grouped_mm(a, b, scale_a, scale_b, ends, bias, None, dtype, fast)
+    if is_micro:
+        scales = (scale_a, tokens.global_scale), (scale_b, weights.global_scale)
+        rounds_tokens = tokens.format == ROUNDABLE
+        return microscaled_mm(a, b, *scales, bias, dtype, rounds_tokens, weights.format.fp6)
+    beta = float(onto is not None)
+    return scaled_mm(a, b, scale_a, scale_b, bias, None, dtype, fast, out=onto, beta=beta)
 
 
 def _option(config: Mapping[str, Any] | None) -> Config | str | None:

@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 
-from ..._core.problem import BLOCK, BLOCK_ROWS, NO_BLOCKS, Problem, Variant, ceil_div
-from ..._formats.elements import (
-    BLOCKS,
-    DTYPE_NAMES,
-    FP4,
-    FP8_DTYPES,
-    OUTPUT_DTYPES,
-    WIDE_DTYPES,
-    depth,
-)
-from ..._formats.quantized import (
-    ROUNDABLE,
-    WIDE,
-    Format,
-    Operand,
-    is_microscaled,
-    operand_of,
-    quantized_operand,
-    wide_operand,
-)
+from ..._core.problem import BLOCK_ROWS, NO_BLOCKS, Problem, Variant
+from ..._formats.elements import DTYPE_NAMES, FP4, FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES, depth
+from ..._formats.granularities import BLOCK, BLOCKS, ROUNDABLE, WIDE, Format
+from ..._formats.inference import is_microscaled, operand_of, read_quantized
+from ..._formats.quantized import Quantized, with_batch
+from ..._formats.recipe import TokenRule, token_rule
 from ..._support.checks import check_dtype, check_elements, check_rank, check_single
-from ..._support.layout import Array, Result
+from ..._support.layout import Array, Result, ceil_div
 
 
 class Product(NamedTuple):
     """A checked call, in the one form that all products take."""
 
-    a: Operand
-    b: Operand
+    a: Quantized
+    b: Quantized
     bias: Array | None  # (batches, 1, N)
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
@@ -69,6 +56,41 @@ class Product(NamedTuple):
         if self.expected_rows:
             sizes["m"] = min(m, self.expected_rows)
         return Problem(**sizes, variant=variant or self.variant, groups=self.batches)
+
+
+class Projection(NamedTuple):
+    """One of a layer's products: its weights, and what happens to the tokens that they meet."""
+
+    weights: Quantized
+    bias: Array | None  # In the shape that the caller gave.
+    tokens: TokenRule
+
+    @classmethod
+    def checked(cls, name: str, arguments: dict[str, Any], in_segments: bool) -> Projection:
+        """From a layer's arguments, among which its own begin with the weights' name."""
+        prefix, get = "" if name == "weight" else f"{name}_", arguments.get
+        data, scale, given = (
+            arguments[name],
+            arguments[f"{name}_scale"],
+            get(f"{prefix}input_scale"),
+        )
+        if scale is None:
+            raise ValueError(f"{name} needs {name}_scale")
+        names, factor = (name, f"{name}_scale"), get(f"{prefix}global_scale")
+        weights = read_quantized(names, data, scale, factor, get(f"{name}_dtype"))
+        count = data.shape[0] if len(data.shape) == 3 else 1
+        check_bias(f"{prefix}bias", bias := get(f"{prefix}bias"), data.shape[-2], count)
+        check_single(f"{prefix}input_scale", given)
+        options = get("amax_cap"), get("scale_rounding"), get("activations")
+        return cls(
+            weights, bias, token_rule(weights.format, given, *options, in_segments=in_segments)
+        )
+
+    @property
+    def biases(self) -> Array | None:
+        """As (matrices or 1, 1, N)."""
+        *count, channels, _ = self.weights.data.shape
+        return check_bias("bias", self.bias, channels, math.prod(count))
 
 
 @functools.cache
@@ -137,11 +159,12 @@ def check_product(
         fp6=mat2_dtype,
     )
     if microscaled and input.dtype == torch.bfloat16 and scale_a.numel() == 0:
-        a = wide_operand("scale_a", input, global_a, ROUNDABLE if rounds_tokens else WIDE)
+        check_single("the global scale of scale_a", global_a)
+        a = Quantized(with_batch(input), None, ROUNDABLE if rounds_tokens else WIDE, global_a)
     else:
         check_elements("scale_a", scale_a, (scale_b.dtype,) if microscaled else WIDE_DTYPES)
         if microscaled and batches is not None:  # torch's matrix of them is padded group by group.
-            a = quantized_operand(("input", "scale_a"), input, scale_a, global_a)
+            a = read_quantized(("input", "scale_a"), input, scale_a, global_a).batched()
         else:
             a = operand_of(("input", "scale_a"), input, scale_a, global_a, batches=batches)
     if depth(a.data) != depth(b.data):

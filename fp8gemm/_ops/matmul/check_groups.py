@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ..._core.problem import BLOCK, MAX_DIMENSION
+from ..._core.problem import MAX_DIMENSION
 from ..._formats.elements import FP8_DTYPES
-from ..._formats.quantized import is_microscaled
+from ..._formats.granularities import BLOCK
+from ..._formats.inference import is_microscaled
 from ..._support.checks import check_elements, check_rank
 from ..._support.layout import Array
 from ..._support.words import parse_integer

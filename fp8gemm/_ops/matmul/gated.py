@@ -1,4 +1,4 @@
-"""The gated product alone, as the benchmark, the tuner and the tests need it."""
+"""The gated product alone, for the benchmark, the tuner and the check on first use."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.kernels import abi
 from ..._core.runtime import copies, steps
 from ..._core.runtime.declaration import Input, Option
 from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program
+from ..._formats.activations import gated
 from ..._formats.elements import FP8_DTYPES
+from ..._formats.recipe import TokenRule
+from ..._formats.request import Request
 from ..._support.layout import Result
-from ..experts.check import Projection
-from ..quantize.check import Request
-from .check import Product, check_product
+from . import reference
+from .check import Product, Projection, check_product
 from .check_groups import check_grouped
+from .lowering import describe_gated
 
 _REQUEST = Request("1x128")
 
@@ -42,17 +45,20 @@ class _GatedOp(Op[_Gated]):
         return _Gated(check_grouped(**rest, offs=arguments["offs"]))
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
-        raise RuntimeError("the gated product needs a GPU")
+        product = self.check(arguments).product
+        both = reference.evaluate(product._replace(out_dtype=torch.float32))
+        return _REQUEST.evaluate(gated(both, "silu"))
 
     def lower(self, checked: _Gated, arguments: dict[str, Any], program: Program) -> None:
         product, (data, scale) = checked.product, program.results
         problem = product.problem(replace(product.variant, epilogue="gated", out_dtype="e4m3"))
         problem = replace(problem, n=data.shape[1])
-        gemm = steps.describe_gated(product.a, Projection(product.b, None, None), product.groups)
+        projection = Projection(product.b, None, TokenRule(None))
+        gemm = describe_gated(product.a, projection, product.groups)
         gemm.gate.activation = abi.ACTIVATIONS["silu"]
         gemm.out = steps.describe_output(data)
         gemm.scaling = steps.describe_scaling(scale, None, _REQUEST.largest_amax)
-        config = _dispatch.choose(problem, program.target, arguments["config"]).config
+        config = dispatch.choose(problem, program.target, arguments["config"]).config
         steps.append_product(program, gemm, problem, config)
 
 

@@ -1,22 +1,22 @@
-"""From a checked product or quantisation to its kernels: choice, copies and first check."""
+"""From a checked product to its kernel: the choice, any copies, and its arguments."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.config import Config
-from ..._core.dispatch.choice import coarse_m
 from ..._core.kernels import abi
-from ..._core.problem import BLOCK, BLOCK_ROWS, Problem, Variant
-from ..._core.runtime import copies, shape_log, steps
-from ..._core.runtime.program import ClusterTooLarge, Evaluate, Program, Replace
+from ..._core.problem import BLOCK_ROWS, Problem, Variant
+from ..._core.runtime import shape_log, steps
+from ..._core.runtime.program import ClusterTooLarge, Program, Replace
+from ..._formats.elements import depth
+from ..._formats.granularities import BLOCK, Format
+from ..._formats.quantized import Quantized
+from ..._support import settings
 from ..._support.layout import Layout, is_row_major
-from ..dense import self_check as norm_check
-from ..dense.check import Norm
-from ..quantize.check import Quantization
-from . import self_check
-from .check import Product
+from . import copies
+from .check import Product, Projection
 
 
 def lower_product(program: Program, product: Product, forced: Config | None = None) -> None:
@@ -44,11 +44,11 @@ def choose_for(
         raise Replace(needed)
     if forced is None and _could_mix(product):
         problem = product.problem(with_channel_scales(product.variant))
-        config = _dispatch.choose(problem, program.target).config
-        if program.target.arch.family(config).mixes_scales:
+        config = dispatch.choose(problem, program.target).config
+        if product.grouping == "m" or program.target.arch.family(config).mixes_scales:
             return problem, config
     problem = product.problem()
-    config = _dispatch.choose(problem, program.target, forced).config
+    config = dispatch.choose(problem, program.target, forced).config
     family = program.target.arch.family(config)
     needs_atoms = problem.variant.microscaled and not family.reads_ragged_atoms
     if needs_atoms and (needed := copies.for_whole_atoms(product)):
@@ -63,7 +63,7 @@ def with_channel_scales(variant: Variant) -> Variant:
 
 def describe(program: Program, product: Product, problem: Problem, out: Layout) -> abi.Struct:
     """For the kernel of `problem`, which `choose_for` gave."""
-    gemm = steps.describe_product(program, product, out)
+    gemm = describe_product(program, product, out)
     if problem.variant != product.variant:
         gemm.b = steps.describe_operand(product.b, scaled_in_mainloop=False)
     return gemm
@@ -80,7 +80,7 @@ def rows_served(program: Program, product: Product, problem: Problem) -> range:
     padded = form.block_rows == BLOCK or form.is_microscaled
     if len(product.out_shape) != 2 or product.grouping != "none" or padded or shape_log.is_on():
         return range(0)
-    return _dispatch.rows_alike(problem, program.target)
+    return dispatch.rows_alike(problem, program.target)
 
 
 def lower_gemm(
@@ -91,29 +91,74 @@ def lower_gemm(
         _append(program, gemm, problem, config, **hints)
     except ClusterTooLarge:
         smaller = replace(program.target, max_cluster=config.cluster_size - 1)
-        lower_gemm(program, gemm, problem, _dispatch.choose(problem, smaller).config, **hints)
+        lower_gemm(program, gemm, problem, dispatch.choose(problem, smaller).config, **hints)
 
 
-def scratch_for(program: Program, job: Quantization) -> tuple[Layout, Layout]:
-    """Temporary data and scales in FP8, with room for the most rows that share a plan."""
-    rows, k = job.x.shape
-    data, scale = map(program.scratch, job.request.results(coarse_m(rows), k))
-    return data.narrow(0, 0, rows), scale.narrow(0, 0, min(rows, scale.shape[0]))
+def describe_product(program: Program, product: Product, out: Layout) -> abi.Struct:
+    """`beta` multiplies the output's old values."""
+    in_mainloop = product.is_block_scaled
+    output = steps.describe_output(out)
+    return abi.Gemm(
+        a=steps.describe_operand(product.a, in_mainloop),
+        b=steps.describe_operand(product.b, in_mainloop),
+        k=depth(product.a.data),
+        batches=product.batches,
+        groups=steps.word_of(product.groups),
+        out=output,
+        alpha=program.scalar("alpha", 1.0),
+        bias=steps.describe_view(product.bias),
+        beta=program.scalar("beta", 0.0),
+        addend=output,
+        result_scale=steps.word_of(product.scale_result),
+    )
 
 
-def lower_quantization(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
-    steps.append_quantizer(program, job, data, scale)
-    self_check.guard_quantizers(program)
+def describe_projection(
+    tokens: Quantized, projection: Projection, ends: Layout | None
+) -> abi.Struct:
+    weights, bias = projection.weights.batched(), projection.biases
+    return abi.Gemm(
+        a=steps.describe_operand(tokens, scaled_in_mainloop=tokens.format.has_blocks),
+        b=steps.describe_operand(weights, scaled_in_mainloop=weights.format.has_blocks),
+        k=tokens.data.shape[2],
+        batches=weights.data.shape[0],
+        groups=steps.word_of(ends),
+        alpha=abi.real(1.0),
+        bias=steps.describe_view(bias),
+    )
 
 
-def lower_norm(
-    program: Program, norm: Norm, job: Quantization, data: Layout, scale: Layout | None
-) -> None:
-    """Without `scale`, the normalised rows stay bf16."""
-    if job.x.shape[1] > steps.LONGEST_NORMALISED_ROW:
-        raise Evaluate
-    steps.append_norm(program, norm, job, data, scale)
-    norm_check.guard(program)
+def describe_gated(tokens: Quantized, projection: Projection, ends: Layout | None) -> abi.Struct:
+    """All but its activation and its results."""
+    weights, bias = projection.weights.batched(), projection.biases
+    width = weights.data.shape[1] // 2
+
+    def half(array: Layout | None, index: int, axis: int = 1) -> Layout | None:
+        if array is None or array.shape[axis] == 1:
+            return array
+        return array.narrow(axis, index * array.shape[axis] // 2, array.shape[axis] // 2)
+
+    gate, up = (
+        weights._replace(
+            data=weights.data.narrow(1, i * width, width), scale=half(weights.scale, i)
+        )
+        for i in range(2)
+    )
+    gemm = describe_projection(
+        tokens, projection._replace(weights=gate, bias=half(bias, 0, 2)), ends
+    )
+    gemm.gate.up = steps.describe_operand(up, weights.format.has_blocks)
+    gemm.gate.up_bias = steps.describe_view(half(bias, 1, 2))
+    return gemm
+
+
+def gated_variant(plain: Variant, weights: Format, width: int) -> Variant | None:
+    """A layer's first product's, if its epilogue can do all that lies before the second. For that,
+    the up projection's rows have to start on a block. Its bits are other ones than a separate gate's."""
+    cuts_blocks = weights.has_blocks and (weights.block_rows == 1 or width % BLOCK)
+    if weights.is_microscaled or cuts_blocks or settings.current.batch_invariant:
+        return None
+    return replace(plain, epilogue="gated", out_dtype="e4m3")
 
 
 def _could_mix(product: Product) -> bool:
@@ -121,12 +166,12 @@ def _could_mix(product: Product) -> bool:
     tokens, weights = product.a.format, product.b.format
     has_segments = tokens.has_blocks and tokens.block_rows != BLOCK
     by_channel = not weights.has_blocks and weights.block_rows == 1
-    return has_segments and by_channel and product.grouping == "none"
+    return has_segments and by_channel and product.grouping in ("none", "m")
 
 
 def _append(
     program: Program, gemm: abi.Struct, problem: Problem, config: Config, **hints: int
 ) -> None:
-    shape_log.record(problem)
+    if program.rehearsal is None:
+        shape_log.record(problem)
     steps.append_product(program, gemm, problem, config, **hints)
-    self_check.guard_product(program, problem.variant, config)

@@ -2,58 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..._core.problem import BLOCK, ceil_div
-from ..._formats.elements import FP8_DTYPES, unswizzle_scales, values_of
-from ..._formats.quantized import Operand
+from ..._formats.elements import FP8_DTYPES, saturating_cast
+from ..._formats.granularities import BLOCK
+from ..._formats.quantized import Quantized
 from .check import Product
-
-
-def dequantized(operand: Operand) -> Tensor:
-    """(batches, rows, K) in FP32."""
-    data, scale, (element, block_rows, block_depth), global_scale = operand
-    values = values_of(data, element)
-    _, rows, k = values.shape
-    if scale is not None:
-        if operand.format.is_microscaled:
-            columns = ceil_div(k, block_depth)
-            scale = torch.stack([unswizzle_scales(each, rows, columns).float() for each in scale])
-        values = values * spread(scale.float(), block_rows, block_depth, rows, k)
-    if global_scale is None:
-        return values
-    return torch.mul(values, global_scale if global_scale.dim() == 3 else global_scale.reshape(()))
-
-
-def spread(scale: Tensor, block_rows: int, block_depth: int, rows: int, k: int) -> Tensor:
-    """Repeats block scales, so that they broadcast to their data."""
-    if block_rows > 1 and scale.shape[-2] != 1:
-        scale = scale.repeat_interleave(block_rows, dim=-2)[..., :rows, :]
-    if block_depth and scale.shape[-1] != 1:
-        scale = scale.repeat_interleave(block_depth, dim=-1)[..., :k]
-    return scale
-
-
-def saturating_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype in FP8_DTYPES:
-        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    return values.to(dtype)
 
 
 @torch.no_grad()
 def evaluate(product: Product, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    a, b = (dequantized(x).expand(product.batches, -1, -1) for x in (product.a, product.b))
-    out = product.out
+    a, b, out = product.a, product.b, product.out
     if out is None:
-        out = a.new_zeros(product.out_shape, dtype=product.out_dtype)
+        out = a.data.new_zeros(product.out_shape, dtype=product.out_dtype)
+    values_of_a, values_of_b = map(_values_by_batch, (a, b))
     for batch, (m, n, k) in enumerate(_parts(product, product.groups)):
         target = (out[batch] if out.dim() == 3 else out)[m, n]
+        if target.numel() == 0:
+            continue
         with torch.autocast("cpu", enabled=False):
-            result = a[batch, m, k] @ b[batch, n, k].T
-        if a.shape[2] != 0:
+            result = values_of_a(batch)[m, k] @ values_of_b(batch)[n, k].T
+        if a.data.shape[2] != 0:
             result *= alpha
         if product.bias is not None:
             result += product.bias.expand(product.batches, -1, -1)[batch, :, n]
@@ -63,6 +36,13 @@ def evaluate(product: Product, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
             result *= product.scale_result.reshape(())
         target.copy_(saturating_cast(result, product.out_dtype))
     return out
+
+
+def _values_by_batch(operand: Quantized) -> Callable[[int], Tensor]:
+    """A stack is decoded one matrix at a time, and a matrix that all batches share only once."""
+    is_shared = all(part is None or len(part) == 1 for part in operand[:2])
+    decode = functools.lru_cache(maxsize=1)(lambda batch: operand.matrix(batch).values())
+    return lambda batch: decode(0 if is_shared else batch)
 
 
 def _parts(product: Product, groups: Tensor | None) -> Iterator[tuple[slice, ...]]:
@@ -76,7 +56,9 @@ def _parts(product: Product, groups: Tensor | None) -> Iterator[tuple[slice, ...
         unit = BLOCK if product.is_block_scaled else 16
     begin = 0
     for number in groups.tolist():
-        end = max(number if number >= k else number // unit * unit, begin)
+        if 0 < number < k and number % unit:
+            raise ValueError(f"offs has {number}; groups along K end on multiples of {unit}")
+        end = max(number, begin)
         axis = "m" if product.grouping == "masked" else product.grouping
         yield tuple(slice(begin, end) if name == axis else everything for name in "mnk")
         begin = 0 if product.grouping == "masked" else end

@@ -7,18 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.problem import BLOCK, ceil_div, round_up
-from ..._formats.elements import (
-    FP4,
-    SCALE_DTYPES,
-    WIDE_DTYPES,
-    depth,
-    pack,
-    swizzle_scales,
-    unit_scales,
-    unpack,
-)
+from ..._formats.elements import FP4, WIDE_DTYPES, depth, pack, unpack
+from ..._formats.granularities import BLOCK, SCALE_DTYPES
+from ..._formats.swizzle import swizzle_scales, swizzled_size
 from ..._support.checks import check_tensor
+from ..._support.layout import ceil_div, round_up
 from ..._support.words import parse_word
 
 MICRO_RECIPES = {"BlockWise1x32": 32, "BlockWise1x16": 16}
@@ -65,7 +58,7 @@ def microscales(
     global_scale = levels[-1].scale if "TensorWise" in names else None
     if recipe not in names:
         wide = operand.dtype == torch.bfloat16
-        return operand.new_empty(0) if wide else unit_scales(operand, block), global_scale
+        return operand.new_empty(0) if wide else _unit_scales(operand, block), global_scale
     scale, _, swizzle = levels[0]
     check_tensor(f"scale_{side}", scale, (SCALE_DTYPES[block],))
     if swizzle != "NO_SWIZZLE":
@@ -115,3 +108,10 @@ def _by_row(side: str, scale: Tensor, recipe: object, shape: tuple[int, ...]) ->
             "use TensorWise, RowWise, BlockWise1x128 or BlockWise128x128"
         )
     raise ValueError(f"scale_{side} has shape {tuple(scale.shape)}; {recipe} takes {expected}")
+
+
+def _unit_scales(operand: Tensor, block: int) -> Tensor:
+    """Swizzled scales that leave a (rows, K) operand as it is."""
+    size = swizzled_size(operand.shape[0], ceil_div(depth(operand), block))
+    ones = torch.full((size,), {32: 127, 16: 0x38}[block], dtype=torch.uint8, device=operand.device)
+    return ones.view(SCALE_DTYPES[block])

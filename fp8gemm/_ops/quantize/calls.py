@@ -2,52 +2,61 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.problem import FP6_TYPES
 from ..._core.runtime import copies
 from ..._core.runtime.declaration import Input, Option
 from ..._core.runtime.program import Evaluate, Program
-from ..._core.runtime.registry import REQUIRED, RegisteredOp, meet_inductor
-from ..._formats import request as quantizer_reference
-from ..._formats.elements import DTYPES, WIDE_DTYPES
-from ..._formats.quantized import quantized_operand
+from ..._core.runtime.registry import REQUIRED, RegisteredOp
+from ..._formats.elements import DTYPES, FP6_TYPES, WIDE_DTYPES, as_bytes
+from ..._formats.granularities import Format, nvfp4_global_scale
+from ..._formats.inference import read_quantized
+from ..._formats.joining import stacked
+from ..._formats.quantized import Quantized
+from ..._formats.recipe import Recipe, TokenRule
 from ..._support.checks import check_rank, check_tensor
+from ..._support.torch_internals import constant_under_dynamo
 from ..._support.words import parse_word
-from ..matmul.lowering import lower_quantization
-from ..matmul.reference import dequantized
 from .check import Quantization, check_quantization
+from .lowering import append_quantizer
+
+
+@constant_under_dynamo
+def _register_rewrite() -> bool:
+    """Inductor is too slow to import for code that is not being compiled."""
+    importlib.import_module(".inductor", __package__)
+    return True
 
 
 class _QuantizeOp(RegisteredOp[Quantization]):
-    has_gradient = False
     result_count = 2
 
     def check(self, arguments: dict[str, Any]) -> Quantization:
         return check_quantization(**arguments)
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
-        return quantizer_reference.quantize(*self.check(arguments))
+        x, given, request = self.check(arguments)
+        return request.evaluate(x, given)
 
     def lower(self, checked: Quantization, arguments: dict[str, Any], program: Program) -> None:
         if checked.x.numel() == 0:
             raise Evaluate  # The scales may still have elements.
-        lower_quantization(program, checked, *program.results)
+        append_quantizer(program, checked, *program.results)
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
-            meet_inductor()
+            _register_rewrite()
         x, given, request = self.check(arguments)
-        plain = {n: v.detach() if isinstance(v, Tensor) else v for n, v in arguments.items()}
-        plain["granularity"] = request.granularity
+        plain = arguments | {"granularity": request.granularity}
         axes = {"tensorwise": (0, 1), "rowwise": (1,)}.get(request.granularity, ())
         if given is None and any(p.is_shard(i) for p in getattr(x, "placements", ()) for i in axes):
             # The ranks of a DTensor agree on the scale, which moves far less than gathering x.
             amax = x.detach().abs().amax(axes, keepdim=True)
-            plain |= {"scale": request.scale_for(amax), "amax_cap": None, "scale_rounding": None}
+            plain |= {"scale": request.scale_for(amax)[0], "amax_cap": None, "scale_rounding": None}
         return super().dispatch(plain)
 
 
@@ -87,7 +96,7 @@ def quantize(
             takes "e2m3", its default, or "e3m2", and returns four values in three uint8.
         scale: A tensorwise or rowwise scale to use, in place of one from the largest magnitudes.
         amax_cap: Magnitudes above this do not count for the scale, and saturate.
-        global_scale: For "nvfp4", one element by which all scales will be multiplied.
+        global_scale: Needed for "nvfp4": one element by which all scales will be multiplied.
         scale_rounding: For MX, how a scale becomes a power of two: "floor" (the default), "ceil",
             "even" or "rceil". docs/microscaling.md has the rules. With "rceil", FP32 scales are
             rounded up to powers of two too.
@@ -108,4 +117,31 @@ def dequantize(
     check_tensor("scale", scale, beside=("data", data))
     if global_scale is not None:
         check_tensor("global_scale", global_scale, WIDE_DTYPES, ("data", data))
-    return dequantized(quantized_operand(("data", "scale"), data, scale, global_scale, dtype))[0]
+    return read_quantized(("data", "scale"), data, scale, global_scale, dtype).values()
+
+
+def quantize_tokens(x: Tensor, rule: TokenRule) -> Quantized:
+    granularity, given, amax_cap, rounding, _ = rule
+    if granularity is None:
+        return Quantized(x.bfloat16(), None, rule.wide_format)
+    factor = None
+    if granularity == "nvfp4":
+        given, factor = None, nvfp4_global_scale(x) if given is None else given
+    options: Any = {"amax_cap": amax_cap, "scale_rounding": rounding, "global_scale": factor}
+    data, scale = quantize(x, granularity, scale=given, **options)
+    return Quantized(data, scale, Format.named(granularity), factor)
+
+
+@torch.no_grad()
+def quantize_weights(weights: Tensor, recipe: Recipe, factor: Tensor | None = None) -> Quantized:
+    """A matrix, or a stack matrix by matrix. `factor` is NVFP4's global scale, if it is shared."""
+    if weights.dim() == 3:
+        return stacked([quantize_weights(matrix, recipe) for matrix in weights])
+    form = recipe.format
+    if form.granularity == "nvfp4":
+        factor = (
+            nvfp4_global_scale(weights) if factor is None else factor.to(weights.device, copy=True)
+        )
+    rounding = recipe.weight_rounding
+    data, scale = quantize(weights, form.granularity, global_scale=factor, scale_rounding=rounding)
+    return Quantized(as_bytes(Tensor.contiguous, data), scale.contiguous(), form, factor)

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._core.problem import BLOCK
+from ..._formats.elements import saturating_cast
+from ..._formats.granularities import BLOCK
+from ..._formats.request import Request
 from ..._support.layout import ALIGNMENT
 from ..._support.torch_internals import add_inductor_rewrite
-from ..matmul.reference import saturating_cast
 from .calls import QUANTIZE
-from .check import Request, check_quantization
+from .check import check_quantization
 
 _aten, _prims = torch.ops.aten, torch.ops.prims
 _OPERATOR = torch.ops.fp8gemm.quantize.default
@@ -55,7 +56,8 @@ def _merge_with_twin(node: Node) -> bool:
         and _source(other.args[0]) is source
         and _shape(other.args[0]) == tokens
     ]
-    if (first := min(twins)) is node:
+    first = min(twins)
+    if first is node or (_is_returned(first) and _is_returned(node)):  # They would share memory.
         return False
     for user in list(node.users):
         assert user.target is operator.getitem
@@ -67,6 +69,20 @@ def _merge_with_twin(node: Node) -> bool:
             node.graph.erase_node(user)
     node.graph.erase_node(node)
     return True
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the caller gets it, a part of it or a view."""
+    for user in node.users:
+        if user.op == "output":
+            results: Any = user.args[0]
+            visible = user.meta.get("user_visible_output_idxs", range(len(results)))
+            if any(results[index] is node for index in visible):
+                return True
+        is_alias = user.target is operator.getitem or getattr(user.target, "is_view", False)
+        if is_alias and _is_returned(user):
+            return True
+    return False
 
 
 def _shape(node: Any) -> str:
@@ -88,7 +104,7 @@ def _is_computed_by_element(node: Node) -> bool:
 def _quantize(request: Request, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
     values = x.float().unflatten(1, (-1, BLOCK if request.granularity == "1x128" else x.shape[1]))
     if given is None:
-        scale = request.scale_for(values.abs().amax(dim=2))
+        scale = request.scale_for(values.abs().amax(dim=2))[0]
     else:
         scale = given.float().reshape(-1, 1).clone()
     data = saturating_cast(values * scale.reciprocal()[..., None], request.dtype).flatten(1)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..._core.problem import BLOCK, ceil_div
+from ..._formats.activations import ACTIVATIONS
+from ..._formats.granularities import BLOCK
+from ..._formats.request import Request
 from ..._support.checks import check_rank, check_single
-from ..._support.layout import Array, Result
+from ..._support.layout import Array, Result, ceil_div
 from ..._support.words import parse_word
-from ..experts.check import ACTIVATIONS
-from ..quantize.check import Request
 
 # The granularities of a matrix and of its transpose. A weight's gradient is then the usual
 # product of segments and blocks, which is much faster than one of segments on both sides.

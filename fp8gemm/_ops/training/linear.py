@@ -6,28 +6,34 @@ The backward pass has block scales in every recipe, since those take one pass in
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.problem import BLOCK
+from ..._core.runtime.gradients import refuse_second_order, wants_gradient
 from ..._formats.elements import WIDE_DTYPES
+from ..._formats.granularities import BLOCK, Format
+from ..._formats.quantized import Quantized
+from ..._formats.recipe import Recipe, token_rule
 from ..._support.checks import check_tensor
 from ..._support.torch_internals import running_gradient
-from ..dense.apart import as_rows, autocast, like, wants_gradient
 from ..dense.check import check_depths
-from ..dense.linear import RECIPES
-from ..matmul.calls import scaled_grouped_mm, scaled_mm
-from ..quantize.calls import quantize
-from . import micro_batches as weight_cache
-from .quantizers import Quantized, quantize_both_ways
+from ..matmul.calls import multiply
+from ..quantize.calls import quantize, quantize_tokens
+from ..tokens import as_rows, autocast, like
+from . import micro_batches
+from .quantizers import quantize_both_ways, quantized
 
-Kept = tuple[Tensor | None, Tensor | None]  # Transposed weights, for the backward pass.
+Kept = tuple[Tensor | None, Tensor | None]  # Data and scale, in the form that autograd saves.
+BLOCKWISE = Recipe("blockwise")
+_Layouts = TypeVar("_Layouts")
+SQUARES = Format.named("128x128")
 
 
-def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> Tensor:
+def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
     check_tensor("x", x, WIDE_DTYPES)
     check_depths(x, weight)
     return like(x, _apply(as_rows(autocast(x)), weight, bias, None, recipe))
@@ -38,14 +44,14 @@ def trainable_groups(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     that fill a group up are zero."""
     channels = weights.shape[1]
     if channels % BLOCK == 0:
-        return _apply(rows, weights, None, ends, "blockwise")
+        return _apply(rows, weights, None, ends, BLOCKWISE)
     # No block of scales may hold rows of two experts.
     padded = pad(weights, (0, 0, 0, -channels % BLOCK))
-    return _apply(rows, padded, None, ends, "blockwise")[:, :channels]
+    return _apply(rows, padded, None, ends, BLOCKWISE)[:, :channels]
 
 
 def _apply(
-    x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None, recipe: str
+    x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None, recipe: Recipe
 ) -> Tensor:
     result: Tensor = _Trainable.apply(x, weight, bias, ends, Use.of(weight, recipe, x))
     return result
@@ -54,15 +60,13 @@ def _apply(
 class Use(NamedTuple):
     """What a forward pass has to know of one product."""
 
-    recipe: str
+    recipe: Recipe
     learns: bool
     passes_gradient: bool  # To its input.
-    is_cached: bool
 
     @classmethod
-    def of(cls, weight: Tensor, recipe: str, *inputs: Tensor | None) -> Use:
-        is_cached = weight_cache.count_use(weight)
-        return cls(recipe, wants_gradient(weight), wants_gradient(*inputs), is_cached)
+    def of(cls, weight: Tensor, recipe: Recipe, *inputs: Tensor | None) -> Use:
+        return cls(recipe, wants_gradient(weight), wants_gradient(*inputs))
 
 
 class Products(NamedTuple):
@@ -75,79 +79,73 @@ class Products(NamedTuple):
     def forward(
         self, rows: Quantized, bias: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Kept]:
+        """Also returns the transposed weights, if the backward pass should not make them."""
         kept: Kept = (None, None)
         # Experts have few rows to a weight, so reading the weights twice would cost the most.
-        if self.ends is not None and self.use.passes_gradient and not self.use.is_cached:
+        if self.ends is not None and self.use.passes_gradient:
             weights, transposed = self._both_layouts()
             kept = transposed.data, transposed.scale
         else:
             weights = self._one_layout(transposed=False)
         if self.ends is not None:
-            weights = Quantized(*(t.unflatten(0, (len(self.weight), -1)) for t in weights))
-        return self._multiply(rows, Quantized(weights.data.mT, weights.scale.mT), dtype, bias), kept
+            weights = weights.map(lambda part: part.unflatten(0, (len(self.weight), -1)))
+        fast = self.use.recipe.accumulation == "fast"
+        return multiply(rows, weights, bias, dtype, fast=fast, ends=self.ends), kept
 
     def input_gradient(
         self, rows: Quantized, kept: Kept, dtype: torch.dtype, onto: Tensor | None = None
     ) -> Tensor:
-        data, scale = kept
         weights = (
-            self._one_layout(transposed=True)
-            if data is None or scale is None
-            else Quantized(data, scale)
-        ).t()
+            self._one_layout(transposed=True) if kept[0] is None else Quantized(*kept, SQUARES)
+        )
         if self.ends is not None:
-            weights = Quantized(*(t.unflatten(0, (len(self.weight), -1)) for t in weights))
-        return self._multiply(rows, weights, dtype, onto=onto)
+            count = len(self.weight)
+            weights = weights.map(lambda part: part.unflatten(1, (count, -1)).transpose(0, 1))
+        return multiply(rows, weights, None, dtype, ends=self.ends, onto=onto)
 
     def weight_gradient(
         self, columns: Quantized, inputs: Quantized, leaf: Tensor | None
     ) -> Tensor | None:
         """None if the product could add it to the gradient that `leaf` has so far."""
-        onto = running_gradient(leaf) if leaf is not None and self.ends is None else None
-        result = self._multiply(columns, inputs.t(), self.weight.dtype, onto=onto)
+        may_add = leaf is not None and self.ends is None and micro_batches.covers(leaf)
+        onto = running_gradient(leaf) if may_add and leaf is not None else None
+        result = multiply(columns, inputs, None, self.weight.dtype, ends=self.ends, onto=onto)
         return result if onto is None else None
 
-    def _multiply(
-        self,
-        a: Quantized,
-        b: Quantized,
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-        onto: Tensor | None = None,
-    ) -> Tensor:
-        operands = a.data, b.data, a.scale, b.scale
-        if self.ends is not None:
-            return scaled_grouped_mm(*operands, self.ends, bias, None, dtype)
-        return scaled_mm(*operands, bias, None, dtype, out=onto, beta=float(onto is not None))
-
     def _both_layouts(self) -> tuple[Quantized, Quantized]:
-        return quantize_both_ways(self.weight.flatten(0, -2), "weights")[:2]
+        return self._kept(
+            "both", lambda: quantize_both_ways(self.weight.flatten(0, -2), "weights")[:2]
+        )
 
     def _one_layout(self, transposed: bool) -> Quantized:
-        weight, (recipe, _, _, is_cached) = self.weight, self.use
-        if is_cached and recipe == "blockwise":
-            return weight_cache.quantized(weight, "both", self._both_layouts)[transposed]
+        matrix, granularity = self.weight.flatten(0, -2), self.use.recipe.format.granularity
+        if granularity == "128x128" and micro_batches.covers(self.weight):
+            return self._both_layouts()[transposed]
+        if transposed:
+            return self._kept("transposed", lambda: quantized(matrix.t(), "128x128"))
+        return self._kept(granularity, lambda: quantized(matrix, granularity))
 
-        def make() -> Quantized:
-            matrix = weight.flatten(0, -2)
-            if transposed:
-                return Quantized(*quantize(matrix.t(), "128x128"))
-            return Quantized(*quantize(matrix, RECIPES[recipe].weights))
-
-        return weight_cache.quantized(weight, (recipe, transposed), make) if is_cached else make()
+    def _kept(self, layout: str, make: Callable[[], _Layouts]) -> _Layouts:
+        if micro_batches.covers(self.weight):
+            return micro_batches.kept(self.weight, layout, make)
+        return make()
 
 
 def quantize_input(
-    x: Tensor, recipe: str, learns: bool, sources: Tensor | None = None, end: Tensor | None = None
+    x: Tensor,
+    recipe: Recipe,
+    learns: bool,
+    sources: Tensor | None = None,
+    end: Tensor | None = None,
 ) -> tuple[Quantized, Kept]:
     """For the forward pass, and if weights learn from it, for their gradient."""
-    granularity = RECIPES[recipe].activations
-    if granularity == "1x128" and (learns or sources is not None):
+    rule = token_rule(recipe.format)
+    if rule.granularity == "1x128" and (learns or sources is not None):
         rows, columns, _ = quantize_both_ways(x, "activation", False, sources, end)
         return rows, (columns.data, columns.scale) if learns else (None, None)
     # A whole row's scale is not known within a tile.
     kept: Kept = quantize(x.t(), "128x128") if learns else (None, None)
-    return Quantized(*quantize(x, granularity)), kept
+    return quantize_tokens(x, rule), kept
 
 
 def leaf_of(weight: Tensor) -> Tensor | None:
@@ -169,6 +167,7 @@ class _Trainable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("a layer with training=True")
         weight, ends, data, scale, *kept = ctx.saved_tensors
         products, (for_x, for_weight, for_bias) = (
             Products(weight, ends, ctx.use),
@@ -177,9 +176,11 @@ class _Trainable(torch.autograd.Function):
         grad_x = grad_weight = None
         if for_weight and data is not None:
             rows, columns, sums = quantize_both_ways(grad, "gradient", for_bias)
-            grad_weight = products.weight_gradient(columns, Quantized(data, scale), ctx.leaf)
+            grad_weight = products.weight_gradient(
+                columns, Quantized(data, scale, SQUARES), ctx.leaf
+            )
         else:
-            rows, sums = Quantized(*quantize(grad, "1x128")), grad
+            rows, sums = quantized(grad, "1x128"), grad
         if for_x:
             grad_x = products.input_gradient(rows, (kept[0], kept[1]), ctx.dtype)
         return grad_x, grad_weight, sums.sum(0) if for_bias else None, None, None

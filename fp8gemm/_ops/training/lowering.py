@@ -5,9 +5,10 @@ from __future__ import annotations
 from ..._core.kernels import abi
 from ..._core.kernels.instance import TrainingQuantizers
 from ..._core.runtime.program import Program
-from ..._core.runtime.steps import append_simple, describe_job, word_of
+from ..._core.runtime.steps import append_simple, word_of
 from ..._support.layout import Layout
 from ..quantize.check import Quantization
+from ..quantize.lowering import describe_job
 from .check import FORMS, SEGMENTS, BothWays, Gate, GateGradient
 
 

@@ -1,74 +1,56 @@
-"""Keeps a trained weight quantised between the steps of its optimiser, where that pays.
-
-A write through `.data` leaves no trace on a tensor. So only a weight that one of torch's optimisers
-steps is kept, and only if the step before used it more than once: with micro-batches, or with
-recomputation. Any step forgets it.
-"""
+"""The scope in which a user promises that trained weights do not change."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._support.torch_internals import version_of
+from ..._support.torch_internals import is_intercepted, version_of
 
-_Quantized = TypeVar("_Quantized")
-
-
-@dataclass
-class _Entry:
-    forward_passes: int = 0
-    is_kept: bool = False
-    stamp: Hashable = None
-    layouts: dict[Hashable, Any] = field(default_factory=dict)
+_Kept = TypeVar("_Kept")
+# Not local to a thread, since backward passes run in threads of their own.
+_scopes: list[Any] = []
 
 
-_entries: Any = WeakIdKeyDictionary()
+@contextmanager
+def micro_batches() -> Iterator[None]:
+    """For the forward and backward passes between two steps of the optimiser.
+
+    Inside the block, each trained weight is quantised once, and its gradient is added to `.grad` by
+    the product that finds it. The weights must not change before the block ends. It holds in all
+    threads, and has no effect on compiled code.
+    """
+    _scopes.append(kept := WeakIdKeyDictionary())
+    try:
+        yield
+    finally:
+        _scopes[:] = [other for other in _scopes if other is not kept]
 
 
-def count_use(weight: Tensor) -> bool:
-    """Called for each forward pass. Says whether that pass may ask for kept weights."""
-    if (
-        torch.compiler.is_compiling()
-        or type(weight) is not torch.nn.Parameter
-        or not torch.is_grad_enabled()
-        or (weight.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+def covers(weight: Tensor) -> bool:
+    """A mode, such as selective checkpointing's, has to see the same calls on every pass. A graph
+    outlives the scope, and another stream would not wait for what is kept."""
+    if torch.compiler.is_compiling() or not _scopes:
         return False
-    _watch_optimisers()
-    entry = _entries.setdefault(weight, _Entry())
-    entry.forward_passes += 1
-    return bool(entry.is_kept)
+    if type(weight) is not torch.nn.Parameter or is_intercepted():
+        return False
+    device = weight.device
+    return not weight.is_cuda or torch.cuda.current_stream(device) == torch.cuda.default_stream(
+        device
+    )
 
 
-def quantized(weight: Tensor, layout: Hashable, make: Callable[[], _Quantized]) -> _Quantized:
-    entry: _Entry | None = _entries.get(weight)
-    if entry is None:
-        return make()
-    if entry.stamp != (stamp := (weight.data_ptr(), weight.dtype, version_of(weight))):
-        entry.stamp, entry.layouts = stamp, {}
-    if layout not in entry.layouts:
-        entry.layouts[layout] = make()
-    found: _Quantized = entry.layouts[layout]
-    return found
-
-
-@functools.cache
-def _watch_optimisers() -> None:
-    register_optimizer_step_post_hook(_after_step)
-
-
-def _after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling():  # Its writes show in the weights' versions.
-        return
-    for group in optimiser.param_groups:
-        for weight in group["params"]:
-            if (entry := _entries.get(weight)) is not None:
-                _entries[weight] = _Entry(is_kept=entry.forward_passes > 1)
+def kept(weight: Tensor, layout: Hashable, make: Callable[[], _Kept]) -> _Kept:
+    """A write that torch does see, such as an optimiser's, is heeded all the same."""
+    stamp = weight.data_ptr(), weight.dtype, version_of(weight)
+    if _scopes[0].get(weight, (None,))[0] != stamp:
+        _scopes[0][weight] = stamp, {}
+    layouts: dict[Hashable, _Kept] = _scopes[0][weight][1]
+    if layout not in layouts:
+        layouts[layout] = make()
+    return layouts[layout]

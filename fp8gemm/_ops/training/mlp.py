@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.problem import BLOCK
+from ..._core.runtime.gradients import refuse_second_order
+from ..._formats.granularities import BLOCK
+from ..._formats.quantized import Quantized
+from ..._formats.recipe import Recipe
+from ..experts.apart import WideProjection
 from ..experts.routing import Routing, summed
-from .linear import Products, Use, leaf_of, quantize_input
-from .quantizers import GATE, GATE_GRADIENT, Quantized, quantize_both_ways
-
-Projection = tuple[Tensor, Tensor | None]  # Wide weights, and their bias.
+from .check import SEGMENTS
+from .linear import SQUARES, Products, Use, leaf_of, quantize_input
+from .quantizers import GATE, GATE_GRADIENT, quantize_both_ways
 
 
 def trainable_mlp(
     x: Tensor,
-    projections: Sequence[Projection],
-    recipe: str,
+    projections: Sequence[WideProjection],
+    recipe: Recipe,
     activation: str,
     routing: Routing | None = None,
     factors: Tensor | None = None,
@@ -36,12 +39,12 @@ def trainable_mlp(
         (None, None, None) if routing is None else (routing.tokens, routing.places, routing.ends)
     )
     result: Tensor = _TrainableMlp.apply(
-        x, factors, *gate, *up, *projections[-1], *places, _Options(uses, activation)
+        x, factors, *gate, *up, *projections[-1], *places, _Step(uses, activation)
     )
     return result
 
 
-class _Options(NamedTuple):
+class _Step(NamedTuple):
     uses: tuple[Use, ...]
     activation: str
 
@@ -61,7 +64,7 @@ class _TrainableMlp(torch.autograd.Function):
         sources: Tensor | None,
         places: Tensor | None,
         ends: Tensor | None,
-        options: _Options,
+        options: _Step,
     ) -> Tensor:
         weights, uses = (gate, down) if up is None else (gate, up, down), options.uses
         *first, last = (Products(w, ends, use) for w, use in zip(weights, uses, strict=True))
@@ -79,7 +82,9 @@ class _TrainableMlp(torch.autograd.Function):
             halves = list(halves[0].chunk(2, 1))
         inner = GATE((*halves, factors, end), (options.activation,))
         del halves
-        result, transposed = last.forward(Quantized(*inner[:2]), down_bias, x.dtype)
+        result, transposed = last.forward(
+            Quantized(inner[0], inner[1], SEGMENTS.format), down_bias, x.dtype
+        )
         ctx.options, ctx.dtype, ctx.leaves = options, x.dtype, [leaf_of(w) for w in weights]
         ctx.save_for_backward(
             *(factors, sources, places, ends, *columns, *inner[2:], *weights, *kept, *transposed)
@@ -88,9 +93,10 @@ class _TrainableMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("a layer with training=True")
         factors, sources, places, ends, *saved = ctx.saved_tensors
         (uses, activation), needs = ctx.options, ctx.needs_input_grad
-        inputs, inner, stored = Quantized(*saved[:2]), Quantized(*saved[2:4]), saved[4:8]
+        inputs, inner = (Quantized(saved[i], saved[i + 1], SQUARES) for i in (0, 2))
         weights, kept = saved[8 : 8 + len(uses)], saved[8 + len(uses) :]
         *first, last = (Products(w, ends, use) for w, use in zip(weights, uses, strict=True))
         end = None if ends is None else ends[-1:]
@@ -106,7 +112,7 @@ class _TrainableMlp(torch.autograd.Function):
         given = last.input_gradient(rows, (kept[-2], kept[-1]), torch.bfloat16)
         del rows, columns
         *both, sums, of_factors = GATE_GRADIENT(
-            (given, *stored, factors, end), (activation, needs[3] or needs[5])
+            (given, *saved[4:8], factors, end), (activation, needs[3] or needs[5])
         )
         del given
         if needs[1]:
@@ -119,11 +125,11 @@ class _TrainableMlp(torch.autograd.Function):
             if needs[0]:
                 transposed = kept[2 * i], kept[2 * i + 1]
                 found[0] = first[i].input_gradient(
-                    Quantized(*own_rows), transposed, ctx.dtype, found[0]
+                    Quantized(*own_rows, SEGMENTS.format), transposed, ctx.dtype, found[0]
                 )
             if needs[2 + 2 * i]:
                 found[2 + 2 * i] = first[i].weight_gradient(
-                    Quantized(*own_columns), inputs, ctx.leaves[i]
+                    Quantized(*own_columns, SEGMENTS.format), inputs, ctx.leaves[i]
                 )
             if needs[3 + 2 * i]:
                 found[3 + 2 * i] = _sums_by_group(sums.chunk(parts, 1)[i], ends)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +13,26 @@ from ..._core.runtime.declaration import Input, Need, Option, Parameter
 from ..._core.runtime.program import Evaluate, Program
 from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import WIDE_DTYPES
+from ..._formats.granularities import Format
+from ..._formats.quantized import Quantized
 from ..._support.layout import Result
 from ..quantize.calls import quantize
-from . import check as calls
-from . import lowering as training
-from . import reference as training_reference
-from . import self_check as training_check
+from . import reference
+from .check import (
+    FORMS,
+    VECTOR,
+    BothWays,
+    Gate,
+    GateGradient,
+    check_both_ways,
+    check_gate,
+    check_gate_gradient,
+)
+from .lowering import append_both_ways, append_gate, append_gate_gradient
 
 
-class Quantized(NamedTuple):
-    data: Tensor
-    scale: Tensor
-
-    def t(self) -> Quantized:
-        return Quantized(self.data.t(), self.scale.t())
+def quantized(x: Tensor, granularity: str) -> Quantized:
+    return Quantized(*quantize(x, granularity), Format.named(granularity))
 
 
 def quantize_both_ways(
@@ -37,18 +43,20 @@ def quantize_both_ways(
     end: Tensor | None = None,
 ) -> tuple[Quantized, Quantized, Tensor]:
     """The matrix, its transpose, and perhaps the sums of its columns in parts. The arguments are
-    those of _problem.training.BothWays."""
-    if hasattr(x, "placements") or x.shape[1] % calls.VECTOR:
-        own, transposed = (request.granularity for request in calls.FORMS[form])
+    the fields of BothWays."""
+    own, transposed = FORMS[form]
+    if hasattr(x, "placements") or x.shape[1] % VECTOR:
         sums = x.sum(0, keepdim=True, dtype=torch.float32) if with_sums else x[:0]
-        return Quantized(*quantize(x, own)), Quantized(*quantize(x.t(), transposed)), sums
-    *both, sums = BOTH_WAYS((x.detach(), sources, end), (with_sums, form))
-    return Quantized(*both[:2]), Quantized(*both[2:]), sums
+        return quantized(x, own.granularity), quantized(x.t(), transposed.granularity), sums
+    found = BOTH_WAYS((x.detach(), sources, end), (with_sums, form))
+    rows, columns = (
+        Quantized(found[0], found[1], own.format),
+        Quantized(found[2], found[3], transposed.format),
+    )
+    return rows, columns, found[4]
 
 
 class _TrainingOp(RegisteredOp[Any]):
-    has_gradient = False
-
     def __init__(
         self,
         name: str,
@@ -73,7 +81,6 @@ class _TrainingOp(RegisteredOp[Any]):
         if 0 in program.results[0].shape:
             raise Evaluate
         self._append(program, checked)
-        training_check.guard(program)
 
 
 def _by_columns(scale: Tensor) -> Tensor:
@@ -94,26 +101,26 @@ _END = Input("end", (torch.int32,), optional=True)
 BOTH_WAYS = _TrainingOp(
     "quantize_both_ways",
     5,
-    lambda arguments: calls.check_both_ways(calls.BothWays(**arguments)),
-    training_reference.both_ways,
-    training.append_both_ways,
+    lambda arguments: check_both_ways(BothWays(**arguments)),
+    reference.both_ways,
+    append_both_ways,
     *(Input("x", WIDE_DTYPES, copies.K_LAST), _WITH_SUMS, Option("form", "str", "gradient")),
     *(Input("sources", (torch.int64,), copies.CONTIGUOUS, optional=True), _END),
 )
 GATE = _TrainingOp(
     "quantize_gate",
     8,
-    lambda arguments: calls.check_gate(calls.Gate(**arguments)),
-    training_reference.gate,
-    training.append_gate,
+    lambda arguments: check_gate(Gate(**arguments)),
+    reference.gate,
+    append_gate,
     *(Input("gate", *_WIDE), Input("up", *_WIDE), _ACTIVATION, _FACTORS, _END),
 )
 GATE_GRADIENT = _TrainingOp(
     "quantize_gate_gradient",
     6,
-    lambda arguments: calls.check_gate_gradient(calls.GateGradient(**arguments)),
-    training_reference.gate_gradient,
-    training.append_gate_gradient,
+    lambda arguments: check_gate_gradient(GateGradient(**arguments)),
+    reference.gate_gradient,
+    append_gate_gradient,
     *(Input("gradient", *_WIDE), *_stored("gate"), *_stored("up")),
     *(_ACTIVATION, _WITH_SUMS, _FACTORS, _END),
 )

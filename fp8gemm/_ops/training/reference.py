@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.problem import BLOCK
-from ..._formats.request import quantize
+from ..._formats.activations import gated
+from ..._formats.granularities import BLOCK
 from ..._support.layout import Result
-from ..experts.reference import gated, slopes
+from ..._support.torch_internals import autograd_inside_operator
 from .check import FORMS, SEGMENTS, BothWays, Gate, GateGradient
 
 
@@ -22,7 +22,7 @@ def both_ways(job: BothWays) -> tuple[Tensor, ...]:
 
 def gate(job: Gate) -> tuple[Tensor, ...]:
     values = _by_row(gated(torch.cat([job.gate, job.up], 1).float(), job.activation), job.factors)
-    copies = (part for x in (job.gate, job.up) for part in quantize(x, None, SEGMENTS))
+    copies = (part for x in (job.gate, job.up) for part in SEGMENTS.evaluate(x))
     return (*_layouts(values.bfloat16(), "activation"), *copies)
 
 
@@ -30,7 +30,7 @@ def gate_gradient(job: GateGradient) -> tuple[Tensor, ...]:
     stored = ((job.gate, job.gate_scale), (job.up, job.up_scale))
     both = torch.cat([data.float() * s.repeat_interleave(BLOCK, 1) for data, s in stored], 1)
     given, results = job.gradient.float(), job.results
-    gradient = (slopes(both, job.activation) * _by_row(given, job.factors).repeat(1, 2)).bfloat16()
+    gradient = _pulled_back(both, _by_row(given, job.factors), job.activation).bfloat16()
     return (
         *_layouts(gradient, "gradient"),
         _partial_sums(gradient, results[4]),
@@ -38,9 +38,16 @@ def gate_gradient(job: GateGradient) -> tuple[Tensor, ...]:
     )
 
 
+def _pulled_back(both: Tensor, given: Tensor, activation: str) -> Tensor:
+    """The gradient of the gate's inputs. Within an operator, autograd is switched off."""
+    with autograd_inside_operator():
+        both = both.clone().requires_grad_()
+        return torch.autograd.grad(gated(both, activation), both, given.clone())[0]
+
+
 def _layouts(x: Tensor, form: str) -> tuple[Tensor, ...]:
     own, transposed = FORMS[form]
-    return (*quantize(x, None, own), *quantize(x.t(), None, transposed))
+    return (*own.evaluate(x), *transposed.evaluate(x.t()))
 
 
 def _by_row(x: Tensor, factors: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.build.prebuild import build_all
 from ..._core.config import Config
 from ..._core.kernels.instance import Kernel
@@ -44,7 +44,7 @@ def measure(
 ) -> Iterator[Result]:
     """Takes (problem, band) pairs. `elementwise` puts an ordinary kernel after every call, and
     `skewed` routes the rows of grouped problems unevenly."""
-    configs = {problem: _dispatch.choose(problem, target).config for problem, _ in problems}
+    configs = {problem: dispatch.choose(problem, target).config for problem, _ in problems}
     build_all(Kernel.serving(target.arch, p.variant, config) for p, config in configs.items())
     peers.warm_up(list(configs), skewed)
     bandwidth, timer = timing.copy_bandwidth(), timing.Timer()

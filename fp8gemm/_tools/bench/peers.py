@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.problem import MICRO_BLOCKS, Problem, Variant, round_up
-from ..._formats.elements import FP4, unswizzle_scales
+from ..._core.problem import Problem, Variant
+from ..._formats.elements import FP4
+from ..._formats.granularities import MICRO_BLOCKS
+from ..._formats.swizzle import unswizzle_scales
 from ..._support import torch_internals
+from ..._support.layout import round_up
 from .timing import Call
 from .workload import MicroscaledWorkload, Workload
 
@@ -226,7 +229,9 @@ def checked_call(name: str, work: Workload) -> Call | str:
     """The peer's call if its result is right, or else a word that says what happened."""
     try:
         variant = work.problem.variant
-        has_no_peers = variant.gated or (variant.microscaled and variant.grouping != "none")
+        has_no_peers = variant.epilogue != "plain" or (
+            variant.microscaled and variant.grouping != "none"
+        )
         call = None if has_no_peers else _PEERS[name][1](work)
         if call is None:
             return ""

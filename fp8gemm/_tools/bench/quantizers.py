@@ -10,13 +10,16 @@ import torch
 from rich.table import Table
 from torch import Tensor
 
-from ..._core.problem import ceil_div
+from ..._formats.granularities import BY_NAME, MICRO_BLOCKS
+from ..._formats.request import Request
 from ..._ops.quantize.calls import quantize
-from ..._ops.quantize.check import FP8_GRANULARITIES, Request
+from ..._support.layout import ceil_div
 from .timing import Call, Timer, copy_bandwidth
 
 _ROTATION_BYTES = 256 * 2**20
 _MOST_COPIES = 64  # Small activations come from L2 in a model too.
+
+_GRANULARITIES = [name for name in BY_NAME if name not in MICRO_BLOCKS]
 
 
 class Case(NamedTuple):
@@ -32,8 +35,8 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case(g, 16384, 8192, t) for g, t in itertools.product(FP8_GRANULARITIES, (False, True))),
-    *(Case(g, m, 4096, False) for g, m in itertools.product(FP8_GRANULARITIES[:3], (32, 1024))),
+    *(Case(g, 16384, 8192, t) for g, t in itertools.product(_GRANULARITIES, (False, True))),
+    *(Case(g, m, 4096, False) for g, m in itertools.product(_GRANULARITIES[:3], (32, 1024))),
 ]
 
 

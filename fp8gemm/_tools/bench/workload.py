@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from ..._core.config import Config
-from ..._core.problem import BLOCK, OPERAND_BITS, Problem, ceil_div, round_up
+from ..._core.problem import Problem
 from ..._core.runtime.copies import aligned_copy
-from ..._formats.elements import DTYPES
-from ..._formats.quantized import Format
+from ..._formats.activations import gated
+from ..._formats.elements import DTYPES, OPERAND_BITS
+from ..._formats.granularities import BLOCK, Format
 from ..._ops.dense.linear import linear
-from ..._ops.experts.reference import gated
 from ..._ops.matmul import calls as products
-from ..._ops.matmul import reference
 from ..._ops.matmul.check import Product, check_product
 from ..._ops.matmul.gated import GATED
 from ..._ops.quantize.calls import dequantize, quantize
+from ..._support.layout import ceil_div, round_up
 from .timing import Call
 
 # Weights have to come from device memory. With a shorter rotation, loads that ask to be evicted
@@ -138,9 +138,11 @@ class Workload:
                 .cuda()
             )
             product = self._product(group)
-            a = reference.dequantized(product.a)[0, rows]
-            expected = a @ reference.dequantized(product.b)[0].T
-            expected = gated(expected, "silu") if self.problem.variant.gated else expected
+            a = product.a.values()[0, rows]
+            expected = a @ product.b.values()[0].T
+            expected = (
+                gated(expected, "silu") if self.problem.variant.epilogue == "gated" else expected
+            )
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
 
@@ -216,7 +218,8 @@ class MicroscaledWorkload(Workload):
             return x, x.new_empty(0)
         recipe = f"mxfp{OPERAND_BITS[dtype]}"
         recipe = "nvfp4" if self.problem.variant.recipe == "nvfp4" else recipe
-        return quantize(x, recipe, dtype=DTYPES[dtype])
+        factor = x.new_ones(1) if recipe == "nvfp4" else None  # Normal data needs no other.
+        return quantize(x, recipe, dtype=DTYPES[dtype], global_scale=factor)
 
 
 class GatedWorkload(Workload):
@@ -230,6 +233,6 @@ class GatedWorkload(Workload):
 
 
 def workload_for(problem: Problem, skewed: bool = False) -> Workload:
-    if problem.variant.gated:
+    if problem.variant.epilogue == "gated":
         return GatedWorkload(problem, skewed)
     return (MicroscaledWorkload if problem.variant.microscaled else Workload)(problem, skewed)

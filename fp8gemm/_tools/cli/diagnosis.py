@@ -16,12 +16,10 @@ import fp8gemm
 from ..._core.build import cache_folder, toolchain
 from ..._core.dispatch.layers import tables_for
 from ..._core.kernels import ARCHITECTURES
+from ..._core.kernels.instance import SMALL_UNITS
 from ..._core.kernels.target import current_target, device_target, named_target
 from ..._core.problem import RECIPES, Problem, Variant
-from ..._ops.dense import self_check as norm_check
-from ..._ops.experts import self_check as experts_check
-from ..._ops.matmul import self_check
-from ..._ops.training import self_check as training_check
+from ..._core.runtime import first_use
 from ..._support import paths
 from ..._support.words import printable
 from ..bench import peers
@@ -146,15 +144,10 @@ def _kernels() -> Iterator[str]:
         problem = Problem(m, 4096, 4096, Variant.of(recipe=recipe))
         yield f"{problem.shape} {recipe}: {_speed(problem)}"
     with warnings.catch_warnings(action="ignore"):  # The report names each failure.
-        verdicts = self_check.check_tables(target, variants, device)
-    yield from (f"{kernel.name} FAILED" for kernel, passed in verdicts.items() if not passed)
-    for check in (
-        self_check.check_quantizers,
-        norm_check.check,
-        training_check.check,
-        experts_check.check,
-    ):
-        check(target, device)
-    if not all(verdicts.values()):
+        passed = first_use.make_ready(
+            target, variants, [u(target.arch) for u in SMALL_UNITS], device
+        )
+    yield from (f"{subject.unit.name} FAILED" for subject in passed if not passed[subject])
+    if not all(passed.values()):
         raise RuntimeError("calls go round the kernels that failed; please report all these lines")
-    yield f"all {len(verdicts)} products in the tables gave exact results, and the layers passed"
+    yield f"all {len(passed) - len(SMALL_UNITS)} products in the tables gave exact results, and the layers passed"

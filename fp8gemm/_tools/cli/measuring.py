@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -42,15 +43,15 @@ def tune(
     fit: Annotated[bool, typer.Option(help="Also fit a cost model, for all other shapes.")] = False,
 ) -> None:
     """Find the fastest configurations on this GPU, and write them to a table."""
-    rows = options.shapes(
-        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens
-    ) + _suite_shapes(suite)
-    if not rows:
-        raise ValueError("name the shapes to tune as MxNxK, or with --shapes, --suite or --model")
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
         a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
+    rows = options.shapes(
+        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens, variants
+    ) + _suite_shapes(suite)
+    if not rows:
+        raise ValueError("name the shapes to tune as MxNxK, or with --shapes, --suite or --model")
     problems = [problem for row in rows for problem in row.problems(variants)]
     print(run(problems, output, budget, exhaustive, fit))
 
@@ -85,21 +86,25 @@ def bench(
             raise ValueError("--quantizers has shapes of its own, and prints only a table")
         Console().print(quantizer_bench.table(current_target("the benchmark").card))
         return
-    rows = (
-        options.shapes([*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens)
-        + _suite_shapes(suite)
-        or SUITES["standard"]
-    )
     variants = options.variants(
         recipe=recipe, blocks=blocks, accumulation=accumulation, grouping=grouping,
         a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
+    rows = (
+        options.shapes(
+            [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens, variants
+        )
+        + _suite_shapes(suite)
+        or SUITES["standard"]
+    )
     bands = dict.fromkeys(
         (p, row.band or band_of(row.m)) for v in variants for row in rows for p in row.problems([v])
     )
     for path in filter(None, (csv, plot)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: its folder does not exist")
+    if plot is not None and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
     target = current_target("the benchmark")
 
     results = list(measure.measure(list(bands), target, elementwise, skewed))

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from ..._core.kernels.target import Target, named_target
 from ..._core.problem import NO_BLOCKS, VOCABULARY, Variant
 from ..._core.shape_list import Shape, parse_shape, parse_size, read_shapes
 from ..._support.words import parse_word
@@ -64,12 +65,18 @@ def variants(**given: str | None) -> list[Variant]:
 
 
 def shapes(
-    texts: Sequence[str], file: Path | None, model: Path | None, ranks: int, tokens: str
+    texts: Sequence[str],
+    file: Path | None,
+    model: Path | None,
+    ranks: int,
+    tokens: str,
+    variants: Sequence[Variant],
+    target: Target | None = None,
 ) -> list[Shape]:
     rows = [*map(parse_shape, texts), *(read_shapes(file) if file else ())]
     if model is not None:
         sizes = [parse_size("a value in --tokens", text.strip()) for text in tokens.split(",")]
-        rows += model_shapes(model, ranks, sizes)
+        rows += model_shapes(model, ranks, sizes, variants, target or named_target())
     elif ranks != 1 or tokens != TOKENS:
         warnings.warn("--tensor-parallel and --tokens take effect only with --model", stacklevel=2)
     return rows

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..._core import build as _build
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
+from ..._core.build import cache_folder
 from ..._core.build.prebuild import build_all
 from ..._core.dispatch.explanation import explain_problem
 from ..._core.dispatch.layers import shipped_tables, user_tables
@@ -19,6 +19,7 @@ from ..._core.dispatch.table_file import read_table
 from ..._core.kernels.instance import SMALL_UNITS, Kernel
 from ..._core.kernels.target import named_target
 from ..._support.words import printable
+from ..model_shapes import usual_variants
 from ..tune.run import refit
 from . import options
 
@@ -40,6 +41,9 @@ def build(
     out_dtype: options.OutDtype = "bf16",
     grouping: options.Grouping = "none",
     epilogue: options.Epilogue = "plain",
+    layers: Annotated[
+        bool, typer.Option(help="Also all that converted models run with those recipes.")
+    ] = False,
     jobs: Annotated[int, typer.Option(min=0, help="Compilers at once; 0 for as many as fit.")] = 0,
 ) -> None:
     """Compile layers' small kernels, and the products that tables name or that shapes need."""
@@ -49,16 +53,19 @@ def build(
         a_dtype=a_dtype, b_dtype=b_dtype, out_dtype=out_dtype, epilogue=epilogue,
     )  # fmt: skip
     if rows := options.shapes(
-        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens
+        [*(sizes or ()), *(shape or ())], shapes, model, tensor_parallel, tokens, variants, target
     ):
         problems = (problem for row in rows for problem in row.problems(variants))
-        needed = [(p.variant, _dispatch.choose(p, target).config) for p in problems]
+        needed = [(p.variant, dispatch.choose(p, target).config) for p in problems]
     else:
         tables = [
             t
             for t in (*user_tables(), *shipped_tables(target.arch.name))
             if t.arch.name == target.arch.name
         ]
+        variants += (
+            usual_variants(dict.fromkeys(v.recipe for v in variants), target) if layers else []
+        )
         needed = [(v, config) for v in variants for t in tables for config in t.configs_for(v)]
     products = (Kernel.serving(target.arch, *pair) for pair in needed)
     others = (unit(target.arch) for unit in SMALL_UNITS)
@@ -66,7 +73,7 @@ def build(
     start = time.monotonic()
     built = build_all(kernels, jobs=jobs)
     print(
-        f"{len(kernels)} kernels for {target.arch.name} are ready in {_build.cache_folder()}; "
+        f"{len(kernels)} kernels for {target.arch.name} are ready in {cache_folder()}; "
         f"{built} were compiled, in {time.monotonic() - start:.0f} s."
     )
 
@@ -102,7 +109,9 @@ def explain(
     texts = [text for text in (m, n, k, *(sizes or ())) if text is not None]
     if len(texts) == 3 and "x" not in "".join(texts).lower():
         texts = ["x".join(texts)]
-    rows = options.shapes([*texts, *(shape or ())], shapes, model, tensor_parallel, tokens)
+    rows = options.shapes(
+        [*texts, *(shape or ())], shapes, model, tensor_parallel, tokens, variants, target
+    )
     if not rows:
         raise ValueError("name the shapes as MxNxK, or with --shapes or --model")
     rows = [row._replace(groups=groups) if row.groups == 1 else row for row in rows]
@@ -111,7 +120,7 @@ def explain(
             print(f"{problem} on {target}:\n  {explain_problem(problem, target)}")
         else:
             print(
-                f"{problem.shape:22} {problem.variant}: {_dispatch.choose(problem, target).config}"
+                f"{problem.shape:22} {problem.variant}: {dispatch.choose(problem, target).config}"
             )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..._core.problem import Variant
 from ..._core.shape_list import Shape, read_shapes
+from ..._formats.recipe import Recipe
 from ..._support.files import StrPath
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def tune(
     shapes: Iterable[Sequence[int]] | StrPath,
     output: StrPath,
     *,
-    recipe: str = "rowwise",
+    recipe: Recipe | str = "rowwise",
     use_fast_accum: bool = False,
     budget_seconds: float | None = None,
     exhaustive: bool = False,
@@ -36,7 +37,7 @@ def tune(
     """
     from .run import run
 
-    variant = Variant.of(recipe=recipe, accumulation="fast" if use_fast_accum else "accurate")
+    variant = Variant.for_recipe(recipe, use_fast_accum)
     rows = (
         map(_shape, shapes)
         if isinstance(shapes, Iterable) and not isinstance(shapes, str)

@@ -19,7 +19,8 @@ from ..._core.dispatch.quantities import NAMES, columns_of, quantities
 from ..._core.dispatch.table import ANY_SIZE, Condition
 from ..._core.kernels.instance import Kernel
 from ..._core.kernels.target import Target
-from ..._core.problem import FP8_RECIPES, GROUPINGS, MICRO_BLOCKS, Problem, Variant
+from ..._core.problem import GROUPINGS, RECIPES, Problem, Variant
+from ..._formats.granularities import MICRO_BLOCKS
 from .journal import Trial
 from .selection import NOISE, Timings, worthwhile
 
@@ -28,7 +29,10 @@ _HIDDEN_UNITS = 40
 _BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
 _Words = dict[str, tuple[str, ...]]
-_PLAIN: _Words = {"recipe": FP8_RECIPES, "epilogue": ("plain",)}
+_PLAIN: _Words = {
+    "recipe": tuple(r for r in RECIPES if r not in MICRO_BLOCKS),
+    "epilogue": ("plain",),
+}
 _ROUNDING: _Words = {"recipe": ("mxfp4",), "accumulation": ("fast",)}
 _DENSE: _Words = {"grouping": ("none",)}
 # A problem belongs to the first kind that has enough of its like.

@@ -14,6 +14,7 @@ from ..._core.config import Config
 from ..._core.kernels import architecture_named
 from ..._core.kernels.target import Target
 from ..._core.problem import Problem, Variant
+from ..._migrations import stored_config
 
 _MAX_BYTES = 512 << 20
 
@@ -31,14 +32,29 @@ class Trial:
 
 
 class Journal:
-    """A file with one JSON line per trial. Lines from another GPU or search are left alone."""
+    """A file with one JSON line per trial. Lines from another GPU are left alone."""
 
     def __init__(self, path: Path, target: Target, search: str) -> None:
         self._path = path
         self._scope = f"{target}, {search}"
-        self.trials: dict[Problem, Trial] = {}
-        if path.exists():
-            self.trials = {t.problem: t for scope, t in _read(path) if scope == self._scope}
+        found = list(_read(path)) if path.exists() else []
+        self.trials = {t.problem: t for scope, t in found if scope == self._scope}
+        self._others = [
+            t for scope, t in found if scope != self._scope and scope.startswith(f"{target}, ")
+        ]
+        self._is_exhaustive = search == "exhaustive"
+
+    @property
+    def all_trials(self) -> list[Trial]:
+        return [*self._others, *self.trials.values()]
+
+    @property
+    def best_trials(self) -> list[Trial]:
+        """One for each problem that either search has measured on this GPU."""
+        others = {trial.problem: trial for trial in self._others}
+        return list(
+            (others | self.trials if self._is_exhaustive else self.trials | others).values()
+        )
 
     def add(self, trial: Trial) -> None:
         self.trials[trial.problem] = trial
@@ -89,12 +105,15 @@ def _target_of(scope: str) -> Target:
 
 
 def _decode(entry: dict[str, Any], arch: str) -> Trial:
+    def parse(fields: Any) -> Config:
+        return Config.parse(stored_config(fields, arch), arch)
+
     variant = Variant.of(**entry["problem"].pop("variant"))
     return Trial(
         Problem(**entry["problem"], variant=variant),
-        {Config.parse(fields, arch): float(time) for fields, time in entry["screened"]},
-        {Config.parse(fields, arch): float(time) for fields, time in entry["finalists"]},
-        Config.parse(entry["baseline"], arch),
+        {parse(fields): float(time) for fields, time in entry["screened"]},
+        {parse(fields): float(time) for fields, time in entry["finalists"]},
+        parse(entry["baseline"]),
         entry["torch_time"],
-        tuple(Config.parse(fields, arch) for fields in entry["wrong"]),
+        tuple(parse(fields) for fields in entry["wrong"]),
     )

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ..._core import dispatch as _dispatch
+from ..._core import dispatch
 from ..._core.config import Config
 from ..._core.dispatch.cost_model import CostModel, favourites
 from ..._core.dispatch.layers import shipped_tables
@@ -68,7 +68,7 @@ def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer
     if not best:
         raise RuntimeError(f"every configuration gave a wrong result on {problem}")
     varied = screen([best[0], *_variations(best[0], problem, target)])
-    baseline = _dispatch.choose(problem, target).config
+    baseline = dispatch.choose(problem, target).config
     finalists = list(dict.fromkeys([baseline, *best, min(varied, key=varied.__getitem__)]))
     calls = [work.ours(config) for config in finalists]
     if callable(torch_call := peers.checked_call("torch", work)):

@@ -72,14 +72,30 @@ def rules_for(trials: Sequence[Trial], winners: Mapping[Problem, Config]) -> tup
     below: dict[Problem, int] = {}  # By problem with M = 1: the last M measured.
     for trial in sorted(trials, key=lambda t: (replace(t.problem, m=1), t.problem.m)):
         problem, winner = trial.problem, winners[trial.problem]
-        reach = 1 if problem.m <= _SMALLEST_TILE else int(_REACH * problem.m)
-        low = max(below.get(replace(problem, m=1), 0) + 1, reach)
+        low = max(below.get(replace(problem, m=1), 0) + 1, _reach(problem.m))
         below[replace(problem, m=1)] = problem.m
         torch_wins = trial.finalists[winner] > (1 + NOISE) * (trial.torch_time or float("inf"))
         if winner != trial.baseline or torch_wins:
-            sizes = {name: (getattr(problem, name),) * 2 for name in ("n", "k", "groups")}
-            words = {name: (word,) for name, word in asdict(problem.variant).items()}
-            rules.append(
-                Rule(Condition({"m": (low, problem.m), **sizes}, words), winner, torch_wins)
-            )
+            rules.append(Rule(_condition(problem, low), winner, torch_wins))
     return tuple(rules)
+
+
+def is_tuned(rule: Rule, trials: Sequence[Trial]) -> bool:
+    """Whether `rules_for` can have made it from some of the trials."""
+    low, high = rule.condition.sizes.get("m", (0, 0))
+    starts = {_reach(high), *(trial.problem.m + 1 for trial in trials)}
+    return low in starts and any(
+        rule.config in trial.finalists and rule.condition == _condition(trial.problem, low)
+        for trial in trials
+        if trial.problem.m == high
+    )
+
+
+def _reach(m: int) -> int:
+    return 1 if m <= _SMALLEST_TILE else int(_REACH * m)
+
+
+def _condition(problem: Problem, least_m: int) -> Condition:
+    sizes = {name: (getattr(problem, name),) * 2 for name in ("n", "k", "groups")}
+    words = {name: (word,) for name, word in asdict(problem.variant).items()}
+    return Condition({"m": (least_m, problem.m), **sizes}, words)

@@ -1,0 +1,46 @@
+"""NVIDIA ModelOpt's format."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from ..entry import FileEntry
+from .base import CheckpointFormat
+
+_ALGORITHMS = {None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4"}
+_ALGORITHMS |= {"W4A16_NVFP4", "MIXED_PRECISION"}
+
+
+class ModelOpt(CheckpointFormat):
+    """It is written for NVFP4 experts. In compressed-tensors' format, transformers would read those
+    without their global scales; in this one it finds that their shapes differ, and raises."""
+
+    methods = ("modelopt",)
+    lists = ("ignore", "exclude_modules")
+    keys = (
+        "quant_algo",
+        "quant_library",
+        "producer",
+        "group_size",
+        "kv_cache_quant_algo",
+        "quantized_layers",
+    )
+    suffixes: ClassVar = {
+        "data": ("",),
+        "scale": ("_scale",),
+        "global_scale": ("_scale_2",),
+        "input_scale": (".input_scale", "_input_scale"),
+    }
+
+    def check(self, settings: dict[str, Any]) -> None:
+        for each in (settings, *(settings.get("quantized_layers") or {}).values()):
+            if each.get("quant_algo") not in _ALGORITHMS:
+                raise ValueError(f"quant_algo is {each['quant_algo']!r}, which is not supported")
+
+    def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
+        if not any(entry.is_expert and self.can_hold(entry) for entry in entries):
+            return None
+        return {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16}
+
+    def can_hold(self, entry: FileEntry) -> bool:
+        return entry.recipe.weights == "nvfp4" and super().can_hold(entry)

@@ -1,0 +1,43 @@
+"""What a trace of a module read from it. Its result holds for as long as these do."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._support.torch_internals import runs_only_its_forward
+
+ABSENT, ANY_VALUE = object(), object()
+
+
+class Facts:
+    def __init__(self, kind: type, is_plain: bool = True) -> None:
+        self.kind, self.forward = kind, getattr(kind, "forward", None)
+        self.is_plain = is_plain  # Whether calling it is just its `forward`.
+        self.attributes: dict[str, tuple[type, Any]] = {}
+        self.children: dict[str, Facts] = {}
+
+    def hold_for(self, module: torch.nn.Module) -> bool:
+        if self.kind.forward is not self.forward:  # type: ignore[attr-defined]
+            return False
+        for name, (kind, value) in self.attributes.items():
+            found = getattr(module, name, ABSENT)
+            if type(found) is not kind:
+                return False
+            if value is not ANY_VALUE and getattr(found, "__func__", found) != value:
+                return False
+        for name, facts in self.children.items():
+            child = module._modules.get(name)
+            if child is None or type(child) is not facts.kind:
+                return False
+            if runs_only_its_forward(child) != facts.is_plain or not facts.hold_for(child):
+                return False
+        return True
+
+
+class Finding(NamedTuple):
+    facts: Facts
+    activation: str | None = None  # None if it is no gate that kernels have.
+    layers: tuple[str, ...] = ()  # The gate and the up projection, or both in one; then down.
+    is_interleaved: bool = False

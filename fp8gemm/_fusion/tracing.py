@@ -1,0 +1,95 @@
+"""Runs a module's own code on symbols.
+
+The formula says what the code does for any input, because nothing else can reach it: it may name
+only the module's attributes, which are noted as facts, and the operations that symbols have.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import sympy
+import torch
+
+from .._support.torch_internals import runs_only_its_forward
+from .facts import ABSENT, ANY_VALUE, Facts
+from .symbols import OPERATIONS, Symbol, Untraceable
+
+_NAMESPACES = (math, torch, torch.nn, torch.nn.functional)
+_HARMLESS = {*OPERATIONS, "nn", "functional", "sqrt", "pi", "getattr", "hasattr", "float"}
+_CONSTANTS = (type(None), bool, int, float, str)
+
+
+class Watched:
+    """Stands for a module as `self`. Its layers become functions of their names."""
+
+    def __init__(
+        self,
+        module: Any,
+        facts: Facts,
+        is_layer: Callable[[Any], bool],
+        training: bool | None = None,
+    ) -> None:
+        object.__setattr__(self, "state", (module, facts, is_layer, training))
+
+    def __getattribute__(self, name: str) -> Any:
+        module, facts, is_layer, training = object.__getattribute__(self, "state")
+        if name == "training" and training is not None:
+            return training
+        value = getattr(module, name, ABSENT)
+        if is_layer(value):
+            return lambda x: Symbol(sympy.Function(name)(x.formula))
+        if isinstance(value, torch.nn.Module) and module._modules.get(name) is value:
+            own = facts.children.setdefault(name, Facts(type(value), runs_only_its_forward(value)))
+            if not own.is_plain:
+                raise Untraceable(f"its {name} has a hook")
+            # Only the block's own layers can be fused.
+            return Watched(value, own, lambda _: False, training)
+        facts.attributes[name] = type(value), ANY_VALUE
+        if value is ABSENT:
+            raise AttributeError(name)
+        if isinstance(value, MethodType) and value.__self__ is module:
+            facts.attributes[name] = MethodType, value.__func__
+            return MethodType(checked(value.__func__, module), self)
+        if type(value) in _CONSTANTS or _is_operation(value) or type(value) is FunctionType:
+            facts.attributes[name] = type(value), value
+            return value if type(value) in _CONSTANTS else checked(value, module)
+        raise Untraceable(f"it reads its {name}, a {type(value).__name__}")
+
+    def __setattr__(self, name: str, _: object) -> None:
+        raise Untraceable(f"it sets its {name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, facts, _, _ = object.__getattribute__(self, "state")
+        return checked(facts.forward, module)(self, *args, **kwargs)
+
+
+def checked(function: Any, module: torch.nn.Module) -> Any:
+    """Raises unless all that the function names is known."""
+    if _is_operation(function):
+        return function
+    if type(function) is not FunctionType or CodeType in map(type, function.__code__.co_consts):
+        raise Untraceable("it calls code that cannot be followed")
+    found = inspect.getclosurevars(function)
+    outside = {**found.globals, **found.nonlocals}
+    for name in (*function.__code__.co_names, *found.nonlocals):
+        if name in outside:
+            is_known = _is_operation(outside[name]) or any(outside[name] is n for n in _NAMESPACES)
+        else:
+            is_known = name in _HARMLESS or (name not in found.builtins and hasattr(module, name))
+        if not is_known:
+            raise Untraceable(f"it uses {name}")
+    return function
+
+
+def _is_operation(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        constants = (*value.args, *value.keywords.values())
+        return _is_operation(value.func) and all(type(each) in _CONSTANTS for each in constants)
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return name in OPERATIONS and any(getattr(n, str(name), None) is value for n in _NAMESPACES)
