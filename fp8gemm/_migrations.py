@@ -1,6 +1,6 @@
 """All that knows an older stored form. Each is converted as it loads.
 
-tables 1 and 2, measurements   families went by other words
+tables, measurements, exports  families went by other words
 models 1 and 2, pickled        a layer held its codes and their scales as tensors of their own
 """
 
@@ -49,11 +49,12 @@ def pickled_layer(state: dict[str, Any], weight_names: tuple[str, ...]) -> dict[
     parameters, buffers = state["_parameters"], state["_buffers"]
     word, dtype = state.pop("recipe", "blockwise"), state.pop("_wide_dtype", torch.bfloat16)
     transposed, interleaved, _ = state.pop("_wide_form", WideForm())
-    state.pop("_gate", None)
-    if (activation := state.pop("activation", None)) and "_wide_class" not in state:
-        state["_activation"] = activation
-    if "_wide_class" in state:
-        state["wide_class"] = state.pop("_wide_class")
+    activation = state.pop("activation", None)
+    if wide_class := state.pop("_wide_class", None):
+        state["wide_class"] = wide_class
+        state.pop("_gate", None)
+    elif "down_proj" in weight_names:
+        state["_activation"] = activation  # Or None, and the gate is the function `_gate`.
     state["arrangements"] = {
         name: Arrangement(transposed, interleaved and name == "gate_up_proj")
         for name in weight_names

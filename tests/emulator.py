@@ -81,6 +81,11 @@ def write_job(job, values):
         at(job.scaling.scale, torch.float32, scale.shape, (scale.shape[1], 1)).copy_(scale)
         return
     by_segment = job.granularity == abi.GRANULARITIES["1x128"]
+    if job.granularity == abi.GRANULARITIES["tensorwise"] and not job.scaling.given_scale:
+        data, scale = Request("tensorwise").evaluate(values)
+        at(job.data, E4M3, data.shape, (job.pitch, 1)).copy_(data)
+        at(job.scaling.scale, torch.float32, (1, 1), (1, 1)).copy_(scale)
+        return
     assert by_segment or job.granularity == abi.GRANULARITIES["rowwise"] or job.scaling.given_scale
     rounds_up = job.rounding == abi.ROUNDINGS["rceil"]
     write_tokens(values, job.data, job.pitch, job.scaling, by_segment, rounds_up)

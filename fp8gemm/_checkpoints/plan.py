@@ -50,6 +50,7 @@ class Plan:
     ) -> None:
         self._files, self._names = files, names
         self._modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+        self._shapes = {k: p.shape for k, p in model.named_parameters(remove_duplicate=False)}
         self._stored = find_stored(
             files, list(settings.get("weight_block_size") or ()) == [BLOCK] * 2
         )
@@ -152,11 +153,10 @@ class Plan:
         path, _, last = name.rpartition(".")
         layer = self._modules[path]
         kind = getattr(layer, "wide_class", None) or type(layer)
-        if (
-            last != "weight" or kind.forward is not torch.nn.Linear.forward
-        ):  # Any other would be lost.
+        # Any other forward would be lost.
+        if last != "weight" or kind.forward is not torch.nn.Linear.forward:
             raise source.error("data", f"is FP8 or FP4, which a {kind.__name__} cannot be")
-        _check_shape(source, matrix.shape, layer.weight.shape)
+        _check_shape(source, matrix.shape, self._shapes[name])
         if matrix.global_scale is not None and matrix.global_scale.numel() != 1:
             raise source.error("data", "is joined with weights of another global scale")
         return path

@@ -6,6 +6,7 @@ only the module's attributes, which are noted as facts, and the operations that 
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import math
@@ -75,13 +76,17 @@ def checked(function: Any, module: torch.nn.Module) -> Any:
         return function
     if type(function) is not FunctionType or CodeType in map(type, function.__code__.co_consts):
         raise Untraceable("it calls code that cannot be followed")
-    found = inspect.getclosurevars(function)
-    outside = {**found.globals, **found.nonlocals}
-    for name in (*function.__code__.co_names, *found.nonlocals):
-        if name in outside:
+    enclosed = inspect.getclosurevars(function).nonlocals
+    outside = {**function.__globals__, **enclosed}
+    steps = dis.get_instructions(function)
+    variables = {*enclosed, *(step.argval for step in steps if step.opname == "LOAD_GLOBAL")}
+    for name in (*function.__code__.co_names, *enclosed):
+        if name not in variables:
+            is_known = name in _HARMLESS or hasattr(module, name)
+        elif name in outside:
             is_known = _is_operation(outside[name]) or any(outside[name] is n for n in _NAMESPACES)
         else:
-            is_known = name in _HARMLESS or (name not in found.builtins and hasattr(module, name))
+            is_known = name in _HARMLESS
         if not is_known:
             raise Untraceable(f"it uses {name}")
     return function

@@ -9,6 +9,7 @@ import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -202,6 +203,8 @@ def runs_only_its_forward(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
         or "forward" in module.__dict__
+        # Dynamo sets a guard for this, and none for the line above.
+        or (torch.compiler.is_compiling() and not isinstance(module.forward, MethodType))
     )
 
 

@@ -45,7 +45,7 @@ class Experts(Layer):
     arrangements = dict.fromkeys(PROJECTIONS, Arrangement())
     gate_up_proj: Tensor
     down_proj: Tensor
-    _activation: str
+    _activation: str | None
     _finding: Finding | None = None  # What the gate of `wide_class` was last seen to be.
 
     def __init__(
@@ -195,7 +195,7 @@ class Experts(Layer):
         else:
             MOE.check_inputs(tensors)
             layer = check_experts(MOE.arguments(tensors, options), any_gate=True)
-            result = run_frozen(layer, lambda both: self._gate(both.to(x.dtype), None))
+            result = run_frozen(layer, lambda both: self._run_gate(both.to(x.dtype), None))
         return result if x is hidden_states else result.to(hidden_states.dtype)
 
     def _bias(self, name: str) -> Tensor | None:
@@ -219,17 +219,17 @@ class Experts(Layer):
                 bias = bias.reshape(-1, stack.shape[1])
             weights.append((stack, bias))
         check_routing(x, ids, shares, weights[0][0].shape[2])
-        gate = functools.partial(self._gate, activation=activation)
+        gate = functools.partial(self._run_gate, activation=activation)
         if self.is_trainable:
             return run_trainable(x, ids, shares, weights, gate, activation)
         return run_wide(x, ids, shares, weights, gate)
 
-    def _gate(self, both: Tensor, activation: str | None) -> Tensor:
+    def _run_gate(self, both: Tensor, activation: str | None) -> Tensor:
         if activation is not None:
             return gated(both, activation)
-        inner: Tensor = self.wide_class._apply_gate(
-            self, self.arrangements["gate_up_proj"].to_model(both)
-        )  # type: ignore[union-attr]
+        kind: Any = self.wide_class
+        gate: Any = self._gate if kind is None else functools.partial(kind._apply_gate, self)
+        inner: Tensor = gate(self.arrangements["gate_up_proj"].to_model(both))
         return inner
 
     def _recognise_gate(self) -> Finding:

@@ -139,6 +139,7 @@ def test_a_parameter_that_starts_at_one():
     ],
 )
 @pytest.mark.parametrize("compiled", [False, True])
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # Else no module follows a hook.
 def test_it_follows_any_change(change, compiled):
     def forward(m, x):
         return m.down_proj(m.dropout(m.act(m.gate_proj(x))) * m.function(m.up_proj(x)) * m.factor)
@@ -165,7 +166,7 @@ def test_dropout_is_fused_only_while_it_does_nothing(emulator):
         emulator.launched.clear()
         with torch.no_grad():
             block.train(training)(torch.randn(4, 128))
-        assert emulator.launched.count("gemm") == (3 if training else 2)
+        assert ("activate" in emulator.launched) != training
 
 
 @pytest.mark.parametrize("way", ["deepcopy", "pickle"])

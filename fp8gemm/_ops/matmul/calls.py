@@ -19,6 +19,7 @@ from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import ANY_SCALE_DTYPES, OUTPUT_DTYPES, PACKED_DTYPES, WIDE_DTYPES
 from ..._formats.granularities import ROUNDABLE
 from ..._formats.quantized import Quantized
+from ..._migrations import stored_config
 from . import reference
 from .check import Product, check_batched, check_product
 from .check_groups import check_grouped, check_masked
@@ -306,7 +307,7 @@ def _parse_config(config: Config | str, arch: str) -> Config:
         entries = ast.literal_eval(config)
     except (SyntaxError, ValueError):
         raise ValueError(f"config is {config}; use a mapping of numbers and words") from None
-    return Config.parse(entries, arch)
+    return Config.parse(stored_config(entries, arch), arch)  # It may be from an exported program.
 
 
 def _scalars(alpha: Any, beta: Any, out: Tensor | None) -> tuple[float, float]:
