@@ -35,7 +35,9 @@ def prebuild(target: Path) -> None:
         for arch in ARCHS:
             command = [sys.executable, "-m", "fp8gemm", "build", "--arch", arch]
             variables = {**os.environ, "FP8GEMM_CACHE_DIR": cache}
-            subprocess.run([*command, "--grouping", "none,m", "--layers"], env=variables, check=True)
+            subprocess.run(
+                [*command, "--grouping", "none,m", "--layers"], env=variables, check=True
+            )
         shutil.copytree(cache, target, ignore=shutil.ignore_patterns("*.lock"))
     target.chmod(0o755)
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import hypothesis
@@ -14,6 +15,10 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("quick")
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # More threads than cores would mostly wait for each other.
+    torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):

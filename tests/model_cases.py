@@ -13,6 +13,12 @@ import fp8gemm
 transformers = pytest.importorskip("transformers")
 ACTIVATION_ERROR = 0.08  # Only activations are rounded anew, in five products in a row.
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4", "nvfp4")
+FILTERS = {
+    "default": None,
+    "all": lambda layer, name: True,
+    "some": lambda layer, name: not name.endswith(("0.self_attn.k_proj", "0.mlp.experts", "head")),
+}
 
 SIZES = {
     **{"vocab_size": 96, "hidden_size": 256, "num_hidden_layers": 1, "intermediate_size": 384},
@@ -27,6 +33,10 @@ _KINDS = {
     "gpt_oss": {**_LOCAL, "intermediate_size": 128},
     "llama4_text": {**_LOCAL, "intermediate_size_mlp": 384},
     "qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 2, "num_experts_per_tok": 2},
+    "qwen2_moe": {
+        **{"moe_intermediate_size": 256, "num_experts": 2, "num_experts_per_tok": 2},
+        "shared_expert_intermediate_size": 128,
+    },
     "deepseek_v3": {
         **{"moe_intermediate_size": 128, "n_routed_experts": 2, "num_experts_per_tok": 2},
         **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 4},

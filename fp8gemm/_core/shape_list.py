@@ -21,6 +21,8 @@ from .problem import NO_BLOCKS, VOCABULARY, Problem, Variant
 MAX_SHAPES = 200_000
 _SIZES = ("m", "n", "k")
 COLUMNS = (*_SIZES, "groups", *VOCABULARY)
+# The last two are in the benchmark's reports, which are lists too.
+_KNOWN_COLUMN = re.compile("|".join([*COLUMNS, "band", "config", r"\w+_us"]))
 _MOST_TITLE_LINES = 100
 _DELIMITERS = (",", ";", "\t", "|")
 
@@ -110,7 +112,7 @@ def _header(cells: list[str]) -> list[str] | None:
 def _check_columns(path: StrPath, names: list[str]) -> None:
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
         raise ValueError(f"there are two columns named {twice[0]}")
-    for name in (name for name in names if name and name not in (*COLUMNS, "band")):
+    for name in (name for name in names if name and not _KNOWN_COLUMN.fullmatch(name)):
         if close := difflib.get_close_matches(name, COLUMNS, n=1, cutoff=0.85):
             raise ValueError(f"there is a column {name!r}; did you mean {close[0]!r}?")
         warnings.warn(f"{path}: the column {name!r} was left out", stacklevel=3)

@@ -242,9 +242,9 @@ class Layer(torch.nn.Module):
             entries |= dict(zip(part_names(name), weight.parts, strict=True))
             if (whole := getattr(self, name)) is not weight:
                 entries[name] = _distributed_as(whole, weight.codes)
-        if self._recipe.amax_cap is not None:
+        if entries and self._recipe.amax_cap is not None:
             entries[_CAP] = torch.tensor([self._recipe.amax_cap], dtype=torch.float32, device="cpu")
-        if self._recipe.scale_rounding == "rceil":
+        if entries and self._recipe.scale_rounding == "rceil":
             entries[_ROUNDS_UP] = torch.ones(1, dtype=torch.bool, device="cpu")
         return {key: tensor.detach() for key, tensor in entries.items() if tensor is not None}
 

@@ -137,7 +137,7 @@ def compress(model, scheme, folder):
     quantization.apply_quantization_config(model, config)
     for layer in model.modules():  # In place of calibration, which is another library's job.
         if (found := getattr(layer, "weight_scale", None)) is not None:
-            size = {"NVFP4": 64, "MXFP4": 2**-6}.get(scheme, 2**-11)
+            size = {"NVFP4": 64, "MXFP4": 2**-6}.get(scheme[:5], 2**-11)
             found.data = (size * 2.0 ** torch.randint(0, 2, found.shape)).to(found.dtype)
         for name, value in (("weight_global", 5000), ("input_global", 100), ("input", 2**-6)):
             if hasattr(layer, f"{name}_scale"):

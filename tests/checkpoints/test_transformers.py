@@ -11,6 +11,7 @@ from cases import relative_error
 from checkpoints.test_checkpoints import FBGEMM, FINE_GRAINED, write_gpt_oss
 from model_cases import (
     ACTIVATION_ERROR,
+    RECIPES,
     assert_is_the_checkpoint,
     logits,
     pretrained,
@@ -23,8 +24,6 @@ from safetensors.torch import load_file
 
 import fp8gemm
 from fp8gemm.transformers import Config
-
-RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4", "nvfp4")
 
 
 @pytest.fixture(autouse=True)

@@ -14,20 +14,22 @@ from fp8gemm._core.shape_list import Shape, parse_shape, read_shapes
     "data",
     [
         b"m,n,k\n16,4096,14336\n1,576,128\n",
-        b"note,m,n,k\n,1.6E+01,4096,1.4336E+04\n,1,576,128\nTotal,17,4672,14464\n",
+        b'm,n,k,note\n16,4096,14336,"two\nlines"\n1,576,128,\n',
+        b"# m,n,k\n16,4096,14336\n1,576,128\n",
         b"\xef\xbb\xbfM;N;K\r\n16;4.096;14.336\r\n;;\r\n1;576;128",
-        b'Shapes, for M and N\n\nk , N , m , note\n14336,"4,096",16.0,"a, b"\n# c\n128,576,1,\n',
+        b'Shapes, for M and N\n\nk , N , m , note\n14336,"4,096",16.0,"a, b"\n128,576,1,\n',
         "m\tn\tk\r16\t4096\t14336\rm\tn\tk\r1\t576\t128\r16\t4096\t14336\r".encode("utf-16"),
     ],
     ids=[
         "plain",
-        "exponents and a total",
+        "a line break in a cell",
+        "from numpy",
         "european spreadsheet",
         "title and notes",
         "unicode text with repeats",
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*as the total")
+@pytest.mark.filterwarnings("ignore:.*left out")
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "shapes.csv").write_bytes(data)
     assert read_shapes(tmp_path / "shapes.csv") == [Shape(16, 4096, 14336), Shape(1, 576, 128)]
@@ -36,7 +38,12 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, data):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("1,2,3\n", "no shapes under a header"),
+        ("1,2,3\nm,n,k\n", "line 1: these sizes come before a header"),
+        ("a,b\n", "no shapes under a header"),
+        ("m,n,k\n1.6E+01,2,3\n", "line 2: m is '1.6E"),
+        ("band,m,n,k\na,1,2,3\nTotal,1,2,3\n", "line 3: a total is no shape"),
+        ("m,n,k,recipes\n1,2,3,blockwise\n", "line 1: .*'recipes'; did you mean 'recipe'"),
+        ("m,n,k,band\n1,2,3,caf\xe9\n", "line 2: the band is not in UTF-8"),
         ("m,n,k\n1,2\n", "line 2: k is ''"),
         ("m,n,k\n1,2,3\n1,4,096,3\n", "line 3: there are more cells than columns"),
         ("m,n,k\n1.5,2,3\n", "line 2: m is '1.5'"),
@@ -49,42 +56,25 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, data):
     ],
 )
 def test_a_fault_names_its_line(tmp_path, text, message):
-    (tmp_path / "shapes.csv").write_text(text)
+    (tmp_path / "shapes.csv").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=message):
         read_shapes(tmp_path / "shapes.csv")
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "text",
-    [
-        "label,m,n,k\n#1,16,64,32\n# a remark\nsum,1,8,4\nTotal,,,\n",
-        "#,m,n,k\n1,16,64,32\n# sizes: m, n, k\n2,1,8,4\n",
-        "# m,n,k\n16,64,32\n#9,9,9\n1,8,4\n",
-    ],
-)
-def test_every_row_that_has_sizes_is_read(tmp_path, text):
-    (tmp_path / "shapes.csv").write_text(text)
-    assert read_shapes(tmp_path / "shapes.csv") == [Shape(16, 64, 32), Shape(1, 8, 4)]
-
-
-@pytest.mark.parametrize(
-    ("text", "word"),
-    [
-        ("B,m,n,k\n8,1,2,3\n", "the column 'b' was left out; if it counts batches"),
-        ("4,5,6\nm,n,k\n1,2,3\n", "line 1 was left out, since it comes before the header"),
-        ("x,m,n,k\na,1,2,3\nb,1,2,3\nsum,2,4,6\n", "line 4 was left out as the total"),
-        ("x,m,n,k\n#1,1,2,3\n#2,1.5,2,3\n", "line 3 was left out as a remark"),
-    ],
-)
-def test_nothing_is_left_out_without_a_word(tmp_path, text, word):
-    (tmp_path / "shapes.csv").write_text(text)
-    with pytest.warns(UserWarning, match=word):
+def test_no_column_is_left_out_without_a_word(tmp_path):
+    (tmp_path / "shapes.csv").write_text("B,m,n,k\n8,1,2,3\n")
+    with pytest.warns(UserWarning, match="the column 'b' was left out"):
         assert read_shapes(tmp_path / "shapes.csv") == [Shape(1, 2, 3)]
 
 
+def test_duplicates_do_not_count_towards_the_limit(tmp_path):
+    rank = "m,n,k\n" + "".join(f"{m},64,64\n" for m in range(1, 30_001))
+    (tmp_path / "shapes.csv").write_text(rank * 8)
+    assert len(read_shapes(tmp_path / "shapes.csv")) == 30_000
+
+
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 @given(st.sampled_from(["", "gr\xf6\xdfe", "caf\xe9 \u20ac", "a+b (c)", "%&/"]), st.integers(1, 99))
 def test_any_usual_encoding_is_read(tmp_path_factory, encoding, band, rows):

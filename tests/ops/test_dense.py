@@ -198,7 +198,7 @@ def test_scales_that_are_rounded_up(device):
         ({"biases": (torch.ones(256), None)}, ValueError, r"gate_up_bias has shape \(256,\)"),
         ({"biases": torch.ones(2)}, TypeError, "biases is a Tensor"),
         ({"global_scales": (torch.ones(1), None)}, ValueError, "only with microscales"),
-        ({"input_scales": (None, torch.ones(2))}, ValueError, "down_input_scale takes one"),
+        ({"input_scales": (None, torch.ones(2))}, ValueError, "down_input_scale has 2 elements"),
         ({"scale_rounding": "even"}, ValueError, "scale_rounding is 'even'"),
     ],
 )

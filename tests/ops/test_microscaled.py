@@ -28,8 +28,8 @@ from fp8gemm._core.kernels import ARCHITECTURES
 from fp8gemm._core.kernels.instance import Kernel
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem
-from fp8gemm._core.runtime.call_cache import Tensors
 from fp8gemm._integrations.pytorch import OVERLOADS, contract
+from fp8gemm._ops.matmul.calls import SCALED_MM
 from fp8gemm._ops.matmul.check import check_product
 from fp8gemm._ops.matmul.copies import for_whole_atoms
 from fp8gemm.functional import ScalingType
@@ -129,7 +129,8 @@ def test_every_value_with_every_scale(device, variant):
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "nvfp4"])
 def test_random_data_has_only_the_outputs_rounding(device, recipe):
-    a, b = (fp8gemm.quantize(torch.randn(rows, 4096, device=device), recipe) for rows in (70, 300))
+    one = {"global_scale": torch.ones((), device=device)} if recipe == "nvfp4" else {}
+    a, b = (fp8gemm.quantize(torch.randn(n, 4096, device=device), recipe, **one) for n in (70, 300))
     result = fp8gemm.scaled_mm(a[0], b[0].t(), a[1], b[1].t(), out_dtype=torch.bfloat16)
     exact = fp8gemm.dequantize(*a).double() @ fp8gemm.dequantize(*b).double().t()
     assert relative_error(result, exact) < 2e-3
@@ -231,7 +232,7 @@ def test_blackwell_gets_whole_atoms_without_nan(variant):
         return for_whole_atoms(check_product(*tensors[:5], out_dtype=torch.bfloat16))
 
     case = micro_case(128, 256, 160, variant)
-    given = Tensors(*case.arguments)
+    given = SCALED_MM.Inputs(*case.arguments)
     ready = given._replace(**{name: f(getattr(given, name)) for name, f in needed(given).items()})
     assert not needed(ready) and not ready.scale_b.float().isnan().any()
     case.assert_gives(fp8gemm.scaled_mm(*ready[:5], out_dtype=case.out_dtype))

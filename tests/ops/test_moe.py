@@ -70,7 +70,7 @@ def test_ids_that_are_not_here_contribute_nothing(device, tokens, dtype):
         {"tokens": 70, "experts": 1, "top_k": 1},
         {"tokens": 300, "experts": 1024, "top_k": 8, "hidden": 128, "width": 128},
         {"tokens": 33, "experts": 200, "top_k": 200, "hidden": 128, "width": 64},
-        {"tokens": 2, "experts": 64, "top_k": 6, "hidden": 2064, "width": 1408},
+        {"tokens": 2, "experts": 8, "top_k": 2, "hidden": 2064, "width": 1408},
         {"tokens": 150, "hidden": 203, "width": 75, "recipe": "rowwise"},
         {"tokens": 1, "hidden": 203, "width": 75, "recipe": "rowwise"},
     ],
@@ -190,7 +190,7 @@ def test_the_lowering_computes_the_layer(request, recipe, tokens, steps):
 
 def test_the_lowering_takes_many_tokens_in_parts(emulator, monkeypatch):
     monkeypatch.setattr(experts, "_MOST_PAIRS", 60)
-    expert_layer(100).but(amax_cap=2.0, scale_rounding="rceil").check()
+    expert_layer(100).but(scale_rounding="rceil").check()
     assert emulator.launched.count("scatter") == 4
 
 

@@ -114,7 +114,7 @@ def fully_sharded(mesh):
     for recipe in ("blockwise", "nvfp4"):
         whole = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
         sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
-        assert len(sharded[0].weight.to_local().codes) == 256
+        assert len(sharded[0].frozen_weights()["weight"].codes) == 256
         assert torch.equal(sharded[0].weight.full_tensor(), whole[0].weight)
         other = fully_shard(fp8gemm.nn.convert(copy.deepcopy(wide).apply(reset), recipe), mesh=mesh)
         other.load_state_dict(sharded.state_dict())

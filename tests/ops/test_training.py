@@ -83,7 +83,7 @@ def test_both_gradients_are_products_of_segments_and_blocks(recipe):
 
 def assert_quantises(layouts, x, form):
     for found, matrix, granularity in zip(layouts, (x, x.t()), FORMS[form], strict=True):
-        for ours, alone in zip(found, fp8gemm.quantize(matrix.cpu(), granularity), strict=True):
+        for ours, alone in zip(found[:2], fp8gemm.quantize(matrix.cpu(), granularity), strict=True):
             assert torch.equal(ours.float().cpu(), alone.float())
 
 

@@ -36,6 +36,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import fp8gemm
+from fp8gemm._checkpoints.formats.compressed_tensors import scheme_of
 from fp8gemm._core.kernels.target import named_target
 from fp8gemm._formats.granularities import Format
 from fp8gemm._integrations.vllm import admission
@@ -72,8 +73,8 @@ def prepared(monkeypatch, caplog):
     variants = set()
     torch.manual_seed(0)
     monkeypatch.setattr(admission, "current_target", lambda purpose: named_target("sm90"))
-    monkeypatch.setattr(admission, "_make_ready", lambda _, variant, __: variants.add(variant))
-    monkeypatch.setattr(admission, "_verdicts", {})
+    monkeypatch.setattr(admission, "_make_ready", lambda _, own, *__: variants.update(own))
+    monkeypatch.setattr(admission, "_reported", {})
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", requantize)
     monkeypatch.setattr(QuantFP8, "forward", QuantFP8.forward_native)
@@ -84,7 +85,7 @@ def prepared(monkeypatch, caplog):
 
 def settings_for(recipe):
     if recipe == "rowwise":  # As fp8gemm saves it.
-        groups = {"group_0": _group(Format("e4m3", 1), False)}
+        groups = {"group_0": scheme_of(Format("e4m3", 1), False)}
         return CompressedTensorsConfig.from_config(
             {"format": "float-quantized", "config_groups": groups}
         )
@@ -136,9 +137,11 @@ def test_a_linear_layer_eager_and_compiled(recipe, prepared, monkeypatch, caplog
     )
     assert caplog.text.count("fp8gemm serves") == 1
 
-    used, evaluate = set(), fp8gemm._verify.reference.evaluate
+    used, evaluate = set(), fp8gemm._ops.matmul.reference.evaluate
     monkeypatch.setattr(
-        fp8gemm._verify.reference, "evaluate", lambda p, *s: used.add(p.variant) or evaluate(p, *s)
+        fp8gemm._ops.matmul.reference,
+        "evaluate",
+        lambda p, *s: used.add(p.variant) or evaluate(p, *s),
     )
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (7, 1, 130):

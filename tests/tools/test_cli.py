@@ -86,7 +86,8 @@ def test_version(command):
 
 
 def test_every_command_takes_shapes_in_the_same_ways(command, monkeypatch, tmp_path):
-    config = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 96}
+    config = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 1}
+    config |= {"intermediate_size": 96, "num_hidden_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "shapes.csv").write_text("m,n,k\n4,5,6")
     words = ["1x2x3", "2x2x3", "3x2x3", "2x7x8x9", "--shapes", tmp_path / "shapes.csv"]

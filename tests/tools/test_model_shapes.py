@@ -4,7 +4,11 @@ import json
 import sys
 
 import pytest
+import torch
 
+import fp8gemm
+from fp8gemm._core.kernels.target import named_target
+from fp8gemm._core.problem import Variant
 from fp8gemm._tools.model_shapes import model_shapes
 
 LLAMA = {
@@ -31,13 +35,12 @@ def weights(tmp_path):
 
     def read(config, ranks=1):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        shapes = model_shapes(tmp_path, ranks, [64])
+        shapes = model_shapes(tmp_path, ranks, [64], [Variant()], named_target("sm90"))
         return {(s.groups, s.m, s.n, s.k)[0 if s.groups > 1 else 2 :] for s in shapes}
 
     return read
 
 
-@pytest.mark.filterwarnings("error:.*a guess")
 @pytest.mark.parametrize(
     ("config", "expected", "invented"),
     [
@@ -85,12 +88,25 @@ def test_ranks_share_a_model_as_servers_divide_it(weights):
         weights(config | {"num_hidden_layers": 10**6})
 
 
-def test_without_the_model_the_shapes_are_called_a_guess(weights, monkeypatch):
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp4"])
+@pytest.mark.parametrize("tokens", [16, 600])
+def test_experts_get_the_kernels_that_moe_launches(tmp_path, request, recipe, tokens):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 4}
+    config = {"model_type": "mixtral", "num_hidden_layers": 1, "num_attention_heads": 2, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    variant = Variant.of(recipe=recipe)
+    shapes = model_shapes(tmp_path, 1, [tokens], [variant], named_target("sm90"))
+    listed = {p.variant for shape in shapes if shape.groups > 1 for p in shape.problems([variant])}
+
+    layer = fp8gemm.nn.Experts.quantized(torch.randn(4, 512, 256), torch.randn(4, 256, 256), recipe)
+    emulator, (shares, ids) = request.getfixturevalue("emulator"), torch.rand(tokens, 4).topk(2)
+    layer(torch.randn(tokens, 256).bfloat16(), ids, shares)
+    assert listed == {unit.variant for unit in emulator.kernels if hasattr(unit, "variant")}
+
+
+def test_shapes_are_never_guessed(weights, monkeypatch):
+    with pytest.raises(ValueError, match="does not know the model_type None"):
+        weights(LLAMA)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.warns(UserWarning, match="a guess, since transformers is not installed"):
-        assert weights({"text_config": LLAMA}, 2) == LLAMA_ON_TWO
-        assert weights(DEEPSEEK) >= OF_DEEPSEEK
-    with pytest.raises(ValueError, match="num_attention_heads is 32, which 3 ranks cannot share"):
-        weights(LLAMA, 3)
-    with pytest.raises(ValueError, match=r"config\.json: hidden_size is None"):
-        weights({})
+    with pytest.raises(ValueError, match="needs transformers"):
+        weights({"model_type": "llama"})

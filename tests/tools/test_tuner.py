@@ -56,7 +56,16 @@ def test_the_journal_survives_a_cut_off_line_and_keeps_gpus_apart(tmp_path):
     assert not Journal(path, Target(SM90, "Another", 100), "pruned").trials
 
 
-def test_an_interrupted_run_resumes_and_leaves_no_partial_table(tmp_path, monkeypatch):
+@pytest.fixture
+def tuner(monkeypatch):
+    """It needs no GPU, and finds NEW twice as fast as OLD."""
+    monkeypatch.setattr(search, "run_trial", lambda p, *_: trial(p.m, {OLD: 10, NEW: 5}))
+    monkeypatch.setattr(run, "current_target", lambda _: CARD)
+    for name in ("build_all", "Timer"):
+        monkeypatch.setattr(run, name, list)
+
+
+def test_an_interrupted_run_resumes_and_leaves_no_partial_table(tuner, tmp_path, monkeypatch):
     measured = []
 
     def run_trial(problem, *_):
@@ -66,12 +75,6 @@ def test_an_interrupted_run_resumes_and_leaves_no_partial_table(tmp_path, monkey
         return trial(problem.m, {OLD: 10, NEW: 5}, torch_time=15)
 
     monkeypatch.setattr(search, "run_trial", run_trial)
-    for name, stand_in in (
-        ("current_target", lambda _: CARD),
-        ("build_all", list),
-        ("Timer", list),
-    ):
-        monkeypatch.setattr(run, name, stand_in)
     shapes, output = [(8, 512, 512), (16, 512, 512)], tmp_path / "mine.toml"
     with pytest.raises(KeyboardInterrupt):
         fp8gemm.tune(shapes, output)
@@ -86,6 +89,24 @@ def test_an_interrupted_run_resumes_and_leaves_no_partial_table(tmp_path, monkey
     (tmp_path / "by_hand.toml").write_text("precious")
     with pytest.raises(ValueError, match="not from an earlier tuning run"):
         fp8gemm.tune(shapes, tmp_path / "by_hand.toml")
+
+
+def test_the_tuner_erases_nothing(tuner, tmp_path, monkeypatch):
+    output = tmp_path / "mine.toml"
+    fp8gemm.tune([(8, 512, 512)], output)
+    fp8gemm.tune([(64, 512, 512)], output, exhaustive=True)
+    assert len(read_table(output).rules) == 2
+    tuned = output.read_text()
+    for added in ("[[rule]]\nm = 300\nconfig = { tile = [128, 128] }\n", "# A remark.\n"):
+        output.write_text(tuned + added)
+        with pytest.raises(ValueError, match="tuning would erase that"):
+            fp8gemm.tune([(16, 512, 512)], output)
+        assert output.read_text() == tuned + added
+    output.write_text(tuned)
+    monkeypatch.setattr(run, "current_target", lambda _: replace(CARD, card="Another"))
+    with pytest.raises(ValueError, match="tuning would erase that"):
+        fp8gemm.tune([(16, 512, 512)], output)
+    assert output.read_text() == tuned
 
 
 def test_pruning_keeps_every_family_in_the_running():

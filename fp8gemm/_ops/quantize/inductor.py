@@ -30,6 +30,7 @@ def _rewrite(match: Any) -> None:
     (node,) = match.nodes
     if _merge_with_twin(node):
         return
+    _separate_returned_results(node)
     names = [parameter.name for parameter in QUANTIZE.parameters]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     values = {name: v.meta["val"] if isinstance(v, Node) else v for name, v in given.items()}
@@ -69,6 +70,15 @@ def _merge_with_twin(node: Node) -> bool:
             node.graph.erase_node(user)
     node.graph.erase_node(node)
     return True
+
+
+def _separate_returned_results(node: Node) -> None:
+    """In a graph with gradients, torch has merged equal calls whatever became of their results."""
+    returned = [user for user in node.users if _is_returned(user)]
+    for place, user in enumerate(returned):
+        if any(earlier.args[1] == user.args[1] for earlier in returned[:place]):
+            with node.graph.inserting_after(node):
+                user.replace_input_with(node, node.graph.node_copy(node))
 
 
 def _is_returned(node: Node) -> bool:
