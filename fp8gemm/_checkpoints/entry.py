@@ -46,14 +46,15 @@ class Spelling(NamedTuple):
 
     def tensors(self, entry: FileEntry) -> dict[str, Tensor]:
         """Raises Mismatch if the entry cannot be written so."""
-        weights, factor = entry.weights, entry.weights.global_scale
+        weights = entry.weights
+        factor: Any = weights.global_scale
         given = {"data": weights.data, "scale": _coarsened(weights, self.format)}
         if self.transposed:
             given = {role: tensor.mT for role, tensor in given.items()}
         if factor is not None:
             factor = factor.flatten()[:1] if (factor == factor.flatten()[0]).all() else factor
             role = "global_divisor" if "global_divisor" in self.suffixes else "global_scale"
-            was = self.examples.get(role, factor).to(factor.device)
+            was = self.examples.get(role, torch.empty(0)).to(factor.device)
             is_as_read = role == "global_divisor" and torch.equal(
                 was.float().reciprocal().flatten(), factor.flatten()
             )

@@ -1,4 +1,4 @@
-"""`save_pretrained` for a model with frozen layers, so that its folder means the same to every reader."""
+"""`save_pretrained` for frozen layers, so that a folder means the same to every reader."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _frozen_layers(model: torch.nn.Module) -> dict[str, Any]:
 def _as_loaded(
     model: Any, layers: dict[str, Any], entries: dict[str, list[FileEntry]]
 ) -> _Written | None:
-    """With every tensor and setting of the checkpoint that all the layers came from, if they did."""
+    """With every tensor and setting of the checkpoint that all layers came from, if they did."""
     origins = [layer.origin for layer in layers.values()]
     if not origins or None in origins or len({id(origin.checkpoint) for origin in origins}) != 1:
         return None
@@ -181,7 +181,7 @@ def _take_out(state: dict[str, Tensor], name: str, layer: Any, stays_quantized: 
 def _with_wide_layers(
     written: _Written, model: Any, publisher: Publisher, state: dict[str, Tensor]
 ) -> dict[str, Any] | None:
-    """The settings, in which every wide layer is listed under its own name and its published one."""
+    """The settings, with every wide layer listed under its own name and its published one."""
     if written.settings is None:
         return None
     form, layers, experts = BY_METHOD[written.settings["quant_method"]], [], []

@@ -68,7 +68,7 @@ def parse_shape(text: str) -> Shape:
 
 def read_shapes(path: StrPath) -> list[Shape]:
     """Reads a CSV file with columns m, n and k; docs/tuning.md lists the optional ones."""
-    text, shapes, names = read_text(path), {}, list[str]()
+    text, shapes, names = read_text(path), dict[Shape, None](), list[str]()
     reader = csv.reader(io.StringIO(text), delimiter=_delimiter(text), skipinitialspace=True)
     parse = functools.cache(lambda row: _parse_row(dict(row)))  # Ranks log the same shapes.
     try:

@@ -87,7 +87,7 @@ class _Decoded(Tensor):
 
 
 class FrozenWeight(_Decoded):
-    """Its `codes`, `scale` and `global_scale` are as kernels read them and as state dicts hold them.
+    """Its `codes`, `scale` and `global_scale` are as kernels read them and state dicts hold them.
     FP4 codes are bytes, since torch can do little with its own type for them."""
 
     codes: Tensor
@@ -107,7 +107,7 @@ class FrozenWeight(_Decoded):
     def of(cls, weights: Quantized, dtype: torch.dtype, arrangement: Arrangement) -> Self:
         data, scale, form, factor = weights
         codes = data.view(torch.uint8) if data.dtype == FP4 else data
-        *stack, rows, k = *codes.shape[:-1], codes.shape[-1] * 8 // OPERAND_BITS[form.element]
+        (*stack, rows), k = codes.shape[:-1], codes.shape[-1] * 8 // OPERAND_BITS[form.element]
         shape = (*stack, k, rows) if arrangement.transposed else (*stack, rows, k)
         members = {"codes": codes, "scale": scale, "global_scale": factor, "_is_param": True}
         layout = shape, contiguous_strides(shape), 0
@@ -140,7 +140,7 @@ class FrozenWeight(_Decoded):
     def receive(self, weights: Quantized) -> bool:
         """Copies them into its own memory if they have its form, since a graph may point there."""
         own = self.quantized
-        pairs = [(own[i], weights[i]) for i in (0, 1, 3)]
+        pairs: list[Any] = [(own[i], weights[i]) for i in (0, 1, 3)]
         forms = [[t if t is None else (t.shape, t.dtype) for t in pair] for pair in pairs]
         if self.is_meta or own.format != weights.format or any(a != b for a, b in forms):
             return False
@@ -191,7 +191,7 @@ class FrozenWeight(_Decoded):
                 target.global_scale.copy_(factor)
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         alias: Any = self.detach()
         alias._owner = self
         return alias  # type: ignore[no-any-return]
@@ -251,7 +251,7 @@ class FrozenWeight(_Decoded):
 
 
 class Shard(FrozenWeight):
-    """A rank's part of the codes under FSDP2, from row `start` on, with the scales of all `rows`."""
+    """A rank's codes under FSDP2, from row `start` on, with the scales of all `rows`."""
 
     start = rows = 0
     _whole: Shard | None = None  # If it is a slice of one.

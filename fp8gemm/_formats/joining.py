@@ -72,8 +72,8 @@ def stacked(parts: Sequence[Quantized]) -> Quantized:
 def _joined(join: Callable[..., Tensor], parts: Sequence[Quantized]) -> Quantized:
     if len({(p.format, p.data.shape[1], p.global_scale is None) for p in parts}) != 1:
         raise Mismatch("its parts are quantised in different ways")
-    data, scales, forms, factors = zip(*parts, strict=True)
-    data, scales = (as_bytes(lambda *each: join(each), *tensors) for tensors in (data, scales))
+    *both, forms, factors = zip(*parts, strict=True)
+    data, scales = (as_bytes(lambda *each: join(each), *tensors) for tensors in both)
     return Quantized(data, scales, forms[0], None if factors[0] is None else join(factors))
 
 

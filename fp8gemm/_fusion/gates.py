@@ -57,5 +57,6 @@ def _activation(formula: Any, gate: Any, up: Any) -> str | None:
 
 @functools.cache
 def _known_gates() -> dict[Any, str]:
-    halves = Symbol(_GATE), Symbol(_UP)
-    return {normal_form(each.function(*halves).formula): name for name, each in GATES.items()}
+    halves: Any = Symbol(_GATE), Symbol(_UP)
+    results: dict[str, Any] = {name: each.function(*halves) for name, each in GATES.items()}
+    return {normal_form(result.formula): name for name, result in results.items()}

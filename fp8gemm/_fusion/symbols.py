@@ -12,7 +12,7 @@ import sympy
 
 
 class Untraceable(BaseException):
-    """The code does what no formula here can say. It is no Exception, so that code cannot catch it."""
+    """The code does what no formula can say. It is no Exception, so that code cannot catch it."""
 
 
 _sigmoid, _tanh, _erf, _at_least, _at_most = map(
@@ -66,7 +66,7 @@ class Symbol:
     def __bool__(self, *_: object) -> bool:
         raise Untraceable("it depends on a tensor's values")
 
-    __eq__ = __ne__ = __iter__ = __bool__  # type: ignore[assignment]
+    __eq__ = __ne__ = __iter__ = __bool__
     __hash__ = object.__hash__
 
     def _part(self, part: Any) -> Symbol:

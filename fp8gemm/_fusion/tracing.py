@@ -70,7 +70,7 @@ class Watched:
         return checked(facts.forward, module)(self, *args, **kwargs)
 
 
-def checked(function: Any, module: torch.nn.Module) -> Any:
+def checked(function: Any, module: object) -> Any:
     """Raises unless all that the function names is known."""
     if _is_operation(function):
         return function

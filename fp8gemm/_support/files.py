@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 16 * 2**20
 
 
 def read_text(path: StrPath) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with plain newlines. Other bytes become U+FFFD."""
+    """A file in UTF-8, UTF-16 or UTF-32, with plain newlines. Other bytes become U+FFFD."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

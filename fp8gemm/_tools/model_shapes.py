@@ -34,8 +34,8 @@ def model_shapes(
     variants: Sequence[Variant],
     target: Target,
 ) -> list[Shape]:
-    """Every layer on one rank, with projections both apart and joined as servers join them. For MLPs
-    and experts, they are the products that those would launch."""
+    """Every layer on one rank, with projections both apart and joined as servers join them. For
+    MLPs and experts, they are the products that those would launch."""
     file = Path(path, "config.json") if Path(path).is_dir() else path
     text = read_text(file)
     try:

@@ -34,15 +34,16 @@ _SMALLEST_SIZE = 32  # A narrower layer gains nothing, and is often a sensitive 
 def convert(
     model: _Model, recipe: Recipe | str, *, training: bool = False, filter: Filter | None = None
 ) -> _Model:
-    """Turns the model's linear layers and experts into quantised ones, in place, and returns it. The
-    logger "fp8gemm" says how much that was, and what was left and why.
+    """Turns the model's linear layers and experts into quantised ones, in place, and returns it.
+    The logger "fp8gemm" says how much that was, and what was left and why.
 
     Args:
         recipe: A `Recipe`, or a preset's name. Training takes only the FP8 ones.
         training: Keeps the weights wide, with gradients. A later call without it freezes them.
         filter: Takes a layer and its name, and says whether to convert it. For experts and Conv1D
             it gets an empty `torch.nn.Linear` of their size. Without one, output heads, routers,
-            layers with fewer than 32 inputs or outputs, and those that the model keeps in FP32 stay wide.
+            layers with fewer than 32 inputs or outputs, and those that the model keeps in FP32
+            stay wide.
     """
     recipe = check_recipe(recipe, training)
     if not training and any(_is_sharded(module) for module in model.modules()):
@@ -67,8 +68,8 @@ def convert(
 
 
 def restore(model: _Model) -> _Model:
-    """Turns the model's quantised layers into ordinary wide ones, in place, and returns it. Weights that
-    were quantised keep their rounding."""
+    """Turns the model's quantised layers into ordinary wide ones, in place, and returns it.
+    Weights that were quantised keep their rounding."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, Layer)}
     for name, layer in layers.items():
         if isinstance(layer, Experts) and layer.wide_class is None:

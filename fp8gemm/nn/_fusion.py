@@ -196,7 +196,7 @@ def _gated_mlp_in(block: torch.nn.Module, kind: type, training: bool | None = No
     finding = gated_mlp_in(block, kind, lambda module: isinstance(module, Linear), training)
     *first, down = [getattr(block, name) for name in finding.layers] or [None]
     # Otherwise the gate would broadcast.
-    fits = all(layer.out_features * len(first) == 2 * down.in_features for layer in first)  # type: ignore[union-attr]
+    fits = all(layer.out_features * len(first) == 2 * down.in_features for layer in first)
     return finding if fits else Finding(finding.facts)
 
 

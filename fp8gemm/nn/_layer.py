@@ -41,11 +41,10 @@ class Layer(torch.nn.Module):
     weight_names: ClassVar[tuple[str, ...]]
     input_scale_names: ClassVar[tuple[str, ...]]
     arrangements: dict[str, Arrangement]
+    _parameters: dict[str, Any]
     is_trainable = False
     origin: Origin | None = None  # If it was loaded from a checkpoint.
-    wide_class: type[torch.nn.Module] | None = (
-        None  # What it was, if it was not made as one of ours.
-    )
+    wide_class: type[torch.nn.Module] | None = None  # What it was before it was converted.
     _recipe = Recipe()
 
     @property
@@ -79,7 +78,7 @@ class Layer(torch.nn.Module):
         accelerate.assemble_offloaded(self, self._offloaded)
 
     def quantize(self, recipe: Recipe, global_scale: Tensor | None = None) -> None:
-        """Freezes its wide weights. `global_scale` is NVFP4's, if it is shared with other layers."""
+        """Freezes its wide weights. `global_scale` is NVFP4's, if other layers share it."""
         for name in self.weight_names:
             wide = self.arrangements[name].to_kernels(getattr(self, name).detach())
             self.take(name, quantize_weights(wide, recipe, global_scale))

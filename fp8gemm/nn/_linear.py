@@ -60,8 +60,7 @@ class Linear(Layer, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # An attention block may have run its projections together.
         if (ready := getattr(input, "_fp8gemm_results", None)) is not None and self in ready:
-            result: Tensor = ready[self]
-            return result
+            return ready[self]  # type: ignore[no-any-return]
         parameters = self._parameters
         weight = parameters.get("weight")
         if not isinstance(weight, FrozenWeight):
@@ -82,7 +81,7 @@ class Linear(Layer, torch.nn.Linear):
             input_scale=self._buffers["input_scale"],
             global_scale=weight.global_scale,
         )
-        result = LINEAR(tensors, self._options)
+        result: Tensor = LINEAR(tensors, self._options)
         return result if x is given else result.to(given.dtype)
 
     def extra_repr(self) -> str:

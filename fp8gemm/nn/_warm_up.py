@@ -21,7 +21,7 @@ from ._layer import Layer
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Builds, loads and checks all kernels that the model's quantised layers need at any batch size.
+    """Builds, loads and checks all kernels that the model's layers need at any batch size.
 
     `dtype` is that of the activations; by default, that of the model's first parameter. Layers that
     are not on a GPU need nothing.
@@ -77,7 +77,7 @@ def _inputs_for(part: Any, count: int, dtype: torch.dtype, top_k: int) -> list[T
 def _on_meta(module: Any) -> Any:
     """Without its hooks, and without what a distributed wrapper has made of it."""
     kinds = (k for k in type(module).__mro__ if "FSDPModule" not in {b.__name__ for b in k.__mro__})
-    twin = object.__new__(next(kinds))
+    twin: Any = object.__new__(next(kinds))
     vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
     vars(twin).pop("forward", None)
     twin._modules = {name: _on_meta(child) for name, child in module.named_children()}

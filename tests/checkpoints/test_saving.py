@@ -47,7 +47,8 @@ def assert_all_read(model, folder, is_refused=False):
     else:
         assert relative_error(logits(pretrained(folder)), expected) < ACTIVATION_ERROR
     fp8gemm.transformers.install()
-    assert relative_error(logits(again := pretrained(folder)), expected) < ACTIVATION_ERROR
+    again = pretrained(folder)
+    assert relative_error(logits(again), expected) < ACTIVATION_ERROR
     return again
 
 

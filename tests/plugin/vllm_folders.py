@@ -1,4 +1,4 @@
-"""vLLM's own loader reads what `save_pretrained` writes, and then holds the weights that were saved.
+"""vLLM's own loader reads what `save_pretrained` writes, and then holds the saved weights.
 
 There is no GPU, so it gets no kernels, and the test stops before weights are repacked for them.
 """
@@ -106,9 +106,7 @@ def test_vllm_holds_the_saved_weights(tmp_path, kind, recipe, choice):
                 for expert, matrix in enumerate(stack):
                     parts = [len(matrix) // count] * count
                     pairs.append((name, values(layer, prefix, parts, expert), matrix))
-        elif (
-            (hasattr(layer, "output_partition_sizes") and "experts" not in name) or last == "lm_head"
-        ):
+        elif hasattr(layer, "output_partition_sizes") or last == "lm_head":
             names = [f"{owner}.{part}".lstrip(".") for part in JOINED.get(last, [last])]
             matrices = [ours.get_submodule(each).weight for each in names]
             expected = torch.cat(matrices)

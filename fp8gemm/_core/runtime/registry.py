@@ -21,7 +21,7 @@ REQUIRED = object()  # The default of an option that has none.
 _Checked = TypeVar("_Checked", bound=Checked)
 
 
-# Our modules of rules for parts of torch that are slow to import, by the module that shows their use.
+# Our rules for parts of torch that are slow to import, by the module that shows their use.
 LATE_RULES: dict[str, str] = {}
 
 

@@ -22,8 +22,8 @@ _reported: dict[tuple[str, str | None], None] = {}
 
 
 def admit(kind: str, rehearse: Callable[[], None]) -> tuple[bool, str | None]:
-    """Builds and checks the kernels for every batch size. `rehearse` makes the layer's calls on meta
-    tensors, or raises to decline."""
+    """Builds and checks the kernels for every batch size. `rehearse` makes the layer's calls on
+    meta tensors, or raises to decline."""
     try:
         target, reason = current_target("fp8gemm"), None
         with Rehearsal(target) as needs:

@@ -39,8 +39,8 @@ def linear(
             e4m3: in 1x128 blocks if the weights have blocks, and otherwise row by row. With MX or
             NVFP4 weights it must be bf16, and is quantised only as `activations` says.
         weight: (N, K), with `weight_scale` as `quantize` returns them.
-        input_scale: One element: a fixed scale for all of `x`, or its global scale in NVFP4, which is
-            otherwise found.
+        input_scale: One element: a fixed scale for all of `x`, or its global scale in NVFP4, which
+            is otherwise found.
         amax_cap: Magnitudes in `x` above this do not count for its scales, and saturate.
         global_scale: The one that microscaled weights were quantised with.
         norm_weight: (K,). With it, `x` goes through RMSNorm first.

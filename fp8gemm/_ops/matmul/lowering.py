@@ -154,7 +154,7 @@ def describe_gated(tokens: Quantized, projection: Projection, ends: Layout | Non
 
 def gated_variant(plain: Variant, weights: Format, width: int) -> Variant | None:
     """A layer's first product's, if its epilogue can do all that lies before the second. For that,
-    the up projection's rows have to start on a block. Its bits are other ones than a separate gate's."""
+    the up projection's rows have to start on a block. Its bits differ from a separate gate's."""
     cuts_blocks = weights.has_blocks and (weights.block_rows == 1 or width % BLOCK)
     if weights.is_microscaled or cuts_blocks or settings.current.batch_invariant:
         return None

@@ -16,9 +16,10 @@ from .check import Product
 
 @torch.no_grad()
 def evaluate(product: Product, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    a, b, out = product.a, product.b, product.out
-    if out is None:
-        out = a.data.new_zeros(product.out_shape, dtype=product.out_dtype)
+    a, b, given = product.a, product.b, product.out
+    out: Tensor = (
+        a.data.new_zeros(product.out_shape, dtype=product.out_dtype) if given is None else given
+    )
     values_of_a, values_of_b = map(_values_by_batch, (a, b))
     for batch, (m, n, k) in enumerate(_parts(product, product.groups)):
         target = (out[batch] if out.dim() == 3 else out)[m, n]

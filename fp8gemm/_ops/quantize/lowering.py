@@ -54,7 +54,8 @@ def describe_job(job: Quantization, data: Layout, scale: Layout | None) -> abi.S
 def scratch_for(program: Program, request: Request, rows: int, k: int) -> Quantized:
     """Temporary data and scales, with room for the most rows that share a plan."""
     if request.format.is_microscaled:  # Their size does not follow the rows, so no plan is shared.
-        return Quantized(*map(program.scratch, request.results(rows, k)), request.format)
+        data, scale = map(program.scratch, request.results(rows, k))
+        return Quantized(data, scale, request.format)
     data, scale = map(program.scratch, request.results(coarse_m(rows), k))
     scale = scale.narrow(0, 0, min(rows, scale.shape[0]))
     return Quantized(data.narrow(0, 0, rows), scale, request.format)

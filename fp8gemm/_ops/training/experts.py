@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._formats.granularities import BLOCK
-from ..experts.apart import Project, WideProjection, by_expert, run_routed, with_bias
+from ..experts.apart import Gate, Project, WideProjection, by_expert, run_routed, with_bias
 from ..experts.routing import Routing, Take
 from ..tokens import as_rows
-from .check import Gate
 from .linear import BLOCKWISE, trainable_groups
 from .mlp import trainable_mlp
 

@@ -77,8 +77,8 @@ def table(card: str) -> Table:
 
 def _plain(x: Tensor, granularity: str) -> tuple[Tensor, Tensor]:
     request = Request(granularity)
-    height, width = request.block(*x.shape)
+    height, width = (size or whole for size, whole in zip(request.format[1:], x.shape, strict=True))
     blocks = x.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    scale = request.scale_for(blocks.abs().amax((1, 3), keepdim=True))
-    data = (blocks * scale.reciprocal()).clamp(-448, 448).to(request.dtype)
+    scale, inverse = request.scale_for(blocks.abs().amax((1, 3), keepdim=True))
+    data = (blocks * inverse).clamp(-448, 448).to(request.dtype)
     return data.contiguous().view(x.shape), scale

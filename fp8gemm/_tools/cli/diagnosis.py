@@ -150,4 +150,5 @@ def _kernels() -> Iterator[str]:
     yield from (f"{subject.unit.name} FAILED" for subject in passed if not passed[subject])
     if not all(passed.values()):
         raise RuntimeError("calls go round the kernels that failed; please report all these lines")
-    yield f"all {len(passed) - len(SMALL_UNITS)} products in the tables gave exact results, and the layers passed"
+    count = len(passed) - len(SMALL_UNITS)
+    yield f"all {count} products in the tables gave exact results, and the layers passed"
