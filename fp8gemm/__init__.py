@@ -7,10 +7,11 @@ from ._core.dispatch import explain, load_table
 from ._formats.recipe import Recipe
 from ._formats.swizzle import swizzle_scales, unswizzle_scales
 from ._integrations.pytorch import install, installed, stats, uninstall
-from ._ops.dense.fused import gated_mlp
-from ._ops.dense.linear import linear
+from ._ops.dense.calls import Residual, gated_mlp, linear, mlp
 from ._ops.experts.calls import moe
 from ._ops.matmul.calls import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
+from ._ops.norm.calls import normalize
+from ._ops.norm.check import Norm
 from ._ops.quantize.calls import dequantize, quantize
 from ._support.settings import batch_invariant
 from ._tools.tune import tune
@@ -18,7 +19,9 @@ from .nn._warm_up import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
+    "Norm",
     "Recipe",
+    "Residual",
     "batch_invariant",
     "dequantize",
     "explain",
@@ -29,8 +32,10 @@ __all__ = [
     "linear",
     "load_table",
     "masked_grouped_mm",
+    "mlp",
     "moe",
     "nn",
+    "normalize",
     "quantize",
     "scaled_bmm",
     "scaled_grouped_mm",

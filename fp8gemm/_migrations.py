@@ -72,6 +72,5 @@ def pickled_layer(state: dict[str, Any], weight_names: tuple[str, ...]) -> dict[
 
 
 def pickled_block(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in state.items() if key not in ("_activation", "_other_modules")
-    }
+    derived = ("_activation", "_other_modules")
+    return {key: value for key, value in state.items() if key not in derived}

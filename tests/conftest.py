@@ -44,6 +44,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def anywhere(request):
+    """A device. On the CPU, calls take their reference, or else the emulator runs their programs."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

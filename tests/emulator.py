@@ -10,7 +10,7 @@ import itertools
 import struct
 
 import torch
-from expert_cases import ACTIVATIONS
+from expert_cases import ACTIVATIONS, UNGATED
 
 from fp8gemm._core.kernels import ARCHITECTURES, abi
 from fp8gemm._core.kernels.target import Target
@@ -23,6 +23,7 @@ from fp8gemm._formats.swizzle import swizzled_size, unswizzle_scales
 E4M3 = torch.float8_e4m3fn
 TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}
 GATES = {code: ACTIVATIONS[name] for name, code in abi.ACTIVATIONS.items()}
+ALONE = {abi.ACTIVATIONS[name]: function for name, function in UNGATED.items()}
 
 
 def at(address, dtype, shape, strides):
@@ -115,6 +116,19 @@ def of_group(given, group):
     return own
 
 
+def of_batch(variant, g, batch):
+    own = type(g).from_buffer_copy(g)
+    own.batches = 1
+    for name in ("a", "b", "bias", "channel_factors"):
+        setattr(own, name, of_group(getattr(g, name), batch))
+    own.a.block_scale, own.b.block_scale = (of_group(x.block_scale, batch) for x in (g.a, g.b))
+    for matrix in (own.out, own.addend):
+        matrix.data += (
+            matrix.data and batch * matrix.batch_stride * DTYPES[variant.out_dtype].itemsize
+        )
+    return own
+
+
 def tokens_of(variant, g):
     micro, a = MICRO_BLOCKS.get(variant.recipe), g.a
     form = g.k, variant.a_dtype, variant.block_rows[0], micro
@@ -131,9 +145,13 @@ def tokens_of(variant, g):
 
 
 def gemm(kernel, g):
+    if not g.groups and g.batches > 1:
+        for batch in range(g.batches):
+            gemm(kernel, of_batch(kernel.variant, g, batch))
+        return
     variant, micro = kernel.variant, MICRO_BLOCKS.get(kernel.variant.recipe)
     assert variant.grouping in ("none", "m") and bool(g.groups) == (variant.grouping == "m")
-    assert (g.groups or g.batches == 1) and not (variant.block_scaled and g.a.scale.data)
+    assert not (variant.block_scaled and g.a.scale.data)
     a = tokens_of(variant, g)
     ends = integers(g.groups, g.batches).tolist() if g.groups else [len(a)]
 
@@ -153,8 +171,12 @@ def gemm(kernel, g):
         return
     if variant.epilogue == "gated":
         result = GATES[g.gate.activation](result, product(g.gate.up, g.gate.up_bias))
+    elif variant.epilogue == "activated":
+        result = ALONE[g.gate.activation](result)
+    if variant.epilogue != "plain":
         write_tokens(result, g.out.data, g.out.row_stride, g.scaling, by_segment=True)
         return
+    result *= viewed(g.channel_factors, (1, result.shape[1]), 1.0)
     out, addend = (
         matrix.data
         and at(matrix.data, DTYPES[variant.out_dtype], result.shape, (matrix.row_stride, 1))
@@ -184,8 +206,27 @@ def quantize(_, job):
 
 
 def norm(_, job):
-    weight = at(job.weight, TYPES[job.weight_type], (job.job.columns,), (1,)).float()
-    write_job(job.job, torch.rms_norm(input_of(job.job), weight.shape, weight, real(job.epsilon)))
+    x, out = input_of(job.job), job.job
+
+    def rows_of(spread):
+        shape = (-(-len(x) // spread.repeats), x.shape[1])
+        return at(spread.data, TYPES[spread.type], shape, (spread.pitch, 1))
+
+    def by_token(spread):
+        return rows_of(spread).float()[torch.arange(len(x)) // spread.repeats]
+
+    if job.addend.data:
+        assert (job.sum.data | job.sum.pitch) % 16 == 0
+        x = rows_of(job.sum).copy_(x + by_token(job.addend)).float()
+    x = x - x.mean(1, keepdim=True) * job.is_centred
+    x = x * (x.square().mean(1, keepdim=True) + real(job.epsilon)).rsqrt()
+    for factor, term in ((job.weight, job.bias), (job.scale, job.shift)):
+        x = x * (by_token(factor) + real(factor.offset)) if factor.data else x
+        x = x + by_token(term) if term.data else x
+    if out.scaling.scale:
+        write_job(out, x)
+    else:
+        at(out.data, TYPES[job.wide_type], x.shape, (out.pitch, 1)).copy_(x)
 
 
 def write_both_ways(both, values):
@@ -233,7 +274,8 @@ def write_rows(values, rows):
 
 def activate(_, job):
     both = matrix_of(job.both)[: integers(job.end, 1)[0] if job.end else None]
-    write_rows(GATES[job.activation](*both.float().chunk(2, 1)), job.out)
+    function = (GATES if job.is_gated else ALONE)[job.activation]
+    write_rows(function(*both.float().chunk(1 + job.is_gated, 1)), job.out)
 
 
 def routed(routing, tokens):
@@ -329,8 +371,7 @@ class Emulator:
         for unit, name, fixed, kind in self.programs[id(handle._obj)]:
             own = struct.unpack(f"{len(fixed) // 8}Q", fixed)
             filled = (w % 2**56 + words[w >> 56] if w >> 56 else w for w in own)
-            self.launched.append(
-                "gated" if name == "gemm" and unit.variant.epilogue == "gated" else name
-            )
+            is_fused = name == "gemm" and unit.variant.epilogue != "plain"
+            self.launched.append(unit.variant.epilogue if is_fused else name)
             self.kernels.append(unit)
             globals()[name](unit, kind.from_buffer_copy(struct.pack(f"{len(own)}Q", *filled)))

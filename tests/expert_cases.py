@@ -19,12 +19,16 @@ def clamped_gate(gate, up):
     return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 
-ACTIVATIONS = {
-    "silu": lambda g, u: g * g.sigmoid() * u,
-    "gelu": lambda g, u: g * (1 + (g / 2**0.5).erf()) / 2 * u,
-    "gelu_tanh": lambda g, u: g * (1 + (0.7978845608 * (g + 0.044715 * g**3)).tanh()) / 2 * u,
-    "swiglu_oai": clamped_gate,
+UNGATED = {
+    "silu": lambda g: g * g.sigmoid(),
+    "gelu": lambda g: g * (1 + (g / 2**0.5).erf()) / 2,
+    "gelu_tanh": lambda g: g * (1 + (0.7978845608 * (g + 0.044715 * g**3)).tanh()) / 2,
+    "quick_gelu": lambda g: g * (1.702 * g).sigmoid(),
+    "relu": lambda g: g * (g > 0),
+    "relu2": lambda g: g * g * (g > 0),
 }
+ACTIVATIONS = {name: lambda g, u, f=f: f(g) * u for name, f in UNGATED.items()}
+ACTIVATIONS["swiglu_oai"] = clamped_gate
 
 
 def stack(experts, n, k, recipe, device, size):

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, RARE_TYPES, exact_case, integers
-from dense_cases import dense_layer
-from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
+from dense_cases import dense_layer, norm_is_right
+from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, UNGATED, expert_layer
 from microscaled_cases import MICRO_VARIANTS, micro_case
 
 import fp8gemm
@@ -158,14 +158,17 @@ def experts_are_right(rng, device):
 
 def dense_layer_is_right(rng, device):
     recipe = rng.choice(FP8_RECIPES + MICRO_RECIPES * (ARCH.name != "sm89"))
-    unit, gated = rng.choice((2, 16, 16, 128)), rng.random() < 0.7
+    unit, gated = rng.choice((2, 16, 16, 128)), rng.choice((False, True, True, "no"))
     hidden, width = (-(-size(rng, 129) // unit) * unit for _ in range(2))
-    layer = dense_layer((size(rng),), recipe, device, hidden, width, gated, rng.random() < 0.7)
+    leading = rng.choice(((size(rng),), (rng.randint(1, 3), size(rng))))
+    layer = dense_layer(leading, recipe, device, hidden, width, gated, rng.random() < 0.7)
     names = (name for name in ("norm_weight", "residual") if name in layer.options)
     changes = {name: placed(rng, layer.options[name])[0] for name in names}
     if gated:
-        changes["activation"] = rng.choice(list(ACTIVATIONS))
+        changes["activation"] = rng.choice(list(UNGATED if gated == "no" else ACTIVATIONS))
     layer = layer.but(placed(rng, layer.x)[0], use_fast_accum=rng.random() < 0.5, **changes)
+    if "residual" in changes and rng.random() < 0.6:
+        layer = layer.with_anything_around(rng)
     return layer.is_right(layer.run(), slack=1.2)
 
 
@@ -175,7 +178,7 @@ def is_right(seed, device):
     if seed % 8 == 7:
         return experts_are_right(rng, device)
     if seed % 8 == 3:
-        return dense_layer_is_right(rng, device)
+        return dense_layer_is_right(rng, device) and norm_is_right(rng, device)
     call = rng.choices((dense, grouped, microscaled), (6, 2, 0 if ARCH.name == "sm89" else 2))[0]
     result, expected, buffer = (tensor.float() for tensor in call(rng, device))
     same = ((result == expected) | (result.isnan() & expected.isnan())).all()

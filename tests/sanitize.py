@@ -1,13 +1,15 @@
-"""Ragged calls for compute-sanitizer, one per code path. See docs/architecture.md."""
+"""Ragged calls for compute-sanitizer, one per code path. See CONTRIBUTING.md."""
 
 import copy
 import itertools
+import random
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
-from dense_cases import dense_layer
+from dense_cases import dense_layer, norm_is_right
 from expert_cases import expert_layer
 from microscaled_cases import (
     FP6_WEIGHT_ONLY,
@@ -22,12 +24,21 @@ from ops import test_training
 from ops.test_activations import WIDE_TILE, rounding_mm
 from ops.test_grouped import SIZES, Experts
 
-from fp8gemm import dequantize
+from fp8gemm import dequantize, load_table
 from fp8gemm._core.config import Config
 from fp8gemm._formats.granularities import BY_NAME
 from fp8gemm._ops.training.quantizers import quantize_both_ways
 
 NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
+FUSE_EVERYTHING = """format = 2
+arch = "sm90"
+[[rule]]
+epilogue = "gated"
+config = { tile = [128, 128] }
+[[rule]]
+epilogue = "activated"
+config = { tile = [128, 128], cluster = [2, 1], schedule = "pingpong" }
+"""
 
 
 def representatives(variant):
@@ -50,7 +61,7 @@ def on_gpu(case):
 
 
 def main():
-    launches = 0
+    launches, rng = 0, random.Random(0)
     if "--large" in sys.argv:  # Too slow for racecheck. The scales end inside a tile.
         exact_case(8352, 1536, 4096, ACCURATE, "cuda").check()
         launches += 1
@@ -123,11 +134,23 @@ def main():
             layer.ids[0, 0] = -1
             layer.check()
             launches += 1
-        for tokens, gated in itertools.product((1, 11, 300, 530), (False, True)):
+        for tokens, gated in itertools.product((1, 11, 300, 530), (False, True, "no")):
             width = 128 if recipe == "blockwise" else 202
             layer = dense_layer((tokens,), recipe, "cuda", 1042, width, gated)
             layer.but(use_fast_accum=tokens == 300).check()
             launches += 1
+        for leading, gated in itertools.product(((3, 5), (2, 333)), (False, "no")):
+            dense_layer(leading, recipe, "cuda", 400, 200, gated).with_anything_around(rng).check()
+            launches += 1
+    if ARCH.name == "sm90":
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
+            print(FUSE_EVERYTHING, file=file, flush=True)
+            load_table(file.name)
+        for recipe, gated in itertools.product(("rowwise", "blockwise"), (True, "no")):
+            dense_layer((333,), recipe, "cuda", 400, 256 if gated is True else 200, gated).check()
+            launches += 1
+    assert all(norm_is_right(rng, "cuda") for _ in range(30))
+    launches += 30
     print(f"{launches} calls on {ARCH.name} were right")
 
 

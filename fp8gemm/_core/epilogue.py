@@ -25,6 +25,7 @@ SCALE_AND_BIAS_BY_CHANNEL = Operation("ScaleAndBiasByChannel", "with_channel")
 ADD_MATRIX = Operation("AddMatrix", "with_addend")
 SCALE_RESULT = Operation("ScaleResult", "for_each")
 APPLY_GATE = Operation("ApplyGate", "with_up", weight_sets=2)
+ACTIVATE = Operation("Activate", "for_each")
 QUANTIZE = Operation("Quantize", "by_segment", channels=BLOCK)
 
 # What every family provides.
@@ -67,8 +68,9 @@ class Epilogue(NamedTuple):
 
 
 # By their words in tables. A gated product has twice N rows of weights, multiplies the activation
-# of the first half's results by the second's, and quantises that.
+# of the first half's results by the second's, and quantises that. An activated one has no gate.
 EPILOGUES = {
     "plain": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, ADD_MATRIX)),
     "gated": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, APPLY_GATE, QUANTIZE)),
+    "activated": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, ACTIVATE, QUANTIZE)),
 }

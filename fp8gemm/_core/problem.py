@@ -86,6 +86,8 @@ class Variant:
                     f"the {variant.epilogue} epilogue takes no microscales, no blocks but "
                     "1x128-128x128, and groups only along m"
                 )
+            if variant.epilogue == "activated" and variant.grouping != "none":
+                raise ValueError("the activated epilogue takes no groups")
             variant = replace(variant, out_dtype="e4m3")
         if recipe != "blockwise":
             if variant.blocks != NO_BLOCKS:

@@ -1,4 +1,4 @@
-"""The gates of gated MLPs. csrc/cutlass/epilogue/activation.cuh has the same table."""
+"""The activations of MLPs. csrc/cutlass/epilogue/activation.cuh has the same table."""
 
 from __future__ import annotations
 
@@ -6,29 +6,42 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, relu, silu
 
 
 class Activation(NamedTuple):
     cpp_name: str
-    function: Callable[[Tensor, Tensor], Tensor]  # Of the gate's values and the up projection's.
+    of_gate: Callable[[Tensor], Tensor]
+    of_up: Callable[[Tensor], Tensor] | None = None  # With one, it exists only as a gate.
 
 
-def _clamped(gate: Tensor, up: Tensor) -> Tensor:
-    """gpt-oss's."""
-    gate = gate.clamp(max=7.0)
-    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7.0, 7.0) + 1)
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * (1.702 * x).sigmoid()
 
 
-GATES = {
-    "silu": Activation("kSilu", lambda gate, up: silu(gate) * up),
-    "gelu": Activation("kGelu", lambda gate, up: gelu(gate) * up),
-    "gelu_tanh": Activation("kGeluTanh", lambda gate, up: gelu(gate, approximate="tanh") * up),
-    "swiglu_oai": Activation("kSwigluOai", _clamped),
+BY_ACTIVATION = {
+    "silu": Activation("kSilu", silu),
+    "gelu": Activation("kGelu", gelu),
+    "gelu_tanh": Activation("kGeluTanh", lambda x: gelu(x, approximate="tanh")),
+    "swiglu_oai": Activation(  # gpt-oss's.
+        "kSwigluOai", lambda x: _quick_gelu(x.clamp(max=7.0)), lambda up: up.clamp(-7.0, 7.0) + 1
+    ),
+    "quick_gelu": Activation("kQuickGelu", _quick_gelu),
+    "relu": Activation("kRelu", relu),
+    "relu2": Activation("kRelu2", lambda x: relu(x) ** 2),
 }
-ACTIVATIONS = tuple(GATES)
+ACTIVATIONS = tuple(BY_ACTIVATION)
+UNGATED = tuple(name for name, each in BY_ACTIVATION.items() if each.of_up is None)
+
+
+def activated(values: Tensor, activation: str, is_gated: bool) -> Tensor:
+    """With a gate, rows hold the gate's values and then the up projection's."""
+    _, of_gate, of_up = BY_ACTIVATION[activation]
+    if not is_gated:
+        return of_gate(values)
+    gate, up = values.chunk(2, dim=-1)
+    return of_gate(gate) * (up if of_up is None else of_up(up))
 
 
 def gated(both: Tensor, activation: str) -> Tensor:
-    """For rows that hold the gate's values and then the up projection's."""
-    return GATES[activation].function(*both.chunk(2, dim=-1))
+    return activated(both, activation, is_gated=True)

@@ -81,6 +81,15 @@ def values_of(data: Tensor, element: str) -> Tensor:
     return values.float()[unpack(data).int()]
 
 
+def spacing_of(data: Tensor, element: str) -> Tensor:
+    """How far each value lies from the next larger one, for a type named as "e4m3" is."""
+    exponent_bits, mantissa_bits = int(element[1]), int(element[3])
+    exponents = (
+        values_of(data, element).abs().log2().floor().clamp(min=2 - 2 ** (exponent_bits - 1))
+    )
+    return (exponents - mantissa_bits).exp2()
+
+
 def largest_value(dtype: torch.dtype) -> float:
     return MAGNITUDES[dtype][-1] if dtype in MAGNITUDES else torch.finfo(dtype).max
 

@@ -51,7 +51,11 @@ class Quantized(NamedTuple):
 
     def values(self) -> Tensor:
         """In FP32."""
-        values, factor = values_of(self.data, self.format.element), self.global_scale
+        return self.scaled(values_of(self.data, self.format.element))
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Some numbers in place of its codes', times its scales."""
+        factor = self.global_scale
         if self.scale is not None:
             values = values * spread(self.plain_scale.float(), self.format, *values.shape[-2:])
         if factor is None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._formats.arrangement import Arrangement
+from .modules import gate_of_experts
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 
@@ -19,8 +20,6 @@ def holds_experts(module: Any) -> bool:
 def arrangements_of(module: Any) -> dict[str, Arrangement] | None:
     """None unless it has gated experts and nothing else. transformers vouches for that by giving
     the class a `forward` that any implementation of experts may replace."""
-    from .gates import gate_of_experts
-
     if (known := vars(module).get("arrangements")) is not None:
         return dict(known)
     if (

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ops.norm.check import Norm
 from .._support.torch_internals import runs_only_its_forward
 
 ABSENT, ANY_VALUE = object(), object()
@@ -16,6 +17,7 @@ class Facts:
         self.kind, self.forward = kind, getattr(kind, "forward", None)
         self.is_plain = is_plain  # Whether calling it is just its `forward`.
         self.attributes: dict[str, tuple[type, Any]] = {}
+        self.parameters: dict[str, tuple[torch.Size, torch.dtype]] = {}
         self.children: dict[str, Facts] = {}
 
     def hold_for(self, module: torch.nn.Module) -> bool:
@@ -26,6 +28,10 @@ class Facts:
             if type(found) is not kind:
                 return False
             if value is not ANY_VALUE and getattr(found, "__func__", found) != value:
+                return False
+        for name, form in self.parameters.items():
+            found = module._parameters.get(name)
+            if type(found) is not torch.nn.Parameter or (found.shape, found.dtype) != form:
                 return False
         for name, facts in self.children.items():
             child = module._modules.get(name)
@@ -41,3 +47,5 @@ class Finding(NamedTuple):
     activation: str | None = None  # None if it is no gate that kernels have.
     layers: tuple[str, ...] = ()  # The gate and the up projection, or both in one; then down.
     is_interleaved: bool = False
+    norm: Norm | None = None
+    dtype: torch.dtype | None = None  # Of the norm's result.

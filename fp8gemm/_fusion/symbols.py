@@ -1,51 +1,23 @@
-"""Stand-ins for tensors, which turn the operations done to them into a formula."""
+"""Stand-ins for tensors, which turn the operations done to them into nodes."""
 
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
-import sympy
+from .nodes import HALVES, RULES, TURNS, Node, Unknown, node_for, part_of
+
+OPERATIONS = {*RULES, *(f"{name}_" for name in RULES), "chunk", "contiguous"}
 
 
 class Untraceable(BaseException):
-    """The code does what no formula can say. It is no Exception, so that code cannot catch it."""
-
-
-_sigmoid, _tanh, _erf, _at_least, _at_most = map(
-    sympy.Function, ["sigmoid", "tanh", "erf", "at_least", "at_most"]
-)
-# A row's halves, or its even and its odd values.
-HALVES = sympy.Function("first_half"), sympy.Function("second_half")
-TURNS = sympy.Function("even_places"), sympy.Function("odd_places")
-
-
-def _gelu(x: Any, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
-    return x * (1 + _erf(x / math.sqrt(2))) / 2
-
-
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else _at_least(x, min)
-    return x if max is None else _at_most(x, max)
-
-
-# By their names in torch. An argument that a formula does not have is a TypeError.
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow")},
-    **{"div": operator.truediv, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf, "gelu": _gelu},
-    **{"silu": lambda x: x * _sigmoid(x), "clamp": _clamp},
-}
-OPERATIONS = {*_FORMULAS, *(f"{name}_" for name in _FORMULAS), "chunk", "contiguous", "dropout"}
+    """The code does what no node can say. It is no Exception, so that code cannot catch it."""
 
 
 class Symbol:
-    def __init__(self, formula: Any, is_shared: bool = False) -> None:
-        self.formula = formula
+    def __init__(self, node: Node, is_shared: bool = False) -> None:
+        self.node = node
         self.is_shared = is_shared  # Whether a write would show in another tensor.
 
     @classmethod
@@ -53,6 +25,8 @@ class Symbol:
         return _apply(function.__name__, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name == "dtype" and self.node.dtype is not None:
+            return self.node.dtype  # type: ignore[no-any-return]
         if name not in OPERATIONS:
             raise Untraceable(f"it reads a tensor's {name}")
         return functools.partial(_apply, name, self)
@@ -63,61 +37,50 @@ class Symbol:
                 return self._part(part)
         raise Untraceable("it indexes a tensor")
 
+    def __neg__(self) -> Any:
+        return _apply("neg", self)
+
     def __bool__(self, *_: object) -> bool:
         raise Untraceable("it depends on a tensor's values")
 
     __eq__ = __ne__ = __iter__ = __bool__
     __hash__ = object.__hash__
 
-    def _part(self, part: Any) -> Symbol:
+    def _part(self, part: str) -> Symbol:
         self.is_shared = True
-        return Symbol(part(self.formula), is_shared=True)
+        return Symbol(part_of(self.node, part), is_shared=True)
 
 
 def _apply(name: str, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
     first = args[0]
     if name == "chunk" and (*args[1:], *(kwargs[key] for key in sorted(kwargs))) == (2, -1):
         return tuple(map(first._part, HALVES))
-    if name == "contiguous" or (name == "dropout" and not (kwargs["p"] and kwargs["training"])):
+    if name == "contiguous":
         return first
-    if name.rstrip("_") not in _FORMULAS:
-        raise Untraceable(f"it calls {name}")
-    formula = _FORMULAS[name.rstrip("_")](
-        *map(_term, args), **{k: _term(v) for k, v in kwargs.items()}
-    )
-    if not (inplace or name.endswith("_")):
-        return Symbol(formula)
-    if first.is_shared:
+    if name not in RULES and name.endswith("_"):
+        name, inplace = name[:-1], True
+    # A symbol stands for tensors of any rank, so only the last axis has a known number.
+    if name == "mean" and kwargs.get("dim", args[1:2]) not in (-1, (-1,), [-1]):
+        raise Untraceable("it takes a mean along another axis")
+    try:
+        node = node_for(name, [*map(_term, args)], {k: _term(v) for k, v in kwargs.items()})
+    except Unknown:
+        raise Untraceable(f"it calls {name}") from None
+    if node is getattr(first, "node", None):
+        return first
+    if not inplace:
+        return Symbol(node)
+    if first.is_shared or node.dtype != first.node.dtype:
         raise Untraceable("it changes its input or a view in place")
-    first.formula = formula
+    first.node = node
     return first
 
 
 def _term(value: Any) -> Any:
-    if isinstance(value, Symbol):
-        return value.formula
-    if value is None or type(value) in (int, float, str):
-        return value
-    raise Untraceable(f"it computes with a {type(value).__name__}")
+    return value.node if isinstance(value, Symbol) else value
 
 
-for _method, _name in {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "truediv": "div",
-    "pow": "pow",
-    "neg": "neg",
-}.items():
-    setattr(Symbol, f"__{_method}__", lambda *args, name=_name: _apply(name, *args))
-    setattr(Symbol, f"__i{_method}__", lambda *args, name=_name: _apply(f"{name}_", *args))
-    setattr(Symbol, f"__r{_method}__", lambda a, b, name=_name: _apply(name, b, a))
-
-
-@functools.lru_cache(maxsize=256)
-def normal_form(formula: Any) -> Any:
-    """Equal for formulas that differ only by algebra, and by their constants' seventh digits."""
-    expanded = sympy.expand(formula)
-    return expanded.xreplace(
-        {n: sympy.Rational(f"{float(n):.6g}") for n in expanded.atoms(sympy.Number)}
-    )
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Symbol, _method, functools.partialmethod(lambda x, n, y: _apply(n, x, y), _method))
+    setattr(Symbol, f"__i{_name}__", lambda x, y, n=f"__{_name}__": _apply(n, x, y, inplace=True))

@@ -1,6 +1,6 @@
 """Runs a module's own code on symbols.
 
-The formula says what the code does for any input, because nothing else can reach it: it may name
+The result says what the code does for any input, because nothing else can reach it: it may name
 only the module's attributes, which are noted as facts, and the operations that symbols have.
 """
 
@@ -14,20 +14,21 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import sympy
 import torch
 
 from .._support.torch_internals import runs_only_its_forward
 from .facts import ABSENT, ANY_VALUE, Facts
+from .nodes import Node
 from .symbols import OPERATIONS, Symbol, Untraceable
 
 _NAMESPACES = (math, torch, torch.nn, torch.nn.functional)
-_HARMLESS = {*OPERATIONS, "nn", "functional", "sqrt", "pi", "getattr", "hasattr", "float"}
-_CONSTANTS = (type(None), bool, int, float, str)
+_HARMLESS = {*OPERATIONS, "nn", "functional", "sqrt", "pi", "getattr", "hasattr", "float", "dtype"}
+_HARMLESS |= {"float32", "float16", "bfloat16"}
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Watched:
-    """Stands for a module as `self`. Its layers become functions of their names."""
+    """Stands for a module as `self`. Its layers' calls and its parameters are nodes, with their names."""
 
     def __init__(
         self,
@@ -35,16 +36,20 @@ class Watched:
         facts: Facts,
         is_layer: Callable[[Any], bool],
         training: bool | None = None,
+        has_parameters: bool = False,
     ) -> None:
-        object.__setattr__(self, "state", (module, facts, is_layer, training))
+        object.__setattr__(self, "state", (module, facts, is_layer, training, has_parameters))
 
     def __getattribute__(self, name: str) -> Any:
-        module, facts, is_layer, training = object.__getattribute__(self, "state")
+        module, facts, is_layer, training, has_parameters = object.__getattribute__(self, "state")
         if name == "training" and training is not None:
             return training
-        value = getattr(module, name, ABSENT)
+        value: Any = getattr(module, name, ABSENT)
         if is_layer(value):
-            return lambda x: Symbol(sympy.Function(name)(x.formula))
+            return lambda x: Symbol(Node("call", (x.node,), x.node.shape, None, name))
+        if has_parameters and type(module._parameters.get(name)) is torch.nn.Parameter:
+            facts.parameters[name] = form = value.shape, value.dtype
+            return Symbol(Node(None, (), *form, name), is_shared=True)
         if isinstance(value, torch.nn.Module) and module._modules.get(name) is value:
             own = facts.children.setdefault(name, Facts(type(value), runs_only_its_forward(value)))
             if not own.is_plain:
@@ -66,7 +71,7 @@ class Watched:
         raise Untraceable(f"it sets its {name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, facts, _, _ = object.__getattribute__(self, "state")
+        module, facts, *_ = object.__getattribute__(self, "state")
         return checked(facts.forward, module)(self, *args, **kwargs)
 
 

@@ -2,18 +2,19 @@
 
 from .._core.kernels import instance
 from .._core.runtime import first_use, registry
-from .dense.self_check import check_norm
 from .experts.self_check import check_expert_kernels
 from .matmul.self_check import check_product_kernel
+from .norm.self_check import check_norm_kernels
 from .quantize.self_check import check_quantizers
 from .training.self_check import check_training_quantizers
 
 first_use.CHECKS |= {
     instance.Kernel: check_product_kernel,
     instance.Quantizers: check_quantizers,
-    instance.NormKernel: check_norm,
+    instance.NormKernel: check_norm_kernels,
     instance.ExpertKernels: check_expert_kernels,
     instance.TrainingQuantizers: check_training_quantizers,
 }
+registry.COMPILER_RULES.append(f"{__name__}.quantize.inductor")
 registry.LATE_RULES["torch.distributed.tensor"] = f"{__name__}.sharding"
 registry.register_rules()

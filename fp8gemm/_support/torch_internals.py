@@ -8,13 +8,14 @@ from __future__ import annotations
 import contextlib
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.dlpack import from_dlpack
 
@@ -137,6 +138,10 @@ def autograd_inside_operator() -> Iterator[None]:
 
 
 disabled_torch_function = torch.nn.Parameter.__torch_function__
+without_torch_function = _private("_C.DisableTorchFunctionSubclass", None)
+is_any_autocast_enabled = _private("_C._is_any_autocast_enabled", lambda: True)
+# Has C++ that asks for the tensor's address raise.
+forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda tensor: None)
 
 
 def arguments_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -208,14 +213,42 @@ def runs_only_its_forward(module: torch.nn.Module) -> bool:
     )
 
 
-def add_inductor_rewrite(operator: Any, rewrite: Callable[[Any], None]) -> None:
-    """Has Inductor call `rewrite` with a match for each call of the operator in a graph."""
+def inner_modules_run_only_their_forward(block: torch.nn.Module) -> bool:
+    """`runs_only_its_forward` for all that lies in a block, in a third of the time."""
+    inner: list[Any] = [*block._modules.values()]
+    for module in inner:
+        if module is not None:
+            own = module.__dict__
+            if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+                return False
+            if own.get("_compiled_call_impl") is not None:
+                return False
+            inner += own["_modules"].values()
+    everywhere = torch.nn.modules.module
+    return not (everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Has Dynamo call it before it looks at any frame, until it is reset."""
+    handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+    if handler is not None and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
+def add_inductor_rewrite(
+    operator: Any,
+    rewrite: Callable[[Any], None],
+    turn: int,
+    applies: Callable[[Any], bool] = lambda match: True,
+) -> None:
+    """Has Inductor call `rewrite` with a match for each call of the operator in a graph. Those of
+    turn 0 come before those of turn 1."""
     try:
         from torch._inductor.fx_passes.post_grad import pass_patterns
         from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
     except ImportError:
         return
-    passes: Any = pass_patterns[0]
-    register_graph_pattern(CallFunctionVarArgs(operator), pass_dict=passes)(
+    passes: Any = pass_patterns[turn]
+    register_graph_pattern(CallFunctionVarArgs(operator), applies, pass_dict=passes)(
         lambda match, *_, **__: rewrite(match)
     )

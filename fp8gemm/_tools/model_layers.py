@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._fusion.experts import arrangements_of, holds_experts
+from .._fusion.modules import gated_mlp_in
 from .._fusion.roles import joined_groups
 
 _MAX_LAYERS = 1024
@@ -57,8 +58,6 @@ def build_empty(config: dict[str, Any]) -> Any:
 
 def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
     """One rank's share of every layer, with projections both apart and joined."""
-    from .._fusion.gates import gated_mlp_in
-
     for path, module in model.named_modules():
         own = {
             name: _share(f"{path}.{name}", Weight(*sizes), module, ranks)

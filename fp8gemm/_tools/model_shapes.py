@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -58,13 +58,18 @@ def model_shapes(
     return list(dict.fromkeys(shapes))
 
 
-def usual_variants(recipes: Iterable[str], target: Target) -> list[Variant]:
+def usual_variants(recipes: Sequence[str], target: Target) -> list[Variant]:
     """All that converted models run with those recipes, and default settings otherwise."""
     sizes = (Weight(4096, 4096, width=4096, experts=count, top_k=2) for count in (0, 64))
     layers: list[Any] = [
         gated_layer(w, Variant.of(recipe=r)) for w, r in itertools.product(sizes, recipes)
     ]
-    return rehearse(layers, target).variants
+    pairs = (
+        torch.nn.Sequential(*(torch.nn.Linear(128, 128, device="meta") for _ in range(2)))
+        for _ in recipes
+    )
+    blocks = [convert(pair, r) for pair, r in zip(pairs, recipes, strict=True) if r in PRESETS]
+    return rehearse([*filter(None, layers), *blocks], target).variants
 
 
 class _Mlp(torch.nn.Module):

@@ -5,5 +5,6 @@ from ._checkpoint import load_checkpoint
 from ._convert import convert, restore
 from ._experts import Experts
 from ._linear import Linear
+from ._report import report
 
-__all__ = ["Experts", "Linear", "convert", "load_checkpoint", "micro_batches", "restore"]
+__all__ = ["Experts", "Linear", "convert", "load_checkpoint", "micro_batches", "report", "restore"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import warnings
 from collections import Counter
@@ -81,6 +80,7 @@ def restore(model: _Model) -> _Model:
     for module in model.modules():
         if (hook := vars(module).pop("_fp8gemm_hook", None)) is not None:
             hook.remove()
+        vars(module).pop("_fp8gemm_left", None)
     for module in model.modules() if layers else ():
         if hasattr(module, "save_pretrained") and "config" in vars(module):
             for name in ("hf_quantizer", "is_quantized", "quantization_method"):
@@ -135,10 +135,14 @@ class Selection(NamedTuple):
 
     def watch_the_others(self, model: torch.nn.Module) -> None:
         """A state dict may have those quantised, and torch would take their codes for values."""
-        for name in itertools.chain(*self.left.values()):
+        for reason, name in (
+            (reason, name) for reason, names in self.left.items() for name in names
+        ):
             layer: Any = model.get_submodule(name)
-            if not isinstance(layer, Layer) and "_fp8gemm_hook" not in vars(layer):
-                layer._fp8gemm_hook = layer.register_load_state_dict_pre_hook(_take_quantized)
+            if not isinstance(layer, Layer):
+                layer._fp8gemm_left = reason
+                if "_fp8gemm_hook" not in vars(layer):
+                    layer._fp8gemm_hook = layer.register_load_state_dict_pre_hook(_take_quantized)
 
 
 def choose(
@@ -149,7 +153,7 @@ def choose(
     adapters = tuple(f"{name}." for name, m in modules.items() if hasattr(m, "adapter_layer_names"))
     sensitive = sensitive_layers(model) if filter is None else {}
     for name, layer in modules.items():
-        if (sizes := _sizes(layer)) is None:
+        if (sizes := sizes_of(layer)) is None:
             continue
         is_base = name.endswith(".base_layer")
         weights = [weight for _, weight in weights_of(layer)]
@@ -178,7 +182,7 @@ def choose(
     return choice
 
 
-def _sizes(layer: Any) -> tuple[int, int] | None:
+def sizes_of(layer: Any) -> tuple[int, int] | None:
     """The inputs and outputs of anything that holds a product's weights."""
     if isinstance(layer, torch.nn.Linear):
         return layer.in_features, layer.out_features

@@ -20,6 +20,7 @@ from .._formats.quantized import Quantized
 from .._formats.recipe import Recipe
 from .._fusion.experts import PROJECTIONS, arrangements_of
 from .._fusion.facts import Finding
+from .._fusion.modules import gate_of_experts
 from .._integrations import accelerate
 from .._migrations import WideForm as WideForm
 from .._ops.experts.apart import run_frozen, run_wide
@@ -233,8 +234,6 @@ class Experts(Layer):
         return inner
 
     def _recognise_gate(self) -> Finding:
-        from .._fusion.gates import gate_of_experts
-
         self._finding = gate_of_experts(self, self.wide_class)
         return self._finding
 

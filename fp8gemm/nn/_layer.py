@@ -27,8 +27,8 @@ from .._support.layout import contiguous_strides
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _OWN_ATTRIBUTES = (
-    *("_recipe", "_options", "_needs_bf16", "fused_form", "_finding", "is_trainable", "origin"),
-    *("wide_class", "arrangements", "resident_scales"),
+    *("_recipe", "_options", "needs_bf16", "fused_form", "_finding", "is_trainable", "origin"),
+    *("wide_class", "arrangements", "resident_scales", "_keywords", "_rule", "place", "last_call"),
 )
 _CAP, _ROUNDS_UP = "amax_cap", "scales_round_up"
 

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked
-from .._formats.recipe import Recipe
+from .._formats.recipe import Recipe, TokenRule, token_rule
+from .._fusion import deferring
+from .._fusion.calls import Call
 from .._integrations import accelerate
-from .._ops.dense.linear import LINEAR
+from .._ops.dense.op import BARE_LINEAR, LINEAR
 from .._ops.tokens import autocast
 from .._ops.training.linear import trainable_linear
 from .._support.checks import check_tensor
@@ -28,6 +31,8 @@ class Linear(Layer, torch.nn.Linear):
     arrangements = {"weight": Arrangement()}  # noqa: RUF012
     wide_class = torch.nn.Linear
     input_scale: Tensor | None
+    place = 0  # Among its siblings, in memory.
+    last_call: tuple[Any, ...] | None = None  # What a block last fused it into, for `report`.
 
     def __init__(
         self,
@@ -58,9 +63,6 @@ class Linear(Layer, torch.nn.Linear):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
-        # An attention block may have run its projections together.
-        if (ready := getattr(input, "_fp8gemm_results", None)) is not None and self in ready:
-            return ready[self]  # type: ignore[no-any-return]
         parameters = self._parameters
         weight = parameters.get("weight")
         if not isinstance(weight, FrozenWeight):
@@ -70,19 +72,60 @@ class Linear(Layer, torch.nn.Linear):
             return torch.nn.functional.linear(input, self.weight, self.bias)
         if weight.requires_grad and torch.is_grad_enabled():
             self._refuse_gradient()
+        if not is_compiling() and deferring.current() is not None and (call := self.as_call()):
+            if (deferred := self.put_off(call, input, self.out_features)) is not None:
+                return deferred
         x = given = autocast(input)
-        if self._needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
+        if self.needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
             x = x.bfloat16()
-        tensors = LINEAR.Inputs(
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        tensors = BARE_LINEAR.Inputs(
             x=x,
             weight=unpacked(weight.codes),
             weight_scale=weight.scale,
-            bias=parameters["bias"] if "bias" in parameters else self.bias,  # noqa: SIM401
+            bias=bias,
             input_scale=self._buffers["input_scale"],
             global_scale=weight.global_scale,
         )
-        result: Tensor = LINEAR(tensors, self._options)
+        result: Tensor = BARE_LINEAR(tensors, self._options)
         return result if x is given else result.to(given.dtype)
+
+    def as_call(self) -> Call | None:
+        """None unless it is frozen, and all its tensors are its own."""
+        parameters = self._parameters
+        weight = parameters.get("weight")
+        if not isinstance(weight, FrozenWeight) or weight.requires_grad or "bias" not in parameters:
+            return None
+        arguments = {
+            "weight": unpacked(weight.codes),
+            "weight_scale": weight.scale,
+            "bias": parameters["bias"],
+            "input_scale": self._buffers["input_scale"],
+            "global_scale": weight.global_scale,
+            **self._keywords,
+        }
+        return Call(LINEAR, arguments, self.fused_form, (self,))
+
+    def put_off(self, call: Call, x: Any, channels: int) -> Tensor | None:
+        """The result of a call that begins with this layer, if a block around it will compute that."""
+        scope = None if is_compiling() else deferring.current()
+        if scope is None or not isinstance(x, Tensor):
+            return None
+        outline = x.node if isinstance(x, deferring.Tracked) else x
+        shape, given = outline.shape, self._buffers["input_scale"]
+        if (
+            shape[-1:] != (self.in_features,)
+            or 0 in shape
+            or type(call.arguments[call.op.first_names[0]]) is not Tensor
+        ):
+            return None
+        if self.needs_bf16 and outline.dtype != torch.bfloat16:
+            return None
+        rule = self._rule if given is None or self.needs_bf16 else TokenRule("tensorwise", given)
+        return scope.product(call, x, rule, channels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"last_call": None}  # type: ignore[no-untyped-call, no-any-return]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}, training={self.is_trainable}"
@@ -99,8 +142,13 @@ class Linear(Layer, torch.nn.Linear):
 
     def _derive_options(self) -> None:
         recipe = self._recipe
-        self._needs_bf16 = recipe.format.is_microscaled
-        self._options = tuple(LINEAR.Options(**recipe.options, activations=recipe.activations))
+        self.needs_bf16 = recipe.format.is_microscaled
+        self._keywords = recipe.options | {"activations": recipe.activations}
+        self._options = tuple(BARE_LINEAR.Options(**self._keywords))
+        # For tokens that are quantised before their product is known. Microscaled ones never are.
+        self._rule = TokenRule(None)
+        if not self.needs_bf16:
+            self._rule = token_rule(recipe.format, None, recipe.amax_cap, recipe.scale_rounding)
         # Layers with equal ones can run in one call. Those calls quantise tokens only to FP8.
-        is_usual = not self._needs_bf16 or recipe.tokens == "wide"
+        is_usual = not self.needs_bf16 or recipe.tokens == "wide"
         self.fused_form = (recipe.weights, *recipe.options.values()) if is_usual else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -14,10 +15,15 @@ from .._core.runtime import first_use
 from .._core.runtime.rehearsal import TOKEN_COUNTS, Rehearsal
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, Shard, frozen_in
+from .._formats.recipe import Recipe
+from .._fusion.calls import as_mlp
 from .._support.checks import check_dtype
 from ._experts import Experts
-from ._fusion import Fused, GatedMlp
+from ._fusion import Block, Fused, GatedMlp
 from ._layer import Layer
+from ._linear import Linear
+
+_TYPICAL_WIDTH = 4096
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -31,7 +37,7 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
     check_dtype("dtype", dtype, WIDE_DTYPES)
     parts: dict[torch.device, list[torch.nn.Module]] = {}
     for part in model.modules():
-        if isinstance(part, Layer) or (isinstance(part, GatedMlp) and part.together):
+        if isinstance(part, Layer | Block) or (isinstance(part, GatedMlp) and part.layer_names):
             parts.setdefault(next(part.parameters()).device, []).append(part)
     for device, own in parts.items():
         if device.type == "cuda":
@@ -47,8 +53,13 @@ def rehearse(
     top_k: int = 2,
 ) -> Rehearsal:
     """Runs a twin of each kind of layer or MLP, and its backward pass if it is trainable."""
-    kinds = {_kind_of(part): part for part in parts}
+    blocks, kinds = [], {}
+    for part in parts:
+        blocks.append(part) if isinstance(part, Block) else kinds.setdefault(_kind_of(part), part)
+    inside = (layer for block in blocks for layer in block.modules() if isinstance(layer, Linear))
     with Rehearsal(target) as needs, torch.inference_mode(False):
+        for recipe in {layer.recipe: None for layer in inside if layer.is_frozen}:
+            _run_all_that_a_block_may_fuse(recipe, dtype, token_counts)
         for twin in map(_on_meta, kinds.values()):
             learns = any(layer.is_trainable for layer in twin.modules() if isinstance(layer, Layer))
             for count in token_counts:
@@ -58,6 +69,22 @@ def rehearse(
                 if learns:
                     result.backward(torch.empty_like(result))
     return needs
+
+
+@torch.no_grad()
+def _run_all_that_a_block_may_fuse(
+    recipe: Recipe, dtype: torch.dtype, counts: Sequence[int]
+) -> None:
+    """What it does fuse shows only when it runs."""
+    width, dtype = _TYPICAL_WIDTH, torch.bfloat16 if recipe.format.is_microscaled else dtype
+    square, double = (
+        Linear(width, n, device="meta", recipe=recipe).as_call() for n in (width, 2 * width)
+    )
+    assert square is not None and double is not None
+    calls = square, as_mlp([square, square], "gelu", False), as_mlp([double, square], "silu", True)
+    for call, count in itertools.product(filter(None, calls), counts):
+        x = torch.empty(count, width, dtype=dtype, device="meta")
+        call.op.by_name(call.arguments | {"x": x, "norm_kind": "layer"})
 
 
 def _kind_of(part: torch.nn.Module) -> Hashable:
@@ -70,7 +97,7 @@ def _inputs_for(part: Any, count: int, dtype: torch.dtype, top_k: int) -> list[T
         hidden = part.down_proj.shape[1 + part.arrangements["down_proj"].transposed]
         return [empty(hidden), empty(top_k, dtype=torch.int64), empty(top_k)]
     return [
-        empty((part if isinstance(part, Layer) else getattr(part, part.together[0])).in_features)
+        empty((part if isinstance(part, Layer) else getattr(part, part.layer_names[0])).in_features)
     ]
 
 

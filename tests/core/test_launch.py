@@ -24,7 +24,7 @@ from fp8gemm._core.kernels.instance import Quantizers
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Variant
 from fp8gemm._core.runtime import first_use, gpu
-from fp8gemm._ops.dense.linear import LINEAR
+from fp8gemm._ops.dense.op import BARE_LINEAR
 from fp8gemm._ops.matmul.calls import SCALED_MM
 
 SM90 = ARCHITECTURES["sm90"]
@@ -233,7 +233,7 @@ def arguments_of(launch):
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, lambda s: s.t().contiguous().t()])
 def test_a_template_launches_what_a_new_plan_would(fake, monkeypatch, variant, layout):
     whole, checked = exact_case(64, 136, 384, variant), []
-    for op in (SCALED_MM, LINEAR):
+    for op in (SCALED_MM, BARE_LINEAR):
         monkeypatch.setattr(op, "check", lambda *a, f=op.check: checked.append(0) or f(*a))
 
     def calls(m):

@@ -12,7 +12,7 @@ from model_cases import ACTIVATION_ERROR, logits, quantised_layers, tiny, transf
 
 import fp8gemm
 from fp8gemm.nn import convert, restore
-from fp8gemm.nn._fusion import SharedProjections
+from fp8gemm.nn._fusion import Block
 
 FP8_ERROR = 0.15  # Of logits, with weights and activations rounded in every product.
 
@@ -29,13 +29,17 @@ def unfused(model):
     "kind", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
 )
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_a_fused_layer_is_four_products_and_three_quantisers(request, kind, recipe):
+def test_a_fused_layer_is_four_products_and_little_else(request, kind, recipe):
     model = convert(tiny(kind), recipe, filter=lambda layer, name: name != "lm_head")
     expected = logits(unfused(model))
     assert 0 < relative_error(logits(model), expected) < 0.05
     emulator = request.getfixturevalue("emulator")
+    after = ["norm"] * (kind in ("gemma2", "gemma3_text"))
     found = logits(model.cpu())  # Moving it lays out its weights.
-    assert emulator.launched == ["quantize", "gemm"] * 3 + ["activate", "gemm"]
+    assert emulator.launched == [
+        *("norm", "gemm", *["norm"] * 2 * (kind in ("qwen3", "gemma3_text")), "quantize", "gemm"),
+        *(*after, "norm", "gemm", "activate", "gemm", *after),
+    ]
     assert relative_error(found, expected) < 0.05
 
 
@@ -156,7 +160,7 @@ def test_a_state_dict_may_have_other_layers_converted():
 def test_a_model_that_was_trained_is_frozen():
     wide = tiny()
     model = convert(convert(copy.deepcopy(wide), "blockwise", training=True), "rowwise")
-    assert isinstance(model.model.layers[0].self_attn, SharedProjections)
+    assert isinstance(model.model.layers[0].self_attn, Block)
     assert torch.equal(logits(model), logits(convert(wide, "rowwise")))
     with pytest.raises(ValueError, match="training takes"):
         convert(tiny(), "mxfp4", training=True)

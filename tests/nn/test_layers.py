@@ -15,8 +15,8 @@ from fp8gemm._core.dispatch.layers import configs_in_tables
 from fp8gemm._core.kernels.instance import Kernel
 from fp8gemm._core.kernels.target import named_target
 from fp8gemm._core.runtime import library, steps
-from fp8gemm._ops.dense.linear import LINEAR
-from fp8gemm.nn._fusion import GatedMlp
+from fp8gemm._ops.dense.op import BARE_LINEAR
+from fp8gemm.nn._fusion import Block, GatedMlp
 from fp8gemm.nn._layer import Layer
 from fp8gemm.nn._warm_up import rehearse
 
@@ -127,7 +127,7 @@ def test_a_state_dict_of_another_recipe_is_refused():
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_a_rehearsal_finds_all_that_a_model_launches(request, kind, recipe, training):
     model = fp8gemm.nn.convert(tiny(kind), recipe, training=training)
-    parts = [m for m in model.modules() if isinstance(m, Layer | GatedMlp)]
+    parts = [m for m in model.modules() if isinstance(m, Layer | GatedMlp | Block)]
     needs, launched = rehearse(parts, named_target("sm90")), set()
     assert all(p.grad is None and not p.is_meta for p in model.parameters())
     if training and kind == "qwen3_moe":  # The emulator has no groups along K.
@@ -160,7 +160,7 @@ def test_after_warm_up_no_batch_size_needs_a_new_kernel(monkeypatch):
         raise BuildError(f"{kernel.name} was not warmed up")
 
     monkeypatch.setattr(_build, "obtain", refuse)
-    LINEAR.plans.entries.clear()
+    BARE_LINEAR.plans.entries.clear()
     for tokens in (1, 2, 40, 130, 700, 5000):
         assert model(torch.ones(tokens, 256, device="cuda").bfloat16()).isfinite().all()
 

@@ -1,12 +1,13 @@
-"""gated_mlp, and linear's norm and residual."""
+"""The MLPs, and the norm and the residual of all dense layers."""
+
+import random
 
 import fuzz
 import pytest
 import torch
 from cases import relative_error
 from dense_cases import dense_layer
-from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES
-from torch._inductor.utils import fresh_cache, run_and_get_code
+from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, UNGATED
 
 import fp8gemm
 
@@ -14,14 +15,12 @@ each_recipe = pytest.mark.parametrize(
     "recipe",
     [*FP8_RECIPES, *(pytest.param(r, marks=pytest.mark.microscaled) for r in MICRO_RECIPES)],
 )
-each_layer = pytest.mark.parametrize("gated", [False, True], ids=["linear", "mlp"])
+each_layer = pytest.mark.parametrize("gated", [False, True, "no"], ids=["linear", "gated", "mlp"])
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "emulated":
-        request.getfixturevalue("emulator")
-    return "cuda" if request.param == "cuda" else "cpu"
+@pytest.fixture
+def device(anywhere):
+    return anywhere
 
 
 @each_recipe
@@ -56,6 +55,53 @@ def test_options(device, recipe, tokens):
         layer.but(**changes).check()
     for dtype in (torch.float16, torch.float32):
         layer.but(layer.x.to(dtype), residual=layer.options["residual"].to(dtype)).check()
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("gated", [True, "no"])
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@pytest.mark.sm90
+def test_every_activation_in_the_epilogue_and_apart(device, table_file, recipe, gated, is_fused):
+    if is_fused:
+        rule = "[[rule]]\nepilogue = ['gated', 'activated']\nconfig = { tile = [128, 128] }"
+        fp8gemm.load_table(table_file(rule))
+    layer = dense_layer((7,), recipe, device, width=256 if gated is True else 200, gated=gated)
+    for name in UNGATED if gated == "no" else ACTIVATIONS:
+        layer.but(activation=name).check()
+
+
+@each_recipe
+@each_layer
+def test_any_norm_and_a_gated_residual(device, recipe, gated):
+    rng = random.Random(0)
+    for leading in ((), (5,), (1, 40), (3, 7), (2, 150), (2, 3, 70)) * 2:
+        dense_layer(leading, recipe, device, gated=gated).with_anything_around(rng).check()
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_a_gate_for_each_sample_costs_no_kernel(emulator, monkeypatch, recipe):
+    monkeypatch.delattr(torch, "addcmul")
+    layer = dense_layer((2, 150), recipe, "cpu", gated=False)
+    layer.but(residual=fp8gemm.Residual(layer.options["residual"], torch.randn(2, 1, 256))).check()
+    assert emulator.launched == ["norm", "gemm"]
+
+
+@each_layer
+def test_gradients_of_a_norm_and_a_gate(device, gated):
+    layer = dense_layer((2, 9), "rowwise", device, gated=gated)
+    residual = layer.options["residual"]
+    sizes = ((272,), (272,), (2, 1, 272), (2, 9, 272), (2, 1, residual.shape[-1]))
+    weight, bias, scale, shift, gate = inputs = [
+        torch.randn(s, device=device, requires_grad=True) for s in sizes
+    ]
+    norm = fp8gemm.Norm(weight, bias, 0.25, "layer", scale, shift, weight_offset=1.0)
+    layer = layer.but(
+        norm_weight=None, norm_eps=1e-6, norm=norm, residual=fp8gemm.Residual(residual, gate)
+    )
+    upstream = torch.randn_like(residual)
+    found = torch.autograd.grad(layer.run(), inputs, upstream)
+    expected = torch.autograd.grad(layer.oracle(rounds=False), inputs, upstream.double())
+    assert max(relative_error(a, b.double()) for a, b in zip(found, expected, strict=True)) < 0.1
 
 
 @each_layer
@@ -103,12 +149,14 @@ def test_a_token_does_not_depend_on_its_batch(recipe):
     [
         (False, 4, ["norm", "gemm"]),
         (True, 4, ["norm", "gemm", "activate", "gemm"]),
-        (True, 300, ["norm", "gated", "gemm"]),
+        (True, 4096, ["norm", "gated", "gemm"]),
+        ("no", 4, ["norm", "gemm", "activate", "gemm"]),
+        ("no", 4096, ["norm", "activated", "gemm"]),
     ],
 )
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 def test_what_is_launched(emulator, recipe, gated, tokens, steps):
-    dense_layer((tokens,), recipe, "cpu", gated=gated).run()
+    dense_layer((tokens,), recipe, "cpu", 256, 2048, gated).run()
     assert emulator.launched == steps
 
 
@@ -146,24 +194,6 @@ def test_compiled(device, recipe, gated, norm):
     layer.check(wrap=lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_inductor_fuses_the_quantiser_with_its_producer_and_runs_it_once(device):
-    rows, blocks = (
-        dense_layer((2, 9), r, device, 256, extras=False) for r in ("rowwise", "blockwise")
-    )
-
-    def model(x):
-        normed = torch.rms_norm(x.float(), (256,)).to(x.dtype)
-        fed = [fp8gemm.gated_mlp(normed, *layer.weights) for layer in (rows, blocks)]
-        return *fed, *(fp8gemm.linear(x, *pair) for pair in (rows.weights[:2], rows.weights[2:]))
-
-    with fresh_cache():
-        found, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), rows.x)
-    assert code.count("= torch.ops.fp8gemm.quantize.default(") == 1
-    for ours, eager in zip(found, model(rows.x), strict=True):
-        assert relative_error(ours, eager.double()) < 0.06
-
-
 def test_the_operator_takes_the_gate_and_the_up_projection_apart(device):
     layer = dense_layer((5,), "rowwise", device, extras=False)
     (gate, up), (gate_scale, up_scale) = (tensor.chunk(2) for tensor in layer.weights[:2])
@@ -190,7 +220,14 @@ def test_scales_that_are_rounded_up(device):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"activation": "relu"}, ValueError, "activation is 'relu'"),
+        ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+        ({"norm": fp8gemm.Norm()}, ValueError, "take effect only without norm"),
+        ({"residual": fp8gemm.Residual(None, torch.ones(272))}, ValueError, "only with a residual"),
+        (
+            {"residual": fp8gemm.Residual(torch.ones(3, 272).bfloat16(), torch.ones(2, 272))},
+            ValueError,
+            r"residual_gate has shape \(2, 272\)",
+        ),
         ({"norm_weight": torch.ones(271)}, ValueError, r"norm_weight has shape \(271,\)"),
         ({"norm_eps": -1.0}, ValueError, "norm_eps is -1.0"),
         ({"residual": torch.ones(272).bfloat16()}, ValueError, r"residual has shape \(272,\)"),

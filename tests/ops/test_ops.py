@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8gemm
 from fp8gemm._core.runtime.op import Op
-from fp8gemm._ops.dense.linear import LINEAR
+from fp8gemm._ops.dense.op import BARE_LINEAR
 from fp8gemm._ops.matmul import calls as products
 from fp8gemm._ops.quantize.calls import QUANTIZE
 
@@ -99,7 +99,7 @@ def test_dispatch_modes_see_the_call():
 
 
 def test_the_declaration_reaches_every_input():
-    for op in (*vars(products).values(), QUANTIZE, LINEAR):
+    for op in (*vars(products).values(), QUANTIZE, BARE_LINEAR):
         for place, declared in enumerate(op.inputs if isinstance(op, Op) else ()):
             tensors = [torch.zeros(1, dtype=each.dtypes[0]) for each in op.inputs]
             tensors[place] = torch.zeros(1, dtype=torch.int8)

@@ -41,7 +41,7 @@ struct Scaling {
   alignas(8) float largest_amax;
 };
 
-enum class Activation : int64_t { kSilu, kGelu, kGeluTanh, kSwigluOai };
+enum class Activation : int64_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kQuickGelu, kRelu, kRelu2 };
 
 // The second weights of a gated product, which are multiplied by the activation of the first.
 struct Gate {
@@ -67,7 +67,8 @@ struct Gemm {
   // kernels that prepare their tokens.
   void const* up_tokens;
   Output addend;
-  Gate gate;
+  View channel_factors;  // For each batch, what its channels are multiplied by before the addend.
+  Gate gate;             // Without a second set of weights, only its activation counts.
   Scaling scaling;
 };
 

@@ -1,4 +1,5 @@
-// The gates of a gated MLP. Each is a function of the gate's value times one of the up value.
+// The activations of MLPs. With a gate, each is a function of the gate's value times one of the up
+// value.
 #pragma once
 
 #include "common/abi.h"
@@ -33,19 +34,41 @@ struct PlainUp {
   __device__ static Sloped sloped_up(float up) { return {up, 1.0f}; }
 };
 
-struct Silu : PlainUp {
-  __device__ static float of_gate(float gate) { return times_sigmoid(gate, 0.5f * gate); }
+// x * sigmoid(x * kThousandths / 1000).
+template <int kThousandths>
+struct Swish : PlainUp {
+  static constexpr float kRate = kThousandths / 1000.0f;
+
+  __device__ static float of_gate(float gate) { return times_sigmoid(gate, 0.5f * kRate * gate); }
   __device__ static Sloped sloped_gate(float gate) {
-    return sloped_times_sigmoid(gate, 0.5f * gate, 1.0f);
+    return sloped_times_sigmoid(gate, 0.5f * kRate * gate, kRate);
+  }
+};
+using Silu = Swish<1000>;
+using QuickGelu = Swish<1702>;
+
+struct Gelu : PlainUp {
+  // A fit that is within 2.6e-5, in a third of erff's instructions. Past 7 it would turn back.
+  __device__ static float of_gate(float gate) {
+    float const square = fminf(gate * gate, 49.0f);
+    float const rate = fmaf(fmaf(square, -3.522958e-4f, 3.701044e-2f), square, 0.7975026f);
+    return times_sigmoid(gate, rate * gate);
+  }
+  __device__ static Sloped sloped_gate(float gate) {
+    float const below = 0.5f + 0.5f * erff(gate * 0.7071067812f);
+    return {gate * below, fmaf(gate, 0.3989422804f * __expf(-0.5f * gate * gate), below)};
   }
 };
 
-struct Gelu : PlainUp {
-  __device__ static float twice_below(float gate) { return 1.0f + erff(gate * 0.7071067812f); }
-  __device__ static float of_gate(float gate) { return 0.5f * gate * twice_below(gate); }
+struct Relu : PlainUp {
+  __device__ static float of_gate(float gate) { return at_least(gate, 0.0f); }
+  __device__ static Sloped sloped_gate(float gate) { return {of_gate(gate), float(gate > 0.0f)}; }
+};
+
+struct Relu2 : PlainUp {
+  __device__ static float of_gate(float gate) { return Relu::of_gate(gate) * Relu::of_gate(gate); }
   __device__ static Sloped sloped_gate(float gate) {
-    float const below = 0.5f * twice_below(gate);
-    return {gate * below, fmaf(gate, 0.3989422804f * __expf(-0.5f * gate * gate), below)};
+    return {of_gate(gate), 2.0f * Relu::of_gate(gate)};
   }
 };
 
@@ -60,16 +83,12 @@ struct GeluTanh : PlainUp {
 };
 
 struct SwigluOai {
-  static constexpr float kLimit = 7.0f, kSlope = 1.702f;
+  static constexpr float kLimit = 7.0f;
 
-  __device__ static float of_gate(float gate) {
-    float const held = at_most(gate, kLimit);
-    return times_sigmoid(held, 0.5f * kSlope * held);
-  }
+  __device__ static float of_gate(float gate) { return QuickGelu::of_gate(at_most(gate, kLimit)); }
   __device__ static float of_up(float up) { return at_least(at_most(up, kLimit), -kLimit) + 1.0f; }
   __device__ static Sloped sloped_gate(float gate) {
-    float const held = at_most(gate, kLimit);
-    Sloped const free = sloped_times_sigmoid(held, 0.5f * kSlope * held, kSlope);
+    Sloped const free = QuickGelu::sloped_gate(at_most(gate, kLimit));
     return {free.value, gate > kLimit ? 0.0f : free.slope};
   }
   __device__ static Sloped sloped_up(float up) { return {of_up(up), float(fabsf(up) <= kLimit)}; }
@@ -82,6 +101,9 @@ __device__ __forceinline__ void with_activation(Activation activation, Use use) 
   if (activation == Activation::kGeluTanh) return use(GeluTanh{});
   if (activation == Activation::kSwigluOai) return use(SwigluOai{});
   if (activation == Activation::kGelu) return use(Gelu{});
+  if (activation == Activation::kQuickGelu) return use(QuickGelu{});
+  if (activation == Activation::kRelu) return use(Relu{});
+  if (activation == Activation::kRelu2) return use(Relu2{});
   __trap();
 }
 

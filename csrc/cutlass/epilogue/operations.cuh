@@ -77,6 +77,17 @@ struct ApplyGate {
   }
 };
 
+struct Activate {
+  static constexpr Phase kPhase = Phase::kValues;
+
+  template <class Site>
+  __device__ __forceinline__ static void apply(Gemm const& gemm, Site& site) {
+    with_activation(gemm.gate.activation, [&](auto kind) {
+      site.for_each([](float& value) { value = decltype(kind)::of_gate(value); });
+    });
+  }
+};
+
 // To e4m3 with 1 x 128 scales, as the next product reads them.
 struct Quantize {
   static constexpr Phase kPhase = Phase::kValues;

@@ -43,12 +43,13 @@ struct Scatter {
   int32_t* token_rows;
 };
 
-// Applies the gate to rows that hold the gate's values and then the up projection's.
+// Applies an activation. If it is gated, rows hold the gate's values and then the up projection's.
 struct Activate {
   Tokens both;
   int32_t const* end;  // How many rows count, or null for all.
   Activation activation;
   Rows out;
+  int64_t is_gated;
 };
 
 // Adds up each token's rows, times their weights, in the order of its pairs.

@@ -1,4 +1,4 @@
-// The gate and requantisation, where the first product's epilogue does not do them.
+// The activation and requantisation, where the first product's epilogue does not do them.
 #pragma once
 
 #include "common/dependent_launch.cuh"
@@ -10,10 +10,10 @@ namespace fp8gemm::experts {
 
 constexpr int kActivateThreads = 128;
 
-template <bool kQuantized>
+template <bool kQuantized, bool kGated>
 __global__ void __launch_bounds__(kActivateThreads, 8)
     activate(__grid_constant__ Activate const job) {
-  int const width = job.both.columns / 2, across = strips_across(width);
+  int const width = job.both.columns / (kGated ? 2 : 1), across = strips_across(width);
   unsigned const index = blockIdx.x * kActivateThreads + threadIdx.x;
   int const row = index / across, column = index % across * kStripWidth;
   release_following_kernel();
@@ -23,22 +23,28 @@ __global__ void __launch_bounds__(kActivateThreads, 8)
   Strip<__nv_bfloat16> gate, up;
   int const count = row < job.both.rows ? width - column : 0;
   gate.load(job.both, row, column, count);
-  up.load(job.both, row, width + column, count);
+  if (kGated) up.load(job.both, row, width + column, count);
   bool const counts = count > 0 && (job.end == nullptr || row < *job.end);
   float values[kStripWidth];
-  epilogue::with_gate(job.activation, [&](auto gated) {
+  epilogue::with_activation(job.activation, [&](auto kind) {
 #pragma unroll
-    for (int i = 0; i < kStripWidth; ++i) values[i] = gated(gate[i], up[i]);
+    for (int i = 0; i < kStripWidth; ++i) {
+      values[i] = kind.of_gate(gate[i]) * (kGated ? kind.of_up(up[i]) : 1.0f);
+    }
   });
   Packed<kQuantized> const packed(job.out, values);
   if (counts) packed.store(job.out, row, column);
 }
 
 inline Error launch_activate(Activate const& job, Queue queue) {
-  int64_t const strips = int64_t(job.both.rows) * strips_across(job.both.columns / 2);
+  int const width = job.both.columns / (job.is_gated ? 2 : 1);
+  int64_t const strips = int64_t(job.both.rows) * strips_across(width);
   if (strips > INT_MAX) return "there are too many rows";
-  return queue.launch(job.out.scaling.scale != nullptr ? activate<true> : activate<false>, job,
-                      (strips + kActivateThreads - 1) / kActivateThreads, kActivateThreads);
+  bool const quantizes = job.out.scaling.scale != nullptr;
+  auto* const kernel = job.is_gated ? (quantizes ? activate<true, true> : activate<false, true>)
+                                    : (quantizes ? activate<true, false> : activate<false, false>);
+  return queue.launch(kernel, job, (strips + kActivateThreads - 1) / kActivateThreads,
+                      kActivateThreads);
 }
 
 using ActivateStep = SimpleStep<Activate, launch_activate>;

@@ -104,11 +104,39 @@ def rows_alike(problem: Problem, target: Target) -> range:
     return range(low, high + 1)
 
 
-def rows_unserved(problem: Problem, target: Target) -> range:
-    """Values of M around the problem's for which no table has a configuration either."""
-    ranges, m = [entry.rows for entry in _entries(WeightsKey.of(problem, target))], problem.m
+def fusion_pays(problem: Problem, target: Target) -> tuple[bool, range]:
+    """Whether a product with an activation in its epilogue beats the plain one and a kernel after
+    it; and the values of M around the problem's for which the answer is the same."""
+    weights, m = WeightsKey.of(problem, target), problem.m
+    if is_served(problem, target):
+        entry = entry_for(weights, m)
+        return _beats_apart(entry, entry.rounded(m)), rows_alike(problem, target)
+    ranges = [entry.rows for entry in _entries(weights)]
     low = max((last + 1 for _, last in ranges if last < m), default=1)
-    return range(low, min((first for first, _ in ranges if first > m), default=MAX_DIMENSION))
+    high = min((first for first, _ in ranges if first > m), default=MAX_DIMENSION)
+    return False, range(low, high)
+
+
+@functools.lru_cache(maxsize=4096)
+def _beats_apart(entry: Entry, m: int) -> bool:
+    """A rule always does, and so does a model that has not been fitted against that."""
+    if entry.model is None or not entry.model.knows_apart:
+        return True
+    problem, target = entry.weights.problem(m), entry.weights.target
+    if (product := plain_time(problem, target)) is None:
+        return True
+    fused = entry.model.times(entry.configs, problem, target.sm_count).min()
+    return bool(fused < entry.model.time_apart(problem, product))
+
+
+def plain_time(fused: Problem, target: Target) -> float | None:
+    """What the tables' models predict for the same product without its activation."""
+    variant = replace(fused.variant, epilogue="plain", out_dtype="bf16")
+    plain = replace(fused, n=fused.weight_rows, variant=variant)
+    for entry in _entries(WeightsKey.of(plain, target)):
+        if entry.model is not None and entry.rows[0] <= plain.m <= entry.rows[1]:
+            return float(entry.model.times(entry.configs, plain, target.sm_count).min())
+    return None
 
 
 def entry_for(weights: WeightsKey, m: int) -> Entry:

@@ -52,6 +52,9 @@ COEFFICIENTS = {
     "energy_shared_byte": 5.0e-9,
 }
 
+# For a product with an activation: what it takes as a plain product and a kernel after it.
+APART_COEFFICIENTS = ("apart_launch", "apart_product", "apart_value")
+
 MAX_CORRECTION = 0.3  # Of the logarithm of a time.
 _SLACK = 1.35
 _WELL_KNOWN = 32  # The tuner times only favourites, so the network knows nothing of the rest.
@@ -81,10 +84,24 @@ class CostModel:
     def best(self, configs: Sequence[Config], problem: Problem, sm_count: int) -> Config:
         return configs[int(self.times(configs, problem, sm_count).argmin())]
 
+    @property
+    def knows_apart(self) -> bool:
+        return APART_COEFFICIENTS[0] in self.coefficients
+
+    def time_apart(self, problem: Problem, product: float) -> float:
+        """`product` is the prediction for the plain one."""
+        pairs = zip(APART_COEFFICIENTS, apart_terms(problem, product), strict=True)
+        return sum(self.coefficients.get(name, 1.0) * term for name, term in pairs)
+
     @functools.cached_property
     def hidden_weights(self) -> Array:
         unused = [0.0] * len(self.correction["bias"])
         return np.array([self.correction.get(name, unused) for name in NAMES])
+
+
+def apart_terms(problem: Problem, product: float) -> tuple[float, float, float]:
+    """The values count in millions."""
+    return 1.0, product, problem.groups * problem.m * problem.weight_rows / 1e6
 
 
 def favourites(times: Array, most: int) -> Array:

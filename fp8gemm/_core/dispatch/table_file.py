@@ -16,7 +16,7 @@ from ..config import Config
 from ..kernels import Architecture, architecture_named
 from ..kernels.target import MAX_SM_COUNT
 from ..problem import MAX_DIMENSION, VOCABULARY
-from .cost_model import COEFFICIENTS, CostModel
+from .cost_model import APART_COEFFICIENTS, COEFFICIENTS, CostModel
 from .networks import path_beside, read_networks
 from .quantities import NAMES
 from .reachability import first_unreachable
@@ -147,7 +147,7 @@ def _parse_model(
     )
     if not candidates:
         raise ValueError("it has no candidates")
-    coefficients = _section(entry, "coefficients", COEFFICIENTS)
+    coefficients = _section(entry, "coefficients", (*COEFFICIENTS, *APART_COEFFICIENTS))
     for name, value in coefficients.items():
         if not _is_number(value) or value <= 0:
             raise ValueError(f"{name} is {value!r}; use a positive number up to {_LARGEST:g}")

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..._formats.activations import GATES
+from ..._formats.activations import BY_ACTIVATION
 from ..._formats.elements import DTYPES
 from ..._formats.granularities import BY_NAME
 
@@ -26,7 +26,7 @@ CLUSTER_TOO_LARGE = b"this context cannot hold a cluster of that size"
 _ENUMS = {
     "DataType": "kFloat32 kFloat16 kBFloat16",
     "Raster": "kAlongM kAlongN",
-    "Activation": " ".join(each.cpp_name for each in GATES.values()),
+    "Activation": " ".join(each.cpp_name for each in BY_ACTIVATION.values()),
     "quantize::Granularity": "kTensor kRow kSegment kBlock kMx kNvfp4",
     "quantize::Format": "kE4m3 kE5m2 kE2m1 kE2m3 kE3m2",
     "quantize::Rounding": "kFloor kCeil kEven kRatioCeil",
@@ -41,7 +41,7 @@ DATA_TYPES = _codes(
     "DataType", {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 )
 RASTERS = _codes("Raster", {"m": "kAlongM", "n": "kAlongN"})
-ACTIVATIONS = _codes("Activation", {name: each.cpp_name for name, each in GATES.items()})
+ACTIVATIONS = _codes("Activation", {name: each.cpp_name for name, each in BY_ACTIVATION.items()})
 GRANULARITIES = _codes(
     "quantize::Granularity", {name: each.cpp_name for name, each in BY_NAME.items()}
 )
@@ -101,6 +101,7 @@ Gemm = _struct(
     token_rows=_POINTER,
     up_tokens=_POINTER,
     addend=Output,
+    channel_factors=View,
     gate=Gate,
     scaling=Scaling,
 )
@@ -133,8 +134,21 @@ QuantizerJob = _struct(
     largest_value="float",
     magnitudes=_POINTER,
 )
+Spread = _struct(
+    "quantize::Spread",
+    data=_POINTER,
+    type="DataType",
+    pitch="int64_t",
+    repeats="unsigned",
+    offset="float",
+)
 NormJob = _struct(
-    "quantize::NormJob", job=QuantizerJob, weight=_POINTER, weight_type="DataType", epsilon="float"
+    "quantize::NormJob",
+    job=QuantizerJob,
+    **dict.fromkeys(("addend", "sum", "weight", "bias", "scale", "shift"), Spread),
+    epsilon="float",
+    is_centred="int64_t",
+    wide_type="DataType",
 )
 BothWays = _struct(
     "quantize::BothWays", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER, end=_POINTER
@@ -176,7 +190,12 @@ Scatter = _struct(
     token_rows=_POINTER,
 )
 Activate = _struct(
-    "experts::Activate", both=Tokens, end=_POINTER, activation="Activation", out=Rows
+    "experts::Activate",
+    both=Tokens,
+    end=_POINTER,
+    activation="Activation",
+    out=Rows,
+    is_gated="int64_t",
 )
 Combine = _struct("experts::Combine", rows=Tokens, routing=Routing, places=_POINTER, out=Tokens)
 Direct = _struct(

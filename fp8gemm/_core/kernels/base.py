@@ -28,6 +28,7 @@ class Family(ABC):
     # All grouped ones do.
     mixes_scales = False
     has_microscales = False
+    has_channel_factors = False  # Whether it heeds `Gemm::channel_factors`.
     reads_ragged_atoms = False  # Whether K may end inside an atom of microscales.
     site = BASIC_SITE  # What it provides to an epilogue's operations.
 

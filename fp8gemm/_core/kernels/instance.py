@@ -92,7 +92,7 @@ class Quantizers(Unit):
 
 @dataclass(frozen=True)
 class NormKernel(Unit):
-    """The quantiser that applies RMSNorm in its one pass."""
+    """The quantiser that applies a norm in its one pass."""
 
     @property
     def name(self) -> str:
@@ -130,7 +130,7 @@ class TrainingQuantizers(Unit):
 
 @dataclass(frozen=True)
 class ExpertKernels(Unit):
-    """All that an expert layer runs besides its products. A gated MLP uses its gate too."""
+    """All that an expert layer runs besides its products. MLPs use its activation too."""
 
     @property
     def name(self) -> str:

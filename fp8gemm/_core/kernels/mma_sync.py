@@ -30,6 +30,8 @@ class MmaSync(Family):
             return f"tile M must be one of {_HEIGHTS}, N one of {_WIDTHS}, and K {BLOCK}"
         if config.stream_k and variant.grouping != "none":
             return "groups cannot be streamed along K"
+        if variant.chain.quantizes and variant.chain.weight_sets == 1:
+            return "the mma_sync family quantises its results only after a gate"
         if variant.chain.weight_sets > 1 and (config.stream_k or rows > _HIGHEST_GATED):
             return f"a gated product needs a tile M of at most {_HIGHEST_GATED}, and no stream_k"
         return unused_field(

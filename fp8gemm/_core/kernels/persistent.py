@@ -60,6 +60,7 @@ class Persistent(Family):
     stores_anywhere = True
     has_groups = True
     mixes_scales = True
+    has_channel_factors = True
     site = GATING_SITE
     shared_kib = 227
     depths: tuple[int, ...] = (BLOCK,)
@@ -171,7 +172,7 @@ class Persistent(Family):
         alone = self.warpgroups(config, variant).math == 1
         return (
             alone
-            and variant.chain.quantizes
+            and variant.chain.weight_sets == 2
             and variant.block_rows[0] == 1
             and variant.grouping == "m"
         )

@@ -41,6 +41,7 @@ def _is_plain_scale(scale: Array) -> bool:
 K_LAST = Need(is_aligned, aligned_copy)
 K_BEFORE_LAST = Need(lambda b: is_aligned(b.mT), lambda b: aligned_copy(b.mT).mT)
 SCALES = Need(_is_plain_scale, materialised)
+ROWS = Need(lambda array: array.as_rows() is not None and array.stride()[-1] == 1, materialised)
 CONTIGUOUS = Need(lambda array: array.is_contiguous(), materialised)
 CONTIGUOUS_FP32 = Need(
     lambda array: array.dtype == torch.float32 and array.is_contiguous(),

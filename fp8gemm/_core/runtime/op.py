@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import namedtuple
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -35,6 +37,10 @@ def _record(name: str, parameters: tuple[Parameter, ...]) -> Any:
     return namedtuple(name, [each.name for each in parameters], defaults=defaults)
 
 
+def _taker(names: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    return itemgetter(*names) if names[1:] else lambda given: tuple(map(given.get, names))
+
+
 class Op(ABC, Generic[_Checked]):
     """It is called with three tuples, which hold its inputs, options and scalars in their declared
     order; `Inputs` and `Options` make the first two by name. It returns its one result, or a tuple
@@ -50,6 +56,8 @@ class Op(ABC, Generic[_Checked]):
         self.Inputs: Any = _record("Inputs", self.inputs)
         self.Options: Any = _record("Options", self.options)
         self.planned_names = self.name_groups[0] + self.name_groups[1]
+        self.defaults = {p.name: getattr(p, "default", None) for p in parameters}
+        self._groups_in = tuple(map(_taker, self.name_groups))
         self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
         self.neighbours = tuple(
             (self.name_groups[0].index(p.after), i) for i, p in enumerate(self.inputs) if p.after
@@ -94,6 +102,14 @@ class Op(ABC, Generic[_Checked]):
         self.check_inputs(tensors)
         named_scalars = dict(zip(self.name_groups[2], scalars, strict=True))
         return self.dispatch({**self.arguments(tensors, options), **named_scalars})
+
+    def by_name(self, arguments: dict[str, Any]) -> Any:
+        """Calls an op that has no scalars. What is not named has its default."""
+        given, (tensors, options, _) = self.defaults | arguments, self._groups_in
+        assert len(given) == len(self.defaults)
+        if is_dynamo_compiling():  # It cannot trace itemgetter.
+            return self(*(tuple(given[name] for name in names) for names in self.name_groups))
+        return self(tensors(given), options(given))
 
     def arguments(self, arrays: Tensors | list[Any], options: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.planned_names, (*arrays, *options), strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,12 +23,14 @@ _Checked = TypeVar("_Checked", bound=Checked)
 
 # Our rules for parts of torch that are slow to import, by the module that shows their use.
 LATE_RULES: dict[str, str] = {}
+COMPILER_RULES: list[str] = []
 
 
 @constant_under_dynamo
-def register_rules() -> bool:
-    for theirs, ours in LATE_RULES.items():
-        if theirs in sys.modules and ours not in sys.modules:
+def register_rules(is_compiling: bool = False) -> bool:
+    used = [ours for theirs, ours in LATE_RULES.items() if theirs in sys.modules]
+    for ours in used + COMPILER_RULES * is_compiling:
+        if ours not in sys.modules:
             importlib.import_module(ours)
     return True
 
@@ -41,12 +43,13 @@ class RegisteredOp(Op[_Checked]):
     def __init__(self, name: str, *parameters: Parameter) -> None:
         super().__init__(name, *parameters)
         self._returning = self._define(name, [p for p in parameters if not _needs_out(p)])
+        self.operator = getattr(torch.ops.fp8gemm, name).default
         if self.out_place is not None:
             rest = (p for p in parameters if p is not self.inputs[self.out_place])
             self._writing = self._define(f"{name}_into", [self.inputs[self.out_place], *rest])
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        register_rules()
+        register_rules(torch.compiler.is_compiling())
         out = arguments.get("out")
         name, positional, keywords = self._returning if out is None else self._writing
         if out is not None and out.numel() == 0 and not arguments.get("beta"):
@@ -56,6 +59,16 @@ class RegisteredOp(Op[_Checked]):
             **{each: arguments[each] for each in keywords},
         )
         return result if out is None else out
+
+    def named(self, given: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """A call of `operator` by name."""
+        return {**self.defaults, **dict(zip(self._returning[1], given, strict=False)), **keywords}
+
+    def spelt_out(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The other way round."""
+        _, positional, keywords = self._returning
+        given = tuple(arguments.get(name, self.defaults[name]) for name in positional)
+        return given, {name: arguments[name] for name in keywords if name in arguments}
 
     def differentiate(self, arguments: dict[str, Any], call: Callable[[], Any]) -> Any:
         """The operator's results, where its inputs want gradients. `call` gives them without."""
@@ -72,14 +85,13 @@ class RegisteredOp(Op[_Checked]):
         """Returns the name, and those of the positional and of the keyword arguments."""
         writes = _needs_out(parameters[0])
         positional = tuple(p.name for p in parameters if not _is_keyword(p))
-        defaults = {p.name: getattr(p, "default", None) for p in self.parameters}
 
         def unpack(given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-            return defaults | dict(zip(positional, given, strict=False)) | named
+            return self.defaults | dict(zip(positional, given, strict=False)) | named
 
         def run(*given: Any, **named: Any) -> Any:
-            get = unpack(given, named).__getitem__
-            result = self.plans.call(*(tuple(map(get, names)) for names in self.name_groups))
+            arguments = unpack(given, named)
+            result = self.plans.call(*[group(arguments) for group in self._groups_in])
             return None if writes else result
 
         def differentiable(*given: Any, **named: Any) -> Any:

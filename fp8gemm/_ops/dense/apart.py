@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from ..._core.runtime.gradients import as_constants, wants_gradient
-from ..._formats.activations import gated
+from ..._formats.activations import activated
 from ..._formats.inference import read_quantized
 from ..._formats.quantized import Quantized
 from ..._formats.recipe import TokenRule
@@ -21,9 +20,7 @@ from .check import DenseLayer
 
 
 def step_by_step(layer: DenseLayer) -> Tensor:
-    x = as_rows(layer.x)
-    if layer.norm is not None:
-        x = rms_norm(x.float(), x.shape[1:], layer.norm.weight.float(), layer.norm.epsilon)
+    x = as_rows(layer.x if layer.norm is None else layer.norm.applied_to(layer.x))
     dtype, fast = layer.dtype if layer.down is None else torch.bfloat16, layer.use_fast_accum
     if layer.x_scale is None:
         parts = [_project(x, projection, dtype, fast) for projection in layer.first]
@@ -34,8 +31,11 @@ def step_by_step(layer: DenseLayer) -> Tensor:
         ]
     result = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
     if layer.down is not None:
-        result = _project(gated(result.float(), layer.activation), layer.down, layer.dtype, fast)
+        inner = activated(result.float(), layer.activation, layer.is_gated)
+        result = _project(inner, layer.down, layer.dtype, fast)
     result = like(layer.x, result)
+    if layer.gate is not None:
+        return torch.addcmul(layer.residual, result, layer.gate).to(layer.dtype)
     return result if layer.residual is None else result + layer.residual
 
 

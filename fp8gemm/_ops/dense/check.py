@@ -1,4 +1,4 @@
-"""Checks the call of a dense layer: some products of the same tokens, and perhaps a gate and a
+"""Checks the call of a dense layer: some products of the same tokens, and perhaps an activation and a
 further product after them."""
 
 from __future__ import annotations
@@ -8,21 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._formats.activations import ACTIVATIONS
+from ..._formats.activations import ACTIVATIONS, UNGATED
 from ..._formats.elements import FP8_DTYPES, WIDE_DTYPES, depth, holds_fp6
 from ..._formats.granularities import MICRO_BLOCKS
 from ..._formats.inference import operand_of
 from ..._formats.recipe import FEW_TOKENS, TokenRule
 from ..._support import settings
-from ..._support.checks import check_dtype, check_elements, check_rank
+from ..._support.checks import check_dtype, check_elements
 from ..._support.layout import Array, Result
 from ..._support.words import parse_word
 from ..matmul.check import Projection
-
-
-class Norm(NamedTuple):
-    weight: Array
-    epsilon: float
+from ..norm.check import Norm, check_by_sample, check_norm
 
 
 class DenseLayer(NamedTuple):
@@ -33,8 +29,10 @@ class DenseLayer(NamedTuple):
     norm: Norm | None
     first: tuple[Projection, ...]  # Their results lie side by side.
     activation: str
-    down: Projection | None  # With it, those results are the gate's and the up projection's.
+    is_gated: bool  # Whether those results are the gate's and the up projection's.
+    down: Projection | None
     residual: Array | None
+    gate: Array | None  # What the result is multiplied by, before the residual is added.
     use_fast_accum: bool
     dtype: torch.dtype
 
@@ -62,7 +60,7 @@ def check_depths(x: Array, weight: Array, name: str = "weight") -> None:
 
 
 def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> DenseLayer:
-    """An op has only some of the arguments. The weights that follow a gate are named down."""
+    """An op has only some of the arguments. The weights that follow an activation are named down."""
     x, get = arguments["x"], arguments.get
     names = [name for name in first_names if arguments[name] is not None]
     for name in names:
@@ -70,14 +68,17 @@ def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> Dens
             raise TypeError(f"{name} has dtype torch.uint8; name its FP6 format, or view it as FP4")
         check_depths(x, arguments[name], name)
     first = tuple(_projection(name, arguments) for name in names)
+    is_gated = "gate_up" in arguments
     layer = DenseLayer(
         x,
         get("x_scale"),
-        _norm(x, get("norm_weight"), get("norm_eps")),
+        check_norm(x, arguments),
         first,
-        parse_word("activation", get("activation", "silu"), ACTIVATIONS),
-        None if get("down") is None else _down(first, arguments),
+        parse_word("activation", get("activation", "silu"), ACTIVATIONS if is_gated else UNGATED),
+        is_gated,
+        None if get("down") is None else _down(first, is_gated, arguments),
         get("residual"),
+        get("residual_gate"),
         bool(get("use_fast_accum")),
         get("out_dtype") or x.dtype,
     )
@@ -89,6 +90,9 @@ def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> Dens
             raise ValueError(
                 f"residual has shape {tuple(residual.shape)}; the result has {layer.out_shape}"
             )
+    elif layer.gate is not None:
+        raise ValueError("residual_gate takes effect only with a residual")
+    check_by_sample("residual_gate", layer.gate, layer.out_shape)
     return layer
 
 
@@ -103,35 +107,32 @@ def _projection(name: str, arguments: dict[str, Any]) -> Projection:
     return projection
 
 
-def _down(first: tuple[Projection, ...], arguments: dict[str, Any]) -> Projection:
+def _down(first: tuple[Projection, ...], is_gated: bool, arguments: dict[str, Any]) -> Projection:
     down, rows = arguments["down"], [each.weights.data.shape[0] for each in first]
-    if down.dim() != 2 or rows not in ([2 * depth(down)], [depth(down)] * 2):
+    if down.dim() != 2 or rows not in ([(1 + is_gated) * depth(down)], [depth(down)] * 2):
+        name, height = ("gate_up", "2 I") if is_gated else ("up", "I")
         raise ValueError(
-            f"gate_up has {' + '.join(map(str, rows))} rows and down is {tuple(down.shape)}; "
-            "use (2 I, H) and (N, I)"
+            f"{name} has {' + '.join(map(str, rows))} rows and down is {tuple(down.shape)}; "
+            f"use ({height}, H) and (N, I)"
         )
     return _projection("down", arguments)
 
 
-def _norm(x: Array, weight: Array | None, epsilon: Any) -> Norm | None:
-    if weight is None:
-        return None
-    if tuple(weight.shape) != (x.shape[-1],):
-        raise ValueError(f"norm_weight has shape {tuple(weight.shape)}; use ({x.shape[-1]},)")
-    if not isinstance(epsilon, int | float | torch.SymFloat) or not 0 <= epsilon < math.inf:
-        raise ValueError(f"norm_eps is {epsilon!r}; use a number from 0 on")
-    return Norm(weight, float(epsilon))
+def _as_matrix(x: Array) -> Array:
+    """Only its shape and type count."""
+    return x.as_strided((math.prod(x.shape[:-1]), x.shape[-1]), (0, 0))
 
 
 def _check_tokens(layer: DenseLayer) -> None:
     if len({each.tokens.granularity for each in layer.first}) != 1:
         raise ValueError("weights that read the same tokens need the same recipe")
     if any(each and each.weights.format.is_microscaled for each in (layer.first[0], layer.down)):
-        check_elements("x", layer.x, (torch.bfloat16,))
+        if layer.norm is None or layer.dtype != torch.bfloat16:
+            check_elements("x", layer.x, (torch.bfloat16,))
     check_elements("x", layer.x, WIDE_DTYPES if layer.x_scale is None else FP8_DTYPES)
     if layer.x_scale is not None:
         if layer.norm is not None:
-            raise ValueError("norm_weight takes effect only without x_scale")
-        check_rank("x", layer.x, (2,), "a matrix, since it has a scale")
-        if operand_of(("x", "x_scale"), layer.x, layer.x_scale).format.block_rows > 1:
+            raise ValueError("a norm takes effect only without x_scale")
+        rows = layer.x if layer.x.dim() == 2 else _as_matrix(layer.x)
+        if operand_of(("x", "x_scale"), rows, layer.x_scale).format.block_rows > 1:
             raise ValueError("x_scale has blocks of 128 rows; use one row for each token")

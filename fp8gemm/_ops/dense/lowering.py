@@ -12,7 +12,6 @@ from ..._core import dispatch
 from ..._core.config import Config
 from ..._core.dispatch.choice import coarse_m
 from ..._core.kernels import abi
-from ..._core.kernels.instance import ExpertKernels, NormKernel
 from ..._core.problem import Problem
 from ..._core.runtime import copies, steps
 from ..._core.runtime.program import Evaluate, Program, Replace
@@ -20,15 +19,18 @@ from ..._formats.granularities import BLOCK, ROUNDABLE
 from ..._formats.inference import read_quantized
 from ..._formats.quantized import Quantized
 from ..._formats.request import Request
+from ..._support import settings
 from ..._support.layout import Layout, Result, ceil_div, is_row_major
 from ..matmul import lowering
 from ..matmul.check import Product, Projection, check_product
 from ..matmul.copies import for_block_scales
+from ..matmul.inner import append_activation
+from ..norm.lowering import LONGEST_ROW, append_norm, copies_for
 from ..quantize.check import Quantization
-from ..quantize.lowering import append_quantizer, describe_job, scratch_for
-from .check import DenseLayer, Norm
+from ..quantize.lowering import append_quantizer, scratch_for
+from .check import DenseLayer
 
-_LONGEST_NORMALISED_ROW = 16384
+_FEWEST_GATED_TOKENS = 128  # In a sample. Each is a batch of the product, with tiles of its own.
 
 
 def lower_dense(program: Program, layer: DenseLayer) -> None:
@@ -37,7 +39,7 @@ def lower_dense(program: Program, layer: DenseLayer) -> None:
         raise Evaluate
     rule = layer.first[0].tokens
     finds_global_scale = rule.granularity == "nvfp4" and rule.given is None
-    if finds_global_scale or (layer.norm and layer.x.shape[-1] > _LONGEST_NORMALISED_ROW):
+    if finds_global_scale or (layer.norm and layer.x.shape[-1] > LONGEST_ROW):
         raise Evaluate
     if needed := _copies_for(layer):
         raise Replace(needed)
@@ -47,25 +49,13 @@ def lower_dense(program: Program, layer: DenseLayer) -> None:
         raise Evaluate from None
 
 
-def append_norm(
-    program: Program, norm: Norm, job: Quantization, data: Layout, scale: Layout | None
-) -> None:
-    """Without `scale`, the normalised rows stay bf16."""
-    weight = (norm.weight.word, abi.DATA_TYPES[norm.weight.dtype])
-    arguments = abi.NormJob(describe_job(job, data, scale), *weight, abi.real(norm.epsilon))
-    steps.append_simple(program, NormKernel(program.target.arch), "norm", arguments, _set_norm_rows)
-
-
 def _copies_for(layer: DenseLayer) -> copies.Copies:
-    needed: copies.Copies = {}
-    rows, norm = layer.x.as_rows(), layer.norm
+    rows, norm, needed = layer.x.as_rows(), layer.norm, copies_for(layer.x, layer.norm)
     goes_to_product = layer.x_scale is not None or (
         norm is None and layer.first[0].tokens.granularity is None
     )
-    if rows is None or (goes_to_product and not copies.K_LAST.is_met(rows)):
+    if rows is not None and goes_to_product and not copies.K_LAST.is_met(rows):
         needed["x"] = copies.aligned_copy
-    if norm is not None and norm.weight.dtype not in (layer.x.dtype, torch.float32):
-        needed["norm_weight"] = torch.Tensor.float
     if layer.residual is not None:
         residual = layer.residual.as_rows()
         if residual is None or not is_row_major(residual):
@@ -90,7 +80,10 @@ class _Lowering:
         if layer.down is None:
             self._multiply_first(tokens, out, residual)
         else:
-            self._multiply(self._gate(tokens, layer.down), layer.down, out, residual)
+            self._multiply(self._activate(tokens, layer.down), layer.down, out, residual)
+        by_sample = (layer.gate, *((layer.norm.scale, layer.norm.shift) if layer.norm else ()))
+        if any(by_sample):
+            return
         low, high = max(r.start for r in self._served), min(r.stop for r in self._served)
         program.rows_served = range(low, high)
 
@@ -116,6 +109,8 @@ class _Lowering:
     def _multiply_first(
         self, tokens: Quantized, out: Layout, residual: Layout | None = None
     ) -> None:
+        if residual is not None and len(self._first) > 1:
+            raise Evaluate
         start = 0
         for projection in self._first:
             channels = projection.weights.data.shape[0]
@@ -126,49 +121,57 @@ class _Lowering:
         self, tokens: Quantized, projection: Projection, out: Layout, residual: Layout | None
     ) -> None:
         program, product = self._program, self._product(tokens, projection, out.dtype)
+        gate = None if residual is None else self._layer.gate
+        if gate is not None:
+            assert residual is not None
+            if (gate := gate.as_rows()) is None or settings.current.batch_invariant:
+                raise Evaluate
+            product = _by_sample(product, gate.shape[0])
+            out, residual = (each.unflatten(0, product.out_shape[:2]) for each in (out, residual))
         problem, config = lowering.choose_for(program, product)
         if not lowering.can_store(program, config, out):
             raise Evaluate
         gemm = lowering.describe(program, product, problem, out)
         if residual is not None:
             gemm.addend, gemm.beta = steps.describe_output(residual), abi.real(1.0)
+        if gate is not None:
+            if not program.target.arch.family(config).has_channel_factors:
+                raise Evaluate
+            gemm.channel_factors = steps.describe_view(gate.unsqueeze(1))
         self._append(gemm, product, problem, config)
 
-    def _gate(self, tokens: Quantized, down: Projection) -> Quantized:
-        layer, program, width = self._layer, self._program, self._layer.channels // 2
-        rule, scaling = down.tokens, abi.Scaling()
+    def _activate(self, tokens: Quantized, down: Projection) -> Quantized:
+        layer, program, rule = self._layer, self._program, down.tokens
+        width, scaling = layer.channels // (1 + layer.is_gated), abi.Scaling()
         if rule.granularity is None:
             inner = Quantized(self._scratch(width), None, rule.wide_format)
         else:  # A fixed scale, too, is written out for every segment.
             inner = scratch_for(program, Request("1x128"), self._rows, width)
             scaling = steps.describe_scaling(inner.scale, rule.given, rule.request.largest_amax)
-            if rule.scale_rounding is None and self._gate_in_epilogue(tokens, inner.data, scaling):
+            if rule.scale_rounding is None and self._in_epilogue(tokens, inner.data, scaling):
                 return inner
-        both = self._scratch(2 * width)
-        self._multiply_first(tokens, both)
-        rows = abi.Rows(
-            inner.data.word, inner.data.strides[0], scaling, rule.scale_rounding is not None
-        )
-        job = abi.Activate(steps.describe_tokens(both), 0, abi.ACTIVATIONS[layer.activation], rows)
-        steps.append_simple(program, ExpertKernels(program.target.arch), "activate", job, _set_rows)
+        self._multiply_first(tokens, wide := self._scratch(layer.channels))
+        rounds_up = rule.scale_rounding is not None
+        append_activation(program, wide, layer.activation, inner.data, scaling, rounds_up)
         return inner
 
-    def _gate_in_epilogue(self, tokens: Quantized, out: Layout, scaling: abi.Struct) -> bool:
-        """The tables say for which sizes."""
+    def _in_epilogue(self, tokens: Quantized, out: Layout, scaling: abi.Struct) -> bool:
+        """Has the first product activate and quantise its results, if the tables say that it pays."""
         if len(self._first) != 1:
             return False
-        program, width = self._program, out.shape[1]
+        program, width, is_gated = self._program, out.shape[1], self._layer.is_gated
         product = self._product(tokens, self._first[0], torch.bfloat16)
-        variant = lowering.gated_variant(product.variant, product.b.format, width)
+        variant = lowering.fused_variant(product.variant, product.b.format, width, is_gated)
         if variant is None or product.a.format.has_blocks != product.b.format.has_blocks:
             return False
         if product.is_block_scaled and for_block_scales(product):
             return False
         problem = replace(product.problem(variant), n=width)
-        if not dispatch.is_served(problem, program.target):
-            self._served.append(dispatch.rows_unserved(problem, program.target))
+        pays, rows = dispatch.fusion_pays(problem, program.target)
+        self._served.append(rows)
+        if not pays:
             return False
-        gemm = lowering.describe_gated(product.a, self._first[0], None)
+        gemm = lowering.describe_inner(product.a, self._first[0], None, is_gated)
         gemm.gate.activation = abi.ACTIVATIONS[self._layer.activation]
         gemm.out, gemm.scaling = steps.describe_output(out), scaling
         self._append(gemm, product, problem, dispatch.choose(problem, program.target).config)
@@ -196,12 +199,15 @@ class _Lowering:
         return self._program.scratch(whole).narrow(0, 0, self._rows)
 
 
-def _set_rows(activate: Any, rows: int) -> None:
-    activate.both.rows = rows
-
-
-def _set_norm_rows(norm: Any, rows: int) -> None:
-    norm.job.rows = rows
+def _by_sample(product: Product, samples: int) -> Product:
+    """With a batch for each, so that no tile has tokens of two."""
+    tokens, channels = product.out_shape
+    sizes, a = (samples, tokens // samples), product.a
+    if samples > 1:
+        if sizes[1] < _FEWEST_GATED_TOKENS or product.b.format.is_microscaled:
+            raise Evaluate
+        a = a.map(lambda t: t.squeeze(0).unflatten(0, sizes) if t.shape[1] == tokens else t)
+    return product._replace(a=a, out_shape=(*sizes, channels), batches=samples)
 
 
 def _joined(parts: tuple[Projection, ...]) -> tuple[Projection, ...]:

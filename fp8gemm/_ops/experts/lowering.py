@@ -20,7 +20,7 @@ from ..._formats.request import Request
 from ..._support import settings
 from ..._support.layout import ALIGNMENT, Layout, Result, ceil_div, is_aligned, round_up
 from ..matmul.check import Projection, variant_of
-from ..matmul.lowering import describe_gated, describe_projection, gated_variant, lower_gemm
+from ..matmul.lowering import describe_inner, describe_projection, fused_variant, lower_gemm
 from .check import ExpertLayer
 
 SCRATCH_LIMIT = 3 << 29  # More tokens than fit in this are taken a part at a time.
@@ -88,7 +88,7 @@ class _Part:
         first = problem(2 * width, hidden, _variant_for(gate_up))
         # The tables say from how many rows on the gate is fused.
         may_fuse = down.tokens.granularity and down.tokens.scale_rounding is None
-        if may_fuse and (gated := gated_variant(first.variant, gate_up.weights.format, width)):
+        if may_fuse and (gated := fused_variant(first.variant, gate_up.weights.format, width)):
             fused = problem(width, hidden, gated)
             first = fused if dispatch.is_served(fused, program.target) else first
         self._first, self._second = (
@@ -124,7 +124,7 @@ class _Part:
             "scatter",
             abi.Scatter(steps.describe_tokens(x), routing, self._alignment, gathered, *words),
         )
-        describe = describe_gated if self._both is None else describe_projection
+        describe = describe_inner if self._both is None else describe_projection
         gemm = describe(self._gathered.batched(), layer.gate_up, ends)
         gemm.a.rows, gemm.k, gemm.token_rows = self._sorted_rows, x.shape[1], token_rows
         if self._both is None:
@@ -150,7 +150,7 @@ class _Part:
             return gemm
         end = ends.narrow(0, ends.shape[0] - 1, 1)
         tokens = steps.describe_tokens(both)
-        self._append("activate", abi.Activate(tokens, end.word, activation, inner))
+        self._append("activate", abi.Activate(tokens, end.word, activation, inner, True))
         return describe_projection(self._inner.batched(), down, ends)
 
     def _append(self, step: str, arguments: abi.Struct) -> None:

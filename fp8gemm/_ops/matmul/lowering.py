@@ -128,8 +128,12 @@ def describe_projection(
     )
 
 
-def describe_gated(tokens: Quantized, projection: Projection, ends: Layout | None) -> abi.Struct:
-    """All but its activation and its results."""
+def describe_inner(
+    tokens: Quantized, projection: Projection, ends: Layout | None, is_gated: bool = True
+) -> abi.Struct:
+    """An MLP's first product: all but its activation and its results."""
+    if not is_gated:
+        return describe_projection(tokens, projection, ends)
     weights, bias = projection.weights.batched(), projection.biases
     width = weights.data.shape[1] // 2
 
@@ -152,13 +156,15 @@ def describe_gated(tokens: Quantized, projection: Projection, ends: Layout | Non
     return gemm
 
 
-def gated_variant(plain: Variant, weights: Format, width: int) -> Variant | None:
+def fused_variant(
+    plain: Variant, weights: Format, width: int, is_gated: bool = True
+) -> Variant | None:
     """A layer's first product's, if its epilogue can do all that lies before the second. For that,
     the up projection's rows have to start on a block. Its bits differ from a separate gate's."""
-    cuts_blocks = weights.has_blocks and (weights.block_rows == 1 or width % BLOCK)
+    cuts_blocks = weights.has_blocks and (weights.block_rows == 1 or (is_gated and width % BLOCK))
     if weights.is_microscaled or cuts_blocks or settings.current.batch_invariant:
         return None
-    return replace(plain, epilogue="gated", out_dtype="e4m3")
+    return replace(plain, epilogue="gated" if is_gated else "activated", out_dtype="e4m3")
 
 
 def _could_mix(product: Product) -> bool:

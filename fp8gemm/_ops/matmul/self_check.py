@@ -24,7 +24,7 @@ from ..quantize.calls import dequantize
 from . import reference
 from .check import Product, check_batched, check_product
 from .check_groups import check_grouped, check_masked
-from .gated import GATED
+from .inner import INNER
 from .lowering import describe_product
 
 # Ragged on every axis, with several tiles and several stages.
@@ -40,7 +40,7 @@ def check_product_kernel(subject: first_use.Subject, device: int) -> first_use.C
     assert subject.product is not None
     variant, config = subject.product
     if variant.chain.quantizes:
-        return [_check_gated(variant, config, device)]
+        return [_check_inner(variant, config, device)]
     case, expected = _exact_case(variant)
 
     def lower(*layouts: Layout) -> Program:
@@ -58,18 +58,20 @@ def check_product_kernel(subject: first_use.Subject, device: int) -> first_use.C
     return [first_use.count_unequal(found.float(), expected)]
 
 
-def _check_gated(variant: Variant, config: Config, device: int) -> tuple[int, int]:
+def _check_inner(variant: Variant, config: Config, device: int) -> tuple[int, int]:
     """Its activation is approximate, so a value may be a step of FP8 away."""
     rows, kinds = _BATCHES * _M, ("1x128", "128x128") if variant.block_scaled else ("rowwise",) * 2
     a, scale_a = Request(kinds[0], DTYPES[variant.a_dtype]).evaluate(first_use.normal(rows, _K) / 4)
     weights = first_use.normal(6 * BLOCK, _K, seed=1) / 4
     b, scale_b = (t.t() for t in Request(kinds[1], DTYPES[variant.b_dtype]).evaluate(weights))
-    tensors = GATED.Inputs(input=a, mat2=b, scale_a=scale_a, scale_b=scale_b)
+    tensors = INNER.Inputs(input=a, mat2=b, scale_a=scale_a, scale_b=scale_b)
     if variant.grouping != "none":
         tensors = tensors._replace(mat2=b[None], scale_b=scale_b[None], offs=_ends(rows)[1:])
-    options = GATED.Options(use_fast_accum=variant.fast_accum, config=config)
+    options = INNER.Options(
+        use_fast_accum=variant.fast_accum, epilogue=variant.epilogue, config=config
+    )
     found, expected = (
-        dequantize(*each) for each in first_use.both_results(GATED, tensors, options, device)
+        dequantize(*each) for each in first_use.both_results(INNER, tensors, options, device)
     )
     return first_use.count_far(found, expected, roundings=2)
 

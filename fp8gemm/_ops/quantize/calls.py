@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import torch
@@ -19,17 +18,9 @@ from ..._formats.joining import stacked
 from ..._formats.quantized import Quantized
 from ..._formats.recipe import Recipe, TokenRule
 from ..._support.checks import check_rank, check_tensor
-from ..._support.torch_internals import constant_under_dynamo
 from ..._support.words import parse_word
 from .check import Quantization, check_quantization
 from .lowering import append_quantizer
-
-
-@constant_under_dynamo
-def _register_rewrite() -> bool:
-    """Inductor is too slow to import for code that is not being compiled."""
-    importlib.import_module(".inductor", __package__)
-    return True
 
 
 class _QuantizeOp(RegisteredOp[Quantization]):
@@ -48,8 +39,6 @@ class _QuantizeOp(RegisteredOp[Quantization]):
         append_quantizer(program, checked, *program.results)
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
-            _register_rewrite()
         x, given, request = self.check(arguments)
         plain = arguments | {"granularity": request.granularity}
         axes = {"tensorwise": (0, 1), "rowwise": (1,)}.get(request.granularity, ())

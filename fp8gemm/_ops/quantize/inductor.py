@@ -40,7 +40,7 @@ def _rewrite(match: Any) -> None:
     if request.granularity == "tensorwise" and scale is not None:
         unit = ALIGNMENT
     needs_no_padding = unit and isinstance(columns, int) and columns and columns % unit == 0
-    if needs_no_padding and _is_computed_by_element(given["x"]):
+    if needs_no_padding and is_computed_by_element(given["x"]):
         inputs = [given["x"]] if scale is None else [given["x"], given["scale"]]
         match.replace_by_example(functools.partial(_quantize, request), inputs)
 
@@ -105,7 +105,7 @@ def _source(node: Any) -> Any:
     return node
 
 
-def _is_computed_by_element(node: Node) -> bool:
+def is_computed_by_element(node: Node) -> bool:
     target = _source(node).target
     is_cast = target is _prims.convert_element_type.default
     return is_cast or torch.Tag.pointwise in getattr(target, "tags", ())
@@ -124,4 +124,4 @@ def _quantize(request: Request, x: Tensor, given: Tensor | None = None) -> tuple
     )
 
 
-add_inductor_rewrite(_OPERATOR, _rewrite)
+add_inductor_rewrite(_OPERATOR, _rewrite, turn=1)

@@ -11,13 +11,12 @@ from torch import Tensor
 from ..._core.config import Config
 from ..._core.problem import Problem
 from ..._core.runtime.copies import aligned_copy
-from ..._formats.activations import gated
 from ..._formats.elements import DTYPES, OPERAND_BITS
 from ..._formats.granularities import BLOCK, Format
-from ..._ops.dense.linear import linear
+from ..._ops.dense.calls import linear
 from ..._ops.matmul import calls as products
 from ..._ops.matmul.check import Product, check_product
-from ..._ops.matmul.gated import GATED
+from ..._ops.matmul.inner import INNER, typically_activated
 from ..._ops.quantize.calls import dequantize, quantize
 from ..._support.layout import ceil_div, round_up
 from .timing import Call
@@ -140,9 +139,8 @@ class Workload:
             product = self._product(group)
             a = product.a.values()[0, rows]
             expected = a @ product.b.values()[0].T
-            expected = (
-                gated(expected, "silu") if self.problem.variant.epilogue == "gated" else expected
-            )
+            if self.problem.variant.chain.quantizes:
+                expected = typically_activated(expected, self.problem.variant.epilogue)
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
 
@@ -222,17 +220,18 @@ class MicroscaledWorkload(Workload):
         return quantize(x, recipe, dtype=DTYPES[dtype], global_scale=factor)
 
 
-class GatedWorkload(Workload):
-    def ours(self, config: Config | None = None) -> Call:
+class InnerWorkload(Workload):
+    def ours(self, config: Config | str | None = None) -> Call:
         variant, mat2 = self.problem.variant, self.mat2
         rest = (self.scale_a, self.scale_b, None if variant.grouping == "none" else self.offsets)
-        return lambda i: GATED((self.a, mat2[i % len(mat2)], *rest), (variant.fast_accum, config))
+        options = variant.fast_accum, variant.epilogue, config
+        return lambda i: INNER((self.a, mat2[i % len(mat2)], *rest), options)
 
     def is_right(self, result: object) -> bool:
         return isinstance(result, tuple) and super().is_right(dequantize(*result))
 
 
 def workload_for(problem: Problem, skewed: bool = False) -> Workload:
-    if problem.variant.epilogue == "gated":
-        return GatedWorkload(problem, skewed)
+    if problem.variant.chain.quantizes:
+        return InnerWorkload(problem, skewed)
     return (MicroscaledWorkload if problem.variant.microscaled else Workload)(problem, skewed)

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from ..._core.config import Config
-from ..._core.dispatch.cost_model import COEFFICIENTS, MAX_CORRECTION, CostModel, predict
+from ..._core.dispatch.choice import plain_time
+from ..._core.dispatch.cost_model import (
+    APART_COEFFICIENTS,
+    COEFFICIENTS,
+    MAX_CORRECTION,
+    CostModel,
+    apart_terms,
+    predict,
+)
 from ..._core.dispatch.layers import shipped_tables
 from ..._core.dispatch.quantities import NAMES, columns_of, quantities
 from ..._core.dispatch.table import ANY_SIZE, Condition
@@ -43,7 +51,9 @@ _KINDS = {
     "dense": Condition(words=_PLAIN | _DENSE),
     "grouped": Condition(words=_PLAIN | {"grouping": GROUPINGS[1:]}),
     "grouped microscaled": Condition(words={"recipe": tuple(MICRO_BLOCKS), "grouping": ("m",)}),
-    "gated": Condition(words={"epilogue": ("gated",)}),
+    "gated": Condition(words={"epilogue": ("gated",)} | _DENSE),
+    "grouped gated": Condition(words={"epilogue": ("gated",), "grouping": ("m",)}),
+    "activated": Condition(words={"epilogue": ("activated",)}),
 }
 
 
@@ -62,9 +72,11 @@ def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condi
     for name, kind in _KINDS.items():
         timings = {t.problem: best_estimates(t) for t in trials if kind.matches(t.problem)}
         if len(timings) >= _FEWEST_FOR_FORMULA:
+            model = _fit(timings, target, _shipped_start(target, min(timings)))
+            own = [trial for trial in trials if trial.problem in timings]
+            coefficients = {**model.coefficients, **_fit_apart(own, model, target)}
+            models[name] = kind, replace(model, coefficients=coefficients, coarse_m=True)
             trials = [trial for trial in trials if trial.problem not in timings]
-            start = _shipped_start(target, min(timings))
-            models[name] = kind, replace(_fit(timings, target, start), coarse_m=True)
     return models
 
 
@@ -99,6 +111,26 @@ def _fit(timings: Timings, target: Target, start: CostModel | None) -> CostModel
     if len(timings) < _FEWEST_FOR_CORRECTION:
         return model
     return replace(model, correction=_fit_correction(data, model, generator))
+
+
+def _fit_apart(trials: Sequence[Trial], model: CostModel, target: Target) -> dict[str, float]:
+    """Only the ratio to the model's own prediction matters, and most where the two are close."""
+    rows = []
+    for trial in trials:
+        if trial.apart_time and (product := plain_time(trial.problem, target)):
+            ratio = trial.apart_time / min(trial.finalists.values())
+            legal = [
+                c for c in model.candidates if not target.arch.why_illegal(c, trial.problem.variant)
+            ]
+            wanted = ratio * model.times(legal, trial.problem, target.sm_count).min()
+            weight = 1 / (0.1 + abs(np.log(ratio)))
+            rows.append(
+                [weight * term / wanted for term in (*apart_terms(trial.problem, product), wanted)]
+            )
+    if len(rows) < _FEWEST_FOR_FORMULA:
+        return {}
+    found = np.linalg.lstsq(np.array(rows)[:, :-1], np.array(rows)[:, -1])[0].clip(1e-4)
+    return dict(zip(APART_COEFFICIENTS, _rounded(torch.tensor(found)), strict=True))
 
 
 def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, float]:

@@ -29,6 +29,7 @@ class Trial:
     baseline: Config  # What the tables chose before tuning.
     torch_time: float | None
     wrong: tuple[Config, ...] = ()
+    apart_time: float | None = None  # With the activation in a kernel of its own.
 
 
 class Journal:
@@ -66,6 +67,7 @@ class Journal:
             "baseline": trial.baseline.changed_fields(),
             "torch_time": trial.torch_time,
             "wrong": [config.changed_fields() for config in trial.wrong],
+            "apart_time": trial.apart_time,
         }
         with self._path.open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps(entry))  # The newline leads, to end any cut-off line.
@@ -116,4 +118,5 @@ def _decode(entry: dict[str, Any], arch: str) -> Trial:
         parse(entry["baseline"]),
         entry["torch_time"],
         tuple(parse(fields) for fields in entry["wrong"]),
+        entry.get("apart_time"),
     )

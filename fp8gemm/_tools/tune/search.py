@@ -13,6 +13,7 @@ from ..._core.dispatch.layers import shipped_tables
 from ..._core.kernels import Architecture
 from ..._core.kernels.target import Target
 from ..._core.problem import Problem
+from ..._ops.matmul.inner import APART
 from ..bench import peers
 from ..bench.timing import Timer
 from ..bench.workload import workload_for
@@ -71,17 +72,18 @@ def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer
     baseline = dispatch.choose(problem, target).config
     finalists = list(dict.fromkeys([baseline, *best, min(varied, key=varied.__getitem__)]))
     calls = [work.ours(config) for config in finalists]
-    if callable(torch_call := peers.checked_call("torch", work)):
-        calls.append(torch_call)
-    times = timer.microseconds(calls, work.calls_per_graph)
-    torch_time = times.pop() if callable(torch_call) else None
+    is_fused = problem.variant.chain.quantizes
+    other = work.ours(APART) if is_fused else peers.checked_call("torch", work)  # type: ignore[arg-type]
+    times = timer.microseconds([*calls, *[other] * callable(other)], work.calls_per_graph)  # type: ignore[list-item]
+    other_time = times.pop() if callable(other) else None
     return Trial(
         problem,
         screened,
         dict(zip(finalists, times, strict=True)),
         baseline,
-        torch_time,
+        None if is_fused else other_time,
         tuple(wrong),
+        other_time if is_fused else None,
     )
 
 

@@ -75,7 +75,9 @@ def rules_for(trials: Sequence[Trial], winners: Mapping[Problem, Config]) -> tup
         low = max(below.get(replace(problem, m=1), 0) + 1, _reach(problem.m))
         below[replace(problem, m=1)] = problem.m
         torch_wins = trial.finalists[winner] > (1 + NOISE) * (trial.torch_time or float("inf"))
-        if winner != trial.baseline or torch_wins:
+        # A rule would fuse an activation that is better left apart.
+        loses = trial.finalists[winner] > (trial.apart_time or float("inf"))
+        if (winner != trial.baseline or torch_wins) and not loses:
             rules.append(Rule(_condition(problem, low), winner, torch_wins))
     return tuple(rules)
 

@@ -3,7 +3,7 @@
 // Warps work alone, 16 rows at a time, so nothing here waits for another math warp.
 #pragma once
 
-#include "gemm/persistent/store.cuh"
+#include "gemm/persistent/addend.cuh"
 
 namespace fp8gemm::persistent {
 
@@ -68,9 +68,7 @@ struct SlabSite {
 
   template <class Function>
   CUTLASS_DEVICE void with_addend(Function function) {
-    for_each_element<T>(gemm.addend, tile, m, [&](int i, auto const& addend) {
-      function(values[i], static_cast<float>(addend));
-    });
+    read_addend<T>(gemm.addend, tile, m, [&](int i, float addend) { function(values[i], addend); });
   }
 
   // A row's segment lies in four neighbouring lanes.
@@ -143,7 +141,7 @@ class Epilogue {
   // With block scales, the mainloop's sums are often final. See also is_off_step.
   CUTLASS_DEVICE bool has_vectors() const {
     return !T::kBlockScaled || gemm_.alpha != 1.0f || gemm_.bias.data != nullptr ||
-           T::channels(gemm_).scale.data != nullptr ||
+           T::channels(gemm_).scale.data != nullptr || gemm_.channel_factors.data != nullptr ||
            (T::kRaggedK && isnan(control_.vectors[team_].channels[0][0].scales[0]));
   }
 

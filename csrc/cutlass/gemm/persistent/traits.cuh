@@ -76,6 +76,8 @@ struct Geometry : Oriented<Spec> {
   static constexpr int kThreads = (Spec::kLoaderWarpgroups + kMathWarpgroups) * kWarpgroupThreads;
   static constexpr bool kTradesRegisters = kMathWarpgroups * Spec::kBlocksPerSm > 1;
 
+  static constexpr bool kAddsMatrix = Spec::Epilogue::template kHas<epilogue::AddMatrix>;
+
   // A gate multiplies the tokens by two sets of weights, so that both of a value's factors end up
   // in one thread.
   static constexpr bool kGated = Spec::Epilogue::template kHas<epilogue::ApplyGate>;

@@ -3,7 +3,7 @@
 
 #include "common/dependent_launch.cuh"
 #include "common/view.cuh"
-#include "gemm/persistent/pipeline.cuh"
+#include "gemm/persistent/addend.cuh"
 #include "scheduler/groups.cuh"
 
 namespace fp8gemm::persistent {
@@ -48,6 +48,18 @@ CUTLASS_DEVICE void fill_vectors(Shared<T> shared, TileWalk<T> walk, Fill fill) 
   }
 }
 
+// They join the scales and the bias, and so cost the math warps nothing.
+template <class T>
+CUTLASS_DEVICE void apply_factors(Gemm const& gemm, Tile const& tile, Vectors<T>& vectors) {
+  View const& view = gemm.channel_factors;
+  WarpVector<Vectors<T>::kChannels, T::kTransposed> const factors(view, view.column_stride, 1.0f,
+                                                                  tile);
+  factors.for_each([&](int i, float factor) {
+    auto& pair = vectors.channels[0][i / 2];
+    pair.scales[i % 2] *= factor, pair.biases[i % 2] *= factor;
+  });
+}
+
 template <class T>
 CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared, TileWalk<T> walk) {
   using Vector = WarpVector<Vectors<T>::kChannels, T::kTransposed>;
@@ -65,6 +77,10 @@ CUTLASS_DEVICE void load_channel_vectors(Params const& params, Shared<T> shared,
       if (set == 0 && lane_index() == 0) vectors.tile = tile;
       scales.for_each([&](int i, float value) { channels[i / 2].scales[i % 2] = factor * value; });
       biases.for_each([&](int i, float value) { channels[i / 2].biases[i % 2] = value; });
+    }
+    if constexpr (T::kAddsMatrix) {
+      if (gemm.channel_factors.data != nullptr) apply_factors(gemm, tile, acquire());
+      if (gemm.beta != 0.0f) prefetch_addend<T>(gemm.addend, tile);
     }
   });
 }

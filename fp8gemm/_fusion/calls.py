@@ -1,0 +1,53 @@
+"""Calls of the dense ops, and how several become one. Their tensors may be stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from .._ops.dense.op import GATED_MLP, LINEAR, MLP, QKV_LINEAR, DenseOp
+
+MOST_JOINED = len(QKV_LINEAR.first_names)
+_OPTIONS = ("amax_cap", "scale_rounding", "use_fast_accum")
+
+
+class Call(NamedTuple):
+    """All of a call but its tokens, and what goes before and after it."""
+
+    op: DenseOp
+    arguments: dict[str, Any]
+    form: Hashable | None  # Products with equal ones can be parts of one call.
+    layers: tuple[Any, ...] = ()
+
+
+def joined(calls: Sequence[Call]) -> Call | None:
+    """Products of the same tokens."""
+    return _combined(QKV_LINEAR, QKV_LINEAR.first_names, calls, {})
+
+
+def as_mlp(calls: Sequence[Call], activation: str, is_gated: bool) -> Call | None:
+    """The first product or the first two, and the last."""
+    op = GATED_MLP if is_gated else MLP
+    names = (*op.first_names[: len(calls) - 1], "down")
+    return _combined(op, names, calls, {"activation": activation})
+
+
+def _combined(
+    op: DenseOp, names: Sequence[str], calls: Sequence[Call], arguments: dict[str, Any]
+) -> Call | None:
+    form, layers = calls[0].form, []
+    for name, (own_op, own, own_form, own_layers) in zip(names, calls, strict=False):
+        if own_op is not LINEAR or form is None or own_form != form:
+            return None
+        arguments[name], arguments[f"{name}_scale"] = own["weight"], own["weight_scale"]
+        arguments[f"{name}_bias"] = own["bias"]
+        arguments[f"{name}_global_scale"] = own["global_scale"]
+        if own["input_scale"] is not None:
+            # Products that share their tokens could not each have a fixed scale for them.
+            if op is QKV_LINEAR or (len(calls) > 2 and name != "down"):
+                return None
+            arguments[f"{name}_input_scale"] = own["input_scale"]
+        layers += own_layers
+    for option in _OPTIONS:
+        arguments[option] = calls[0].arguments[option]
+    return Call(op, arguments, form, tuple(layers))

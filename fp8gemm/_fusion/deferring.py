@@ -1,0 +1,388 @@
+"""Fuses a block in eager mode, by putting its operations off until something needs their values.
+
+The block's own code runs on every call. Its input is a Tracked tensor, and a layer, a norm or any
+arithmetic on such a tensor gives another, which has only a node. Any other operation first *releases*
+its arguments: they and all that depends on them are computed, and become ordinary tensors. So nothing
+can change what an operation that was put off will read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.runtime import gpu
+from .._formats.elements import WIDE_DTYPES
+from .._formats.recipe import TokenRule
+from .._ops.norm.check import Norm
+from .._ops.quantize.calls import quantize_tokens
+from .._ops.tokens import as_rows
+from .._support import torch_internals as internals
+from .calls import Call, as_mlp, joined
+from .evaluating import Evaluator
+from .nodes import HALVES, RULES, Node, Unknown, node_for, part_of
+from .patterns import inner_of
+
+_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+current = _current.get
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "layout")
+_METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+_METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
+_SWAPS = ("transpose", "permute", "movedim")
+_VIEWS = ("view", "reshape", "unflatten", "flatten", "unsqueeze", *_SWAPS)
+_IN_PLACE = {f"{name}_": name for name in RULES}
+_IN_PLACE |= {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv")}
+_ACTIVATING = ("gelu", "silu", "relu", "sigmoid", "tanh", "erf", "pow")
+
+
+class Tracked(Tensor):
+    """A tensor of which a scope sees every use."""
+
+    node: Node
+    scope: Scope
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function not in _METADATA:
+            scope = current()
+            if scope is not None and scope.is_usual():
+                try:
+                    return scope.apply(function, args, kwargs)
+                except Unknown:
+                    pass
+            for tensor in [*_tracked_in((args, [*kwargs.values()]))]:
+                if isinstance(tensor, Tracked):
+                    tensor.scope.release(tensor)
+        with internals.without_torch_function():
+            return function(*args, **kwargs)
+
+
+class _Deferred(Tracked):
+    """One that has no memory yet."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For C++ that calls operators on it."""
+        if internals.arguments_written_by(operator, args, kwargs or {}):
+            for tensor in _tracked_in(args):
+                tensor.scope.compute_dependants(tensor.node)
+        args, kwargs = internals.tree_map_only(
+            _Deferred, lambda tensor: tensor.scope.value_of(tensor.node), (args, kwargs or {})
+        )
+        return operator(*args, **kwargs)
+
+
+def _tracked_in(items: Any) -> Iterator[Tracked]:
+    for item in items:
+        if isinstance(item, Tracked):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tracked_in(item)
+
+
+class Scope(Evaluator):
+    """One call of a block. `groups` outlives it, and has for a layer those that ran with it."""
+
+    has_met_compiler = False
+
+    def __init__(self, device: torch.device, groups: dict[Any, tuple[Any, ...]]) -> None:
+        super().__init__()
+        internals.before_compiling(_give_way_to_the_compiler)
+        self._device, self._groups = device, groups
+        self._state = self._present_state()
+        self._tensors: list[weakref.ref[Tracked]] = []
+        self._inputs = Node(None, (), (), None)  # They may share memory.
+        self._ready: dict[tuple[Any, Node], Tensor] = {}  # By layer and tokens.
+
+    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, widths: Any) -> Any:
+        """Those of its arguments whose rows have one of the widths are tracked."""
+        token, inputs = _current.set(self), dict[int, Tensor]()
+
+        def tracked(value: Any) -> Any:
+            if type(value) is not Tensor or value.shape[-1:] not in widths:
+                return value
+            if id(value) not in inputs and self._can_read(value):
+                inputs[id(value)] = self.tracked(value.detach(), self._inputs)
+            return inputs.get(id(value), value)
+
+        try:
+            args, kwargs = map(tracked, args), {k: tracked(v) for k, v in kwargs.items()}
+            return forward(*args, **kwargs)
+        finally:
+            _current.reset(token)
+            self.release_all()
+            if self._ready:
+                self._groups.clear()
+
+    def is_usual(self) -> bool:
+        """Whether an operation now would run as one at the block's start."""
+        return self._present_state() == self._state and not self.has_met_compiler
+
+    def product(self, call: Call, x: Tensor, rule: TokenRule, channels: int) -> Tensor | None:
+        """A layer's result, or a whole MLP's. None if that cannot be put off."""
+        if not self.is_usual():
+            return None
+        if not isinstance(x, Tracked):
+            if type(x) is not Tensor or rule.granularity is None or not self._can_read(x):
+                return None
+            # Its owner may change it, so the tokens are taken from it now.
+            tokens = quantize_tokens(as_rows(x), rule)
+            parts = _leaf(tokens.data.view(x.shape)), _leaf(tokens.scale)
+            node = Node("tokens", parts, x.shape, x.dtype)
+        elif x.scope is not self:
+            return None
+        elif (node := x.node).op not in (None, "norm") and (found := self._as_mlp(call, node)):
+            call, node = found
+        elif (ready := self._with_its_group(call, node)) is not None:
+            return ready
+        product = Node("call", (node,), (*node.shape[:-1], channels), node.dtype, call)
+        self.may_join(product)
+        return self._deferred(product)
+
+    def norm(self, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor | None:
+        """`norm` has parameters, which do not change while a block runs."""
+        is_own = isinstance(x, Tracked) and x.scope is self
+        if not self.is_usual() or not (is_own or (type(x) is Tensor and self._can_read(x))):
+            return None
+        fields = (_leaf(each) if isinstance(each, Tensor) else each for each in norm)
+        source = x.node if is_own else _leaf(x)  # type: ignore[attr-defined]
+        node = Node("norm", (source, *fields), source.shape, dtype)
+        return self._deferred(node) if is_own else self.value_of(node)
+
+    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Raises Unknown unless the operation leaves its arguments as they are, or can be put off."""
+        name, first = getattr(function, "__name__", ""), args[0] if args else None
+        if name in _VIEWS or name == "chunk":
+            return self._view(name, function, args, kwargs)
+        if name == "cat" and "out" not in kwargs:
+            parts = [self._value_if_own(each) for each in first]
+            result = function(parts, *args[1:], **kwargs)
+            return (
+                self.tracked(result)
+                if type(result) is Tensor and self._can_read(result)
+                else result
+            )
+        if name == "contiguous" and len(args) == 1 and not kwargs and self._own(first).op == "call":
+            return first
+        in_place = name in _IN_PLACE or kwargs.get("inplace", False)
+        if (name := _IN_PLACE.get(name, name)) not in RULES:
+            raise Unknown
+        kwargs = {key: value for key, value in kwargs.items() if key != "inplace"}
+        node, is_safe = self._node(name, function, args, kwargs)
+        if isinstance(first, Tracked) and node is first.node:
+            return first
+        if in_place:
+            old = self._own(first)
+            is_alike = (old.shape, old.dtype) == (node.shape, node.dtype)
+            if old.op is None or old.base or old.is_viewed or not is_alike:
+                raise Unknown
+            pure = getattr(Tensor, name, None) or getattr(torch.nn.functional, name)
+            node.source, first.node = (pure, *node.source[1:]), node  # type: ignore[union-attr]
+            if not is_safe:
+                self.value_of(node)
+            return first
+        return self._deferred(node) if is_safe else self.tracked(self.value_of(node).detach())
+
+    def tracked(self, value: Tensor, base: Node | None = None) -> Tensor:
+        """For an object that nobody else has."""
+        node = _leaf(value.detach())
+        node.base, value.__class__ = base, Tracked
+        return self._adopted(value, node)
+
+    def release(self, tensor: Tracked) -> None:
+        root = tensor.node.base or tensor.node
+        self._release([each for each in self._alive() if _reaches(each.node, root)])
+
+    def release_all(self) -> None:
+        self._release(self._alive())
+
+    def compute_dependants(self, node: Node) -> None:
+        for each in [each.node for each in self._alive() if _reaches(each.node, node.base or node)]:
+            self.value_of(each)
+
+    def on_joined(self, nodes: list[Node]) -> None:
+        """If slices will do for all, the next call need not put them off to find that out."""
+        views = [each.node for each in self._alive() if (each.node.base or each.node) in nodes]
+        if not any(node.is_read for node in nodes) and all(view.is_reordered for view in views):
+            layers = tuple(node.source.layers[0] for node in nodes)
+            self._groups.update(dict.fromkeys(layers, layers))
+
+    def _present_state(self) -> tuple[Any, ...]:
+        stream = self._device.type == "cuda" and gpu.current_stream(self._device.index)
+        return (
+            stream,
+            torch.is_grad_enabled(),
+            internals.is_any_autocast_enabled(),
+            internals.is_intercepted(),
+        )
+
+    def _can_read(self, tensor: Tensor) -> bool:
+        return (
+            tensor.dtype in WIDE_DTYPES
+            and tensor.device == self._device
+            and tensor.dim() > 0
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+        )
+
+    def _own(self, tensor: Any) -> Node:
+        if not isinstance(tensor, Tracked) or tensor.scope is not self:
+            raise Unknown
+        return tensor.node
+
+    def _value_if_own(self, tensor: Any) -> Any:
+        return self.value_of(self._own(tensor)) if isinstance(tensor, Tracked) else tensor
+
+    def _alive(self) -> list[Tracked]:
+        tensors = (reference() for reference in self._tensors)
+        return [tensor for tensor in tensors if isinstance(tensor, Tracked)]
+
+    def _adopted(self, tensor: Any, node: Node) -> Tensor:
+        tensor.node, tensor.scope = node, self
+        self._tensors.append(weakref.ref(tensor))
+        return tensor  # type: ignore[no-any-return]
+
+    def _deferred(self, node: Node) -> Tensor:
+        tensor = Tensor._make_wrapper_subclass(
+            _Deferred, node.shape, dtype=node.dtype, device=self._device
+        )
+        internals.forbid_address(tensor)
+        return self._adopted(tensor, node)
+
+    def _node(self, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Node, bool]:
+        """And whether nothing that it reads can change unseen."""
+        others: list[Node] = []
+
+        def node_of(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if isinstance(value, Tracked):
+                node = self._own(value)
+                root = node.base or node
+                root.is_read, root.is_taken = True, root.is_taken or name in _ACTIVATING
+                return node
+            if type(value) not in (Tensor, torch.nn.Parameter) or not self._can_read(value):
+                raise Unknown
+            others.append(_leaf(value))
+            return others[-1]
+
+        args, kwargs = [*map(node_of, args)], {k: node_of(v) for k, v in kwargs.items()}
+        node = node_for(name, args, kwargs)
+        if node in args or name == "type_as":  # Only the other's type counts.
+            others = [each for each in others if each is args[0]]
+            if others:
+                raise Unknown
+        if node not in args:
+            node.source = function, args, kwargs
+        others = [each for each in others if type(each.source) is Tensor]
+        is_safe = all(
+            len(each.shape) < 2 or each.shape[-2] == 1 < node.shape[-2] for each in others
+        )
+        for each in others if is_safe else ():  # A row for each sample is cheap to keep.
+            each.source = each.source.clone()
+        return node, is_safe
+
+    def _view(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        x = self._own(args[0] if args else None)
+        root, rest = x.base or x, args[1:]
+        if name == "chunk":
+            if (*rest, *kwargs.values()) != (2, -1) or x.shape[-1] % 2:
+                raise Unknown
+            nodes = [part_of(x, half) for half in HALVES]
+            for place, node in enumerate(nodes):
+                node.source = Tensor.narrow, (x, -1, place * node.shape[-1], node.shape[-1]), {}
+        else:
+            outline = function(torch.empty(x.shape, dtype=x.dtype, device="meta"), *rest, **kwargs)
+            if outline.dtype != x.dtype:
+                raise Unknown
+            nodes = [Node("view", (x,), outline.shape, x.dtype, (function, (x, *rest), kwargs))]
+        for node in nodes:
+            node.base, node.is_reordered = root, x.is_reordered or name in _SWAPS
+        x.is_viewed = True
+        return tuple(map(self._deferred, nodes)) if name == "chunk" else self._deferred(nodes[0])
+
+    def _as_mlp(self, down: Call, inner: Node) -> tuple[Call, Node] | None:
+        if (found := inner_of(inner)) is None:
+            return None
+        activation, is_gated, firsts = found
+        call = as_mlp([*(first.source for first in firsts), down], activation, is_gated)
+        if call is None or firsts[0].dtype != inner.dtype:
+            return None
+        for first in firsts:
+            first.is_taken = True
+        return call, firsts[0].args[0]
+
+    def _with_its_group(self, call: Call, x: Node) -> Tensor | None:
+        layer = call.layers[0]
+        if self._ready and (ready := self._ready.pop((layer, x), None)) is not None:
+            return ready
+        if (layers := self._groups.get(layer)) is None or len(call.layers) > 1:
+            return None
+        calls = [call if each is layer else each.as_call() for each in layers]
+        if None in calls or (whole := joined(calls)) is None:
+            return None
+        parts = self.run(whole, x).split_with_sizes([each.out_features for each in layers], -1)
+        self._ready.update(zip(((each, x) for each in layers), parts, strict=True))
+        return self._ready.pop((layer, x))
+
+    def _release(self, tensors: list[Tracked]) -> None:
+        nodes = [tensor.node for tensor in tensors]
+        with contextlib.ExitStack() as stack:
+            if not self.is_usual():
+                self._as_at_the_start(stack)
+            for node in nodes:
+                root = node.base or node
+                if root.op == "call" or root.is_slice:
+                    value = self.value_of(root)
+                    # Code that has not moved its axes may count on a layer's result being contiguous.
+                    root.source = value if node.is_reordered else value.contiguous()
+            values = [self.value_of(node) for node in nodes]
+        for tensor, value in zip(tensors, values, strict=True):
+            del tensor.node, tensor.scope
+            if type(tensor) is _Deferred:
+                internals.swap_contents(tensor, value.detach())
+            else:
+                tensor.__class__ = Tensor
+
+    def _as_at_the_start(self, stack: contextlib.ExitStack[Any]) -> None:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(self._device.type, enabled=False))
+        if self._device.type == "cuda" and self._present_state()[0] != self._state[0]:
+            first = (
+                torch.cuda.ExternalStream(self._state[0], self._device)
+                if self._state[0]
+                else torch.cuda.default_stream(self._device)
+            )
+            stack.callback(torch.cuda.current_stream(self._device).wait_stream, first)
+            stack.enter_context(torch.cuda.stream(first))
+
+
+def _give_way_to_the_compiler(*_: object) -> None:
+    """The block has called a compiled function, which can take only ordinary tensors."""
+    if (scope := current()) is not None:
+        scope.has_met_compiler = True
+        scope.release_all()
+
+
+def _leaf(tensor: Tensor) -> Node:
+    return Node(None, (), tensor.shape, tensor.dtype, tensor)
+
+
+def _reaches(node: Node, root: Node) -> bool:
+    """Whether it lies in the root's memory, or has yet to read that."""
+    seen, pending = {node}, [node]
+    for each in pending:
+        if each is root or each.base is root:
+            return True
+        fresh = {arg for arg in each.args if type(arg) is Node} - seen
+        seen |= fresh
+        pending += fresh
+    return False

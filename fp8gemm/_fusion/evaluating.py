@@ -1,0 +1,122 @@
+"""Computes the nodes that a block has put off, in as few calls as the patterns allow.
+
+A leaf's `source` is its tensor, and a call's is its Call. Any other node has what torch was asked:
+a function, its arguments and its keywords.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.norm.calls import NORMALIZE
+from .._ops.norm.check import NORM_NAMES, Norm
+from .._ops.norm.lowering import LONGEST_ROW
+from .calls import MOST_JOINED, Call, joined
+from .nodes import Node
+from .patterns import norm_of, residual_of
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self._products: list[weakref.ref[Node]] = []
+
+    def may_join(self, product: Node) -> None:
+        """It may run with others that read the same tokens, unless it `is_taken` before."""
+        self._products.append(weakref.ref(product))
+
+    def value_of(self, node: Node) -> Tensor:
+        """The node becomes a leaf."""
+        if node.op == "call":
+            self._join_or_run(node)
+        elif node.op is not None:
+            _settle(node, self._compute(node))
+        return node.source  # type: ignore[no-any-return]
+
+    def run(self, call: Call, x: Node, **extras: Any) -> Tensor:
+        """`x` may be a norm that was put off, or tokens that are quantised already."""
+        dtype, found = x.dtype, x.op and norm_of(x)
+        if found and x.shape[-1] <= LONGEST_ROW:
+            x, extras = found[0], extras | self._norm_arguments(found[1])
+        elif x.op == "tokens":
+            x, extras["x_scale"] = x.args[0], x.args[1].source
+        has_gate, layers = extras.get("residual_gate") is not None, tuple(map(id, call.layers))
+        note = call.op.name, layers, bool(found), "residual" in extras, has_gate
+        for layer in call.layers:
+            layer.__dict__["last_call"] = note
+        arguments = call.arguments | extras | {"x": self.value_of(x), "out_dtype": dtype}
+        return call.op.by_name(arguments)  # type: ignore[no-any-return]
+
+    def on_joined(self, nodes: list[Node]) -> None:
+        """For a subclass. Each is now a slice of one result."""
+
+    def _compute(self, node: Node) -> Tensor:
+        if node.op in ("add", "to") and (found := residual_of(node)) is not None:
+            call, residual, gate = found
+            extras = {
+                "residual": self.value_of(residual),
+                "residual_gate": gate and self.value_of(gate),
+            }
+            if call.op == "call":  # Unless the residual has needed it.
+                call.is_taken = True
+                return self.run(call.source, call.args[0], **extras)
+        is_one_operator = node.op == "norm" and node.source is not None
+        if not is_one_operator and node.op != "view" and (normed := norm_of(node)) is not None:
+            return self._normalise(*normed, node.dtype)
+        function, args, kwargs = node.source
+        args = [self._plain(each) for each in args]
+        kwargs = {name: self._plain(each) for name, each in kwargs.items()}
+        if node.op == "view" and node.args[0].is_slice:
+            try:
+                return function(*args, **kwargs)  # type: ignore[no-any-return]
+            except RuntimeError:  # Its strides do not allow that.
+                args[0] = node.args[0].source = args[0].contiguous()
+        return function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def _plain(self, argument: Any) -> Any:
+        return self.value_of(argument) if type(argument) is Node else argument
+
+    def _norm_arguments(self, norm: Norm) -> dict[str, Any]:
+        return dict(zip(NORM_NAMES, map(self._plain, norm), strict=True))
+
+    def _normalise(self, node: Node, norm: Norm, dtype: torch.dtype) -> Tensor:
+        x, arguments = self.value_of(node), self._norm_arguments(norm) | {"out_dtype": dtype}
+        if x.is_contiguous() or norm.scale or norm.shift:
+            return NORMALIZE.by_name(arguments | {"x": x})[0].contiguous()  # type: ignore[no-any-return]
+        # As in torch, the result's axes lie in the input's order.
+        order = [*sorted(range(x.dim() - 1), key=lambda axis: -x.stride(axis)), x.dim() - 1]
+        result = NORMALIZE.by_name(arguments | {"x": x.permute(order)})[0].contiguous()
+        return result.permute(*map(order.index, range(x.dim())))  # type: ignore[no-any-return]
+
+    def _join_or_run(self, node: Node) -> None:
+        x = node.args[0]
+        others = [
+            other
+            for reference in self._products
+            if (other := reference()) is not None
+            and other is not node
+            and other.op == "call"
+            and other.args[0] is x
+            and other.source.form == node.source.form
+            and not other.is_taken
+        ]
+        group = (
+            sorted([node, *others[: MOST_JOINED - 1]], key=lambda each: each.source.layers[0].place)
+            if others
+            else others
+        )
+        if not group or (call := joined([each.source for each in group])) is None:
+            _settle(node, self.run(node.source, x))
+            return
+        parts = self.run(call, x).split_with_sizes([each.shape[-1] for each in group], -1)
+        self.on_joined(group)
+        for each, part in zip(group, parts, strict=True):
+            _settle(each, part)
+            each.is_slice = True
+
+
+def _settle(node: Node, value: Tensor) -> None:
+    node.op, node.args, node.source = None, (), value

@@ -1,0 +1,62 @@
+"""Recognises gated MLPs, the gates of experts and norms, from their code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .facts import Facts, Finding
+from .nodes import HALVES, TURNS, Node
+from .patterns import activation_of, inner_of, norm_of
+from .symbols import Symbol, Untraceable
+from .tracing import Watched, checked
+
+
+def gated_mlp_in(
+    block: torch.nn.Module,
+    kind: type,
+    is_layer: Callable[[Any], bool],
+    training: bool | None = None,
+) -> Finding:
+    """Whether `kind.forward` is down(activation(gate(x), up(x))), whatever those are called."""
+    facts, x = Facts(kind), _input()
+    with contextlib.suppress(Untraceable, Exception):  # A model's own code may raise anything.
+        down = Watched(block, facts, is_layer, training)(x).node
+        if down.op == "call" and (found := inner_of(down.args[0])):
+            activation, is_gated, firsts = found
+            if is_gated and firsts[0].args[0] is x.node:
+                return Finding(facts, activation, tuple(call.source for call in (*firsts, down)))
+    return Finding(facts)
+
+
+def gate_of_experts(module: torch.nn.Module, kind: Any) -> Finding:
+    """What `kind._apply_gate` does, as transformers' classes of experts have it."""
+    facts, both = Facts(kind), _input()
+    with contextlib.suppress(Untraceable, Exception):
+        watched = Watched(module, facts, lambda _: False)
+        result = checked(kind._apply_gate, module)(watched, both).node
+        found = activation_of(result, lambda node: node.op in (*HALVES, *TURNS))
+        if found and all(part.args[0] is both.node for part in found[1]):
+            if (parts := tuple(part.op for part in found[1])) in (HALVES, TURNS):
+                return Finding(facts, found[0], is_interleaved=parts == TURNS)
+    return Finding(facts)
+
+
+def norm_in(module: torch.nn.Module, kind: type, dtype: torch.dtype, width: int) -> Finding:
+    """Whether `kind.forward` is a norm of such rows. Its tensors are the names of parameters."""
+    facts, x = Facts(kind), _input(dtype, width)
+    with contextlib.suppress(Untraceable, Exception):
+        result = Watched(module, facts, lambda _: False, has_parameters=True)(x).node
+        if (found := norm_of(result)) and found[0] is x.node:
+            norm, vectors = found[1], {"weight": found[1].weight, "bias": found[1].bias}
+            names = {field: node.source for field, node in vectors.items() if node is not None}
+            if not (norm.scale or norm.shift) and all(names.values()):
+                return Finding(facts, norm=norm._replace(**names), dtype=result.dtype)
+    return Finding(facts)
+
+
+def _input(dtype: torch.dtype | None = None, width: int = 2) -> Symbol:
+    return Symbol(Node(None, (), (1, width), dtype), is_shared=True)

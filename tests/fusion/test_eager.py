@@ -1,0 +1,181 @@
+"""A block is fused in eager mode by what it computes, and still does what it was written to do."""
+
+import gc
+import inspect
+import math
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from block_cases import (
+    FUSABLE,
+    TRICKY,
+    assert_as_written,
+    attend,
+    block,
+    changes_modes,
+    describe,
+    encoder,
+    heads,
+    inputs,
+)
+
+import fp8gemm
+from fp8gemm._ops.dense.op import DenseOp
+from fp8gemm.nn._fusion import Block
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, by_name = [], DenseOp.by_name
+
+    def noting(op, arguments):
+        made.append(describe(op, arguments))
+        return by_name(op, arguments)
+
+    monkeypatch.setattr(DenseOp, "by_name", noting)
+    return made
+
+
+@pytest.mark.parametrize("forward", FUSABLE)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_what_is_fused(anywhere, calls, forward, recipe):
+    (model, wide), given = block(forward, recipe, anywhere), inputs(anywhere, 130)
+    with torch.inference_mode():
+        first, second = model(*given), model(*given)
+    assert calls == 2 * FUSABLE[forward] and torch.equal(first, second)
+    assert_as_written(model, wide, given)
+
+
+@pytest.mark.parametrize("forward", [*FUSABLE, *TRICKY, changes_modes])
+@pytest.mark.parametrize(
+    "recipe", ["rowwise", pytest.param("nvfp4", marks=pytest.mark.microscaled)]
+)
+def test_it_does_what_it_was_written_to_do(anywhere, forward, recipe):
+    model, wide = block(forward, recipe, anywhere)
+    for _ in range(2):  # The second call knows which layers go together.
+        assert_as_written(model, wide, inputs(anywhere))
+
+
+def test_layers_that_stop_sharing_their_tokens():
+    def forward(m, x, _):
+        q, k = heads(m.a(x)), heads(m.b(x if m.shares else 2 * x))
+        return q @ k.mT
+
+    model, wide = block(forward)
+    for model.shares in (True, True, False, False, True):
+        wide.shares = model.shares
+        assert_as_written(model, wide, inputs())
+
+
+def test_a_norm_follows_its_attributes_and_its_parameters():
+    model, wide = block(lambda m, x, _: m.a(m.gemma(x)) + m.b(x))
+    for change in (
+        lambda m: None,
+        lambda m: setattr(m.gemma, "offset", -3.0),
+        lambda m: m.gemma.gain.data.neg_(),
+        lambda m: setattr(m.gemma, "gain", torch.nn.Parameter(m.gemma.gain[:1])),
+        lambda m: setattr(m, "gemma", torch.nn.Tanh()),
+    ):
+        change(model), change(wide)
+        assert_as_written(model, wide, inputs())
+
+
+def test_what_a_block_keeps_or_raises_with_is_an_ordinary_tensor():
+    def forward(m, x, _):
+        m.kept = [m.a(m.rms(x)), x]
+        raise KeyError
+
+    (model, wide), given = block(forward), inputs()
+    for each, arguments in ((model, given), (wide, [t.double() for t in given])):
+        with torch.no_grad(), pytest.raises(KeyError):
+            each(*arguments)
+    assert_as_written(lambda *_: model.kept, lambda *_: wide.kept, given)
+
+
+def test_no_tensor_waits_for_the_garbage_collector():
+    model, _ = block(encoder)
+    with torch.no_grad():
+        model(*inputs())
+        gc.collect(), gc.disable()
+        try:
+            given = inputs()
+            storages = [weakref.ref(t.untyped_storage()) for t in (given[0], model(*given))]
+            del given
+            assert not any(storage() for storage in storages)
+        finally:
+            gc.enable()
+
+
+def test_a_hook_sees_ordinary_tensors_and_gradients_flow(calls):
+    (model, wide), given, seen = block(encoder), inputs(), []
+    with model.layer_norm.register_forward_hook(lambda _, x, y: seen.extend([*x, y])):
+        assert_as_written(model, wide, given)
+    assert {*map(type, seen)} == {torch.Tensor} and not calls
+    for each, dtype in ((model, torch.bfloat16), (wide, torch.float64)):
+        each(*(t.to(dtype) for t in given)).square().sum().backward()
+    found, expected = (each.layer_norm.weight.grad for each in (model, wide))
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+@torch._dynamo.config.patch(recompile_limit=2)  # For the two types.
+def test_a_block_that_calls_a_compiled_function():
+    torch._dynamo.reset()
+    inner = torch.compile(lambda q, k, x: (q @ k.mT, x.sin()), backend="eager", fullgraph=True)
+    model, wide = block(lambda m, x, _: inner(heads(m.a(x)), heads(m.b(x)), x))
+    for _ in range(3):
+        assert_as_written(model, wide, inputs())
+
+
+def test_a_block_that_calls_an_extension_is_left_alone():
+    def forward(m, x, _):
+        return Foreign.apply(m.a(x)) + m.b(x)
+
+    assert not isinstance(block(forward)[0], Block)
+    assert isinstance(block(lambda m, x, _: m.a(x) * math.pi)[0], Block)
+
+
+class Foreign(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+
+
+def test_threads_share_a_block():
+    (model, _), given = block(encoder), inputs()
+    run = torch.no_grad()(lambda _: model(*given))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(result, run(0)) for result in pool.map(run, range(16)))
+
+
+def test_it_keeps_its_signature():
+    assert list(inspect.signature(block(encoder)[0].forward).parameters) == ["x", "_"]
+
+
+@pytest.mark.gpu
+def test_a_result_that_is_first_used_on_another_stream():
+    side = torch.cuda.Stream()
+
+    def forward(m, x, _):
+        if not x.is_cuda:
+            return (y := attend(m, x)).sin(), y.cos()
+        y = attend(m, x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**7)
+            first = y.sin()
+        second = y.cos()
+        torch.cuda.current_stream().wait_stream(side)
+        return first, second
+
+    assert_as_written(*block(forward, device="cuda"), inputs("cuda"))
+
+
+@pytest.mark.gpu
+def test_after_warm_up_a_block_needs_no_new_kernel(monkeypatch):
+    model, _ = block(encoder, "blockwise", "cuda")
+    fp8gemm._core.runtime.library.load.cache_clear()
+    fp8gemm._core.runtime.steps._product_step.cache_clear()
+    fp8gemm.warm_up(model)
+    monkeypatch.setattr(fp8gemm._core.build, "obtain", lambda unit: pytest.fail(unit.name))
+    with torch.no_grad():
+        assert all(model(*inputs("cuda", count)).isfinite().all() for count in (3, 77, 3001))
