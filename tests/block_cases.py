@@ -28,6 +28,7 @@ def block(forward, recipe="rowwise", device="cpu"):
         setattr(wide, name, torch.nn.Linear(WIDTH, WIDTH))
         torch.nn.init.normal_(getattr(wide, name).weight, std=WIDTH**-0.5)
     wide.layer_norm, wide.rms, wide.gemma = torch.nn.LayerNorm(WIDTH), Rms(), Rms(1.0)
+    wide.wide = torch.nn.Linear(2 * WIDTH, WIDTH)
     wide.bare_norm = torch.nn.LayerNorm(WIDTH, elementwise_affine=False)
     for vector in wide.layer_norm.parameters():
         torch.nn.init.normal_(vector, 1, 0.3)
@@ -73,6 +74,13 @@ def modulated_in_fp32(m, x, condition):
     shift, scale, gate = condition[:, None].float().chunk(3, -1)
     h = (functional.layer_norm(x.float(), (WIDTH,)) * (1 + scale) + shift).type_as(x)
     return (x.float() + m.b(functional.silu(m.a(h))) * gate).type_as(x)
+
+
+def attention_beside_the_mlp(m, x, _):
+    h = m.bare_norm(x)
+    inner = functional.gelu(m.d(h), approximate="tanh")
+    mixed = functional.scaled_dot_product_attention(heads(m.a(h)), heads(m.b(h)), heads(m.c(h)))
+    return x + m.wide(torch.cat([mixed.transpose(1, 2).flatten(2), inner], dim=2))
 
 
 # Each with the calls that it needs. A word after a plus is what a call has fused.
@@ -195,5 +203,6 @@ def changes_modes(m, x, _):
 TRICKY = (
     *(writes_its_input_between, writes_through_a_view, writes_between_two_readers),
     *(writes_what_a_layer_read, writes_the_residual, writes_a_result_that_has_a_view),
+    attention_beside_the_mlp,
     *(uses_the_inner_values_too, counts_on_contiguous_results, only_looks_like_the_patterns),
 )

@@ -37,6 +37,7 @@ _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
 _SWAPS = ("transpose", "permute", "movedim")
 _VIEWS = ("view", "reshape", "unflatten", "flatten", "unsqueeze", *_SWAPS)
+_FRESH = ("cat", "scaled_dot_product_attention")  # They only read, and give new memory.
 _IN_PLACE = {f"{name}_": name for name in RULES}
 _IN_PLACE |= {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv")}
 _ACTIVATING = ("gelu", "silu", "relu", "sigmoid", "tanh", "erf", "pow")
@@ -130,6 +131,7 @@ class Scope(Evaluator):
         """A layer's result, or a whole MLP's. None if that cannot be put off."""
         if not self.is_usual():
             return None
+        beside: tuple[Node, ...] = ()
         if not isinstance(x, Tracked):
             if type(x) is not Tensor or rule.granularity is None or not self._can_read(x):
                 return None
@@ -140,10 +142,10 @@ class Scope(Evaluator):
         elif x.scope is not self:
             return None
         elif (node := x.node).op not in (None, "norm") and (found := self._as_mlp(call, node)):
-            call, node = found
+            call, node, beside = found
         elif (ready := self._with_its_group(call, node)) is not None:
             return ready
-        product = Node("call", (node,), (*node.shape[:-1], channels), node.dtype, call)
+        product = Node("call", (node, *beside), (*node.shape[:-1], channels), node.dtype, call)
         self.may_join(product)
         return self._deferred(product)
 
@@ -162,14 +164,8 @@ class Scope(Evaluator):
         name, first = getattr(function, "__name__", ""), args[0] if args else None
         if name in _VIEWS or name == "chunk":
             return self._view(name, function, args, kwargs)
-        if name == "cat" and "out" not in kwargs:
-            parts = [self._value_if_own(each) for each in first]
-            result = function(parts, *args[1:], **kwargs)
-            return (
-                self.tracked(result)
-                if type(result) is Tensor and self._can_read(result)
-                else result
-            )
+        if name in _FRESH and "out" not in kwargs:
+            return self._fresh(name, function, args, kwargs)
         if name == "contiguous" and len(args) == 1 and not kwargs and self._own(first).op == "call":
             return first
         in_place = name in _IN_PLACE or kwargs.get("inplace", False)
@@ -238,7 +234,7 @@ class Scope(Evaluator):
             raise Unknown
         return tensor.node
 
-    def _value_if_own(self, tensor: Any) -> Any:
+    def _plain_value(self, tensor: Any) -> Any:
         return self.value_of(self._own(tensor)) if isinstance(tensor, Tracked) else tensor
 
     def _alive(self) -> list[Tracked]:
@@ -290,6 +286,19 @@ class Scope(Evaluator):
             each.source = each.source.clone()
         return node, is_safe
 
+    def _fresh(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "cat" and args:
+            with contextlib.suppress(Unknown):  # It may be what an MLP's last product reads.
+                node = node_for(name, ([*map(self._own, args[0])], *args[1:]), kwargs)
+                if node.args[1].op is not None:
+                    return self._deferred(node)
+        plain = [
+            [*map(self._plain_value, a)] if type(a) in (list, tuple) else self._plain_value(a)
+            for a in args
+        ]
+        result = function(*plain, **{name: self._plain_value(a) for name, a in kwargs.items()})
+        return self.tracked(result) if type(result) is Tensor and self._can_read(result) else result
+
     def _view(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x = self._own(args[0] if args else None)
         root, rest = x.base or x, args[1:]
@@ -309,16 +318,16 @@ class Scope(Evaluator):
         x.is_viewed = True
         return tuple(map(self._deferred, nodes)) if name == "chunk" else self._deferred(nodes[0])
 
-    def _as_mlp(self, down: Call, inner: Node) -> tuple[Call, Node] | None:
+    def _as_mlp(self, down: Call, inner: Node) -> tuple[Call, Node, tuple[Node, ...]] | None:
         if (found := inner_of(inner)) is None:
             return None
-        activation, is_gated, firsts = found
+        activation, is_gated, firsts, beside = found
         call = as_mlp([*(first.source for first in firsts), down], activation, is_gated)
         if call is None or firsts[0].dtype != inner.dtype:
             return None
         for first in firsts:
             first.is_taken = True
-        return call, firsts[0].args[0]
+        return call, firsts[0].args[0], (beside,) if beside else ()
 
     def _with_its_group(self, call: Call, x: Node) -> Tensor | None:
         layer = call.layers[0]

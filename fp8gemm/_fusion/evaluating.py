@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops.dense.op import LINEAR
 from .._ops.norm.calls import NORMALIZE
 from .._ops.norm.check import NORM_NAMES, Norm
 from .._ops.norm.lowering import LONGEST_ROW
@@ -36,13 +37,15 @@ class Evaluator:
             _settle(node, self._compute(node))
         return node.source  # type: ignore[no-any-return]
 
-    def run(self, call: Call, x: Node, **extras: Any) -> Tensor:
+    def run(self, call: Call, x: Node, beside: Node | None = None, **extras: Any) -> Tensor:
         """`x` may be a norm that was put off, or tokens that are quantised already."""
         dtype, found = x.dtype, x.op and norm_of(x)
         if found and x.shape[-1] <= LONGEST_ROW:
             x, extras = found[0], extras | self._norm_arguments(found[1])
         elif x.op == "tokens":
             x, extras["x_scale"] = x.args[0], x.args[1].source
+        if beside is not None:
+            extras["beside"] = self.value_of(beside)
         has_gate, layers = extras.get("residual_gate") is not None, tuple(map(id, call.layers))
         note = call.op.name, layers, bool(found), "residual" in extras, has_gate
         for layer in call.layers:
@@ -62,10 +65,12 @@ class Evaluator:
             }
             if call.op == "call":  # Unless the residual has needed it.
                 call.is_taken = True
-                return self.run(call.source, call.args[0], **extras)
+                return self.run(call.source, *call.args, **extras)
         is_one_operator = node.op == "norm" and node.source is not None
         if not is_one_operator and node.op != "view" and (normed := norm_of(node)) is not None:
             return self._normalise(*normed, node.dtype)
+        if node.op == "cat":
+            return torch.cat([*map(self.value_of, node.args)], dim=-1)
         function, args, kwargs = node.source
         args = [self._plain(each) for each in args]
         kwargs = {name: self._plain(each) for name, each in kwargs.items()}
@@ -101,6 +106,7 @@ class Evaluator:
             and other.op == "call"
             and other.args[0] is x
             and other.source.form == node.source.form
+            and other.source.op is LINEAR
             and not other.is_taken
         ]
         group = (
@@ -109,7 +115,7 @@ class Evaluator:
             else others
         )
         if not group or (call := joined([each.source for each in group])) is None:
-            _settle(node, self.run(node.source, x))
+            _settle(node, self.run(node.source, *node.args))
             return
         parts = self.run(call, x).split_with_sizes([each.shape[-1] for each in group], -1)
         self.on_joined(group)

@@ -72,7 +72,7 @@ class Reader:
             return node.op, node.args
         if getattr(target, "namespace", None) not in ("aten", "prims"):
             raise Unknown
-        args = [self.read(each, depth) for each in source.args]
+        args: Any = fx.map_arg(source.args, lambda each: self.read(each, depth))
         if any(type(each) is Node and each.dtype not in WIDE_DTYPES for each in args):
             raise Unknown
         if target in _COPIES:
@@ -82,6 +82,8 @@ class Reader:
             node = node_for("clamp", args[:1], {name[-3:]: args[1]})
         else:
             node = node_for(name, args, dict(source.kwargs))
+        if any(isinstance(each, fx.Node) for each in node.args):  # A symbolic number.
+            raise Unknown
         return node.op, node.args
 
     def _one_of_several(self, whole: Any, place: Any, depth: int) -> Node:

@@ -37,13 +37,14 @@ def _fuse_mlps(graph: fx.Graph) -> None:
     for down in _bare_products(graph):
         if (found := inner_of(Reader().read(down.args[0]))) is None:
             continue
-        activation, is_gated, inputs = found
+        activation, is_gated, inputs, beside = found
         firsts = [each.source for each in inputs]
         if all(_is_bare(first) and is_only_for(first, [down]) for first in firsts):
             call = as_mlp([*map(_call_of, (*firsts, down))], activation, is_gated)
             if call is not None and _value(firsts[0]).dtype == _value(down).dtype:
+                tokens = {"x": firsts[0].args[0]} | ({"beside": beside.source} if beside else {})
                 with graph.inserting_before(down):
-                    _replace(down, _add(graph, call.op, call.arguments | {"x": firsts[0].args[0]}))
+                    _replace(down, _add(graph, call.op, call.arguments | tokens))
 
 
 def _join_products(graph: fx.Graph) -> None:

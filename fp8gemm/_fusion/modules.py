@@ -26,7 +26,7 @@ def gated_mlp_in(
     with contextlib.suppress(Untraceable, Exception):  # A model's own code may raise anything.
         down = Watched(block, facts, is_layer, training)(x).node
         if down.op == "call" and (found := inner_of(down.args[0])):
-            activation, is_gated, firsts = found
+            activation, is_gated, firsts, _ = found
             if is_gated and firsts[0].args[0] is x.node:
                 return Finding(facts, activation, tuple(call.source for call in (*firsts, down)))
     return Finding(facts)

@@ -84,6 +84,17 @@ def _mean(x: Node, dim: Any, keepdim: bool = False) -> Node:
     return Node("mean", (x,), (*x.shape[:-1], 1), x.dtype)
 
 
+def _side_by_side(tensors: Any, dim: int = 0) -> Node:
+    if len(tensors) != 2 or dim not in (-1, len(tensors[0].shape) - 1):
+        raise Unknown("cat")
+    left, right = tensors
+    if (left.shape[:-1], left.dtype) != (right.shape[:-1], right.dtype):
+        raise Unknown("cat")
+    return Node(
+        "cat", (left, right), (*left.shape[:-1], left.shape[-1] + right.shape[-1]), left.dtype
+    )
+
+
 def _norm(kind: str, x: Node, sizes: Any, weight: Any, bias: Any, eps: float | None) -> Node:
     others = {each.dtype for each in (weight, bias) if each is not None}
     if tuple(sizes) != tuple(x.shape[-1:]) or others - {x.dtype} or eps is None:
@@ -119,6 +130,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "gelu": lambda x, approximate="none": _by_element("gelu", x, approximate),
     "clamp": lambda x, min=None, max=None: _by_element("clamp", x, min, max),
     "mean": _mean,
+    "cat": _side_by_side,
     "dropout": _dropout,
     "layer_norm": lambda x, normalized_shape, weight=None, bias=None, eps=1e-5: _norm(
         "layer", x, normalized_shape, weight, bias, eps

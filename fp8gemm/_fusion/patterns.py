@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,17 +23,25 @@ def activation_of(node: Node, is_input: Callable[[Node], bool]) -> tuple[str, li
     return found[0], traced[1][:: -1 if found[1] else 1]
 
 
-def inner_of(node: Node) -> tuple[str, bool, list[Node]] | None:
-    """For what an MLP has between its products: the activation, whether it is a gate, and the one
-    or two calls on the same tokens that it reads."""
+class Inner(NamedTuple):
+    """What an MLP has between its products."""
+
+    activation: str
+    is_gated: bool
+    calls: list[Node]  # One or two, on the same tokens.
+    beside: Node | None  # What the last product reads before the activation's results.
+
+
+def inner_of(node: Node) -> Inner | None:
+    beside, node = node.args if node.op == "cat" else (None, node)
     if (found := activation_of(node, lambda each: each.op in ("call", *HALVES))) is None:
         return None
-    name, inputs = found
+    (name, inputs), is_gated = found, len(found[1]) == 2
     is_one = len({each.args[0] for each in inputs}) == 1
     if tuple(each.op for each in inputs) == HALVES and is_one:
         inputs = [inputs[0].args[0]]
     fits = is_one and all(each.op == "call" and each.shape == inputs[0].shape for each in inputs)
-    return (name, len(found[1]) == 2, inputs) if fits else None
+    return Inner(name, is_gated, inputs, beside) if fits and not (beside and is_gated) else None
 
 
 def residual_of(node: Node) -> tuple[Node, Node, Node | None] | None:

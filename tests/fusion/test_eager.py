@@ -119,12 +119,12 @@ def test_a_hook_sees_ordinary_tensors_and_gradients_flow(calls):
     assert (found - expected).norm() < 0.1 * expected.norm()
 
 
-@torch._dynamo.config.patch(recompile_limit=2)  # For the two types.
+@torch._dynamo.config.patch(recompile_limit=3)  # For two types, and the first strides.
 def test_a_block_that_calls_a_compiled_function():
     torch._dynamo.reset()
     inner = torch.compile(lambda q, k, x: (q @ k.mT, x.sin()), backend="eager", fullgraph=True)
     model, wide = block(lambda m, x, _: inner(heads(m.a(x)), heads(m.b(x)), x))
-    for _ in range(3):
+    for _ in range(5):
         assert_as_written(model, wide, inputs())
 
 

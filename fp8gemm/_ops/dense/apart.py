@@ -32,6 +32,8 @@ def step_by_step(layer: DenseLayer) -> Tensor:
     result = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
     if layer.down is not None:
         inner = activated(result.float(), layer.activation, layer.is_gated)
+        if layer.beside is not None:
+            inner = torch.cat([as_rows(layer.beside).float(), inner], dim=1)
         result = _project(inner, layer.down, layer.dtype, fast)
     result = like(layer.x, result)
     if layer.gate is not None:

@@ -30,6 +30,7 @@ class DenseLayer(NamedTuple):
     first: tuple[Projection, ...]  # Their results lie side by side.
     activation: str
     is_gated: bool  # Whether those results are the gate's and the up projection's.
+    beside: Array | None  # What `down` reads before the activation's results.
     down: Projection | None
     residual: Array | None
     gate: Array | None  # What the result is multiplied by, before the residual is added.
@@ -76,6 +77,7 @@ def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> Dens
         first,
         parse_word("activation", get("activation", "silu"), ACTIVATIONS if is_gated else UNGATED),
         is_gated,
+        get("beside"),
         None if get("down") is None else _down(first, is_gated, arguments),
         get("residual"),
         get("residual_gate"),
@@ -109,7 +111,12 @@ def _projection(name: str, arguments: dict[str, Any]) -> Projection:
 
 def _down(first: tuple[Projection, ...], is_gated: bool, arguments: dict[str, Any]) -> Projection:
     down, rows = arguments["down"], [each.weights.data.shape[0] for each in first]
-    if down.dim() != 2 or rows not in ([(1 + is_gated) * depth(down)], [depth(down)] * 2):
+    width, beside = depth(down), arguments.get("beside")
+    if beside is not None:
+        if beside.dim() == 0 or tuple(beside.shape[:-1]) != tuple(arguments["x"].shape[:-1]):
+            raise ValueError(f"beside has shape {tuple(beside.shape)}; use a row for each token")
+        width -= beside.shape[-1]
+    if down.dim() != 2 or rows not in ([(1 + is_gated) * width], [width] * 2):
         name, height = ("gate_up", "2 I") if is_gated else ("up", "I")
         raise ValueError(
             f"{name} has {' + '.join(map(str, rows))} rows and down is {tuple(down.shape)}; "

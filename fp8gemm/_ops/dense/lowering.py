@@ -56,6 +56,8 @@ def _copies_for(layer: DenseLayer) -> copies.Copies:
     )
     if rows is not None and goes_to_product and not copies.K_LAST.is_met(rows):
         needed["x"] = copies.aligned_copy
+    if layer.beside is not None and layer.beside.as_rows() is None:
+        needed["beside"] = copies.materialised
     if layer.residual is not None:
         residual = layer.residual.as_rows()
         if residual is None or not is_row_major(residual):
@@ -143,16 +145,28 @@ class _Lowering:
     def _activate(self, tokens: Quantized, down: Projection) -> Quantized:
         layer, program, rule = self._layer, self._program, down.tokens
         width, scaling = layer.channels // (1 + layer.is_gated), abi.Scaling()
+        start = 0 if layer.beside is None else layer.beside.shape[-1]
         if rule.granularity is None:
             inner = Quantized(self._scratch(width), None, rule.wide_format)
         else:  # A fixed scale, too, is written out for every segment.
-            inner = scratch_for(program, Request("1x128"), self._rows, width)
-            scaling = steps.describe_scaling(inner.scale, rule.given, rule.request.largest_amax)
-            if rule.scale_rounding is None and self._in_epilogue(tokens, inner.data, scaling):
+            inner = scratch_for(program, Request("1x128"), self._rows, start + width)
+        out, scale = inner.data, inner.scale
+        if layer.beside is not None:
+            if start % BLOCK or not start or rule.granularity != "1x128":
+                raise Evaluate
+            job = Quantization(layer.beside.as_rows(), None, rule.request)
+            append_quantizer(program, job, out, scale)
+            out, scale = (
+                out.narrow(1, start, width),
+                scale.narrow(1, start // BLOCK, ceil_div(width, BLOCK)),
+            )
+        if scale is not None:
+            scaling = steps.describe_scaling(scale, rule.given, rule.request.largest_amax)
+            if rule.scale_rounding is None and self._in_epilogue(tokens, out, scaling):
                 return inner
         self._multiply_first(tokens, wide := self._scratch(layer.channels))
         rounds_up = rule.scale_rounding is not None
-        append_activation(program, wide, layer.activation, inner.data, scaling, rounds_up)
+        append_activation(program, wide, layer.activation, out, scaling, rounds_up)
         return inner
 
     def _in_epilogue(self, tokens: Quantized, out: Layout, scaling: abi.Struct) -> bool:

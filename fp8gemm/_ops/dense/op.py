@@ -114,6 +114,8 @@ MLP = DenseOp(
     "mlp",
     ("up",),
     *(*_matrix("up"), *_matrix("down"), *paired_inputs(copies.CONTIGUOUS_FP32, "up")),
+    # Tokens that the second product reads before the activation's results, in the same rows.
+    Input("beside", WIDE_DTYPES, optional=True, by_token=True),
     Option("activation", "str", "gelu", keyword_only=True),
 )
 # With `up`, which is how models hold their weights, `gate_up` is the gate alone.

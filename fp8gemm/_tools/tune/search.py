@@ -69,7 +69,8 @@ def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer
     if not best:
         raise RuntimeError(f"every configuration gave a wrong result on {problem}")
     varied = screen([best[0], *_variations(best[0], problem, target)])
-    baseline = dispatch.choose(problem, target).config
+    is_served = dispatch.is_served(problem, target)  # Tables may leave an activation apart.
+    baseline = dispatch.choose(problem, target).config if is_served else best[0]
     finalists = list(dict.fromkeys([baseline, *best, min(varied, key=varied.__getitem__)]))
     calls = [work.ours(config) for config in finalists]
     is_fused = problem.variant.chain.quantizes
