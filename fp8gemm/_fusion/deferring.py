@@ -81,6 +81,9 @@ class _Deferred(Tracked):
         return operator(*args, **kwargs)
 
 
+_TRACKED = (Tracked, _Deferred)
+
+
 def _tracked_in(items: Any) -> Iterator[Tracked]:
     for item in items:
         if isinstance(item, Tracked):
@@ -127,12 +130,16 @@ class Scope(Evaluator):
         """Whether an operation now would run as one at the block's start."""
         return self._present_state() == self._state and not self.has_met_compiler
 
+    def ready(self, layer: Any, x: Any) -> Tensor | None:
+        """Its result, if it has run already with another of its group."""
+        return self._ready.pop((layer, x.node), None) if type(x) in _TRACKED else None
+
     def product(self, call: Call, x: Tensor, rule: TokenRule, channels: int) -> Tensor | None:
         """A layer's result, or a whole MLP's. None if that cannot be put off."""
         if not self.is_usual():
             return None
         beside: tuple[Node, ...] = ()
-        if not isinstance(x, Tracked):
+        if type(x) not in _TRACKED:
             if type(x) is not Tensor or rule.granularity is None or not self._can_read(x):
                 return None
             # Its owner may change it, so the tokens are taken from it now.
@@ -213,12 +220,7 @@ class Scope(Evaluator):
 
     def _present_state(self) -> tuple[Any, ...]:
         stream = self._device.type == "cuda" and gpu.current_stream(self._device.index)
-        return (
-            stream,
-            torch.is_grad_enabled(),
-            internals.is_any_autocast_enabled(),
-            internals.is_intercepted(),
-        )
+        return stream, torch.is_grad_enabled(), internals.is_any_autocast_enabled()
 
     def _can_read(self, tensor: Tensor) -> bool:
         return (
@@ -239,7 +241,7 @@ class Scope(Evaluator):
 
     def _alive(self) -> list[Tracked]:
         tensors = (reference() for reference in self._tensors)
-        return [tensor for tensor in tensors if isinstance(tensor, Tracked)]
+        return [tensor for tensor in tensors if type(tensor) in _TRACKED]
 
     def _adopted(self, tensor: Any, node: Node) -> Tensor:
         tensor.node, tensor.scope = node, self
@@ -261,7 +263,8 @@ class Scope(Evaluator):
             if not isinstance(value, Tensor):
                 return value
             if isinstance(value, Tracked):
-                node = self._own(value)
+                if (node := self._own(value)).is_reordered:  # No pattern goes on from there.
+                    raise Unknown
                 root = node.base or node
                 root.is_read, root.is_taken = True, root.is_taken or name in _ACTIVATING
                 return node
@@ -331,8 +334,6 @@ class Scope(Evaluator):
 
     def _with_its_group(self, call: Call, x: Node) -> Tensor | None:
         layer = call.layers[0]
-        if self._ready and (ready := self._ready.pop((layer, x), None)) is not None:
-            return ready
         if (layers := self._groups.get(layer)) is None or len(call.layers) > 1:
             return None
         calls = [call if each is layer else each.as_call() for each in layers]

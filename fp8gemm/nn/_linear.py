@@ -72,9 +72,12 @@ class Linear(Layer, torch.nn.Linear):
             return torch.nn.functional.linear(input, self.weight, self.bias)
         if weight.requires_grad and torch.is_grad_enabled():
             self._refuse_gradient()
-        if not is_compiling() and deferring.current() is not None and (call := self.as_call()):
-            if (deferred := self.put_off(call, input, self.out_features)) is not None:
-                return deferred
+        if not is_compiling() and (scope := deferring.current()) is not None:
+            known = scope.ready(self, input)
+            if known is None and (call := self.as_call()) is not None:
+                known = self.put_off(call, input, self.out_features)
+            if known is not None:
+                return known
         x = given = autocast(input)
         if self.needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
             x = x.bfloat16()

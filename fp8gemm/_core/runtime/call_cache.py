@@ -24,13 +24,12 @@ _MAX_LAYOUTS = 32  # Shapes, types and strides that share a key.
 
 def touching(tensors: Tensors, neighbours: Neighbours) -> Neighbours:
     """The pairs whose second tensor begins where the first ends."""
-    return tuple(
-        (i, j)
-        for i, j in neighbours
-        if (later := tensors[j]) is not None
-        and (earlier := tensors[i]) is not None
-        and later.data_ptr() == earlier.data_ptr() + earlier.nbytes
-    )
+    found: Neighbours = ()
+    for pair in neighbours:
+        if (later := tensors[pair[1]]) is not None and (earlier := tensors[pair[0]]) is not None:
+            if later.data_ptr() == earlier.data_ptr() + earlier.nbytes:
+                found += (pair,)
+    return found
 
 
 class CallCache:
