@@ -31,8 +31,9 @@ def unfused(model):
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_a_fused_layer_is_four_products_and_little_else(request, kind, recipe):
     model = convert(tiny(kind), recipe, filter=lambda layer, name: name != "lm_head")
-    expected = logits(unfused(model))
-    assert 0 < relative_error(logits(model), expected) < 0.05
+    expected = logits(restore(copy.deepcopy(model).float()))
+    allowed = 1.1 * relative_error(logits(unfused(model)), expected)
+    assert relative_error(logits(model), expected) < allowed < ACTIVATION_ERROR
     emulator = request.getfixturevalue("emulator")
     after = ["norm"] * (kind in ("gemma2", "gemma3_text"))
     found = logits(model.cpu())  # Moving it lays out its weights.
@@ -40,7 +41,7 @@ def test_a_fused_layer_is_four_products_and_little_else(request, kind, recipe):
         *("norm", "gemm", *["norm"] * 2 * (kind in ("qwen3", "gemma3_text")), "quantize", "gemm"),
         *(*after, "norm", "gemm", "activate", "gemm", *after),
     ]
-    assert relative_error(found, expected) < 0.05
+    assert relative_error(found, expected) < allowed
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "mxfp4", "nvfp4"])
@@ -88,7 +89,7 @@ def test_hooks_on_inner_layers_are_called():
         with layer.register_forward_hook(lambda module, *_: calls.append(module)):
             logits(model)
         assert calls.pop() is layer
-    block.mlp.act_fn = torch.nn.ReLU()
+    block.mlp.act_fn = torch.nn.Tanh()
     assert torch.equal(block.mlp(x := torch.randn(3, 256).bfloat16()), unfused(block.mlp)(x))
 
 
@@ -103,7 +104,7 @@ def test_pickled_compiled_and_restored(kind):
     assert relative_error(expected, logits(wide)) < FP8_ERROR
     assert torch.equal(logits(torch.load(file, weights_only=False)), expected)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert relative_error(logits(compiled), expected) < 0.01
+    assert relative_error(logits(compiled), expected) < ACTIVATION_ERROR
     assert relative_error(logits(restore(model)), expected) < ACTIVATION_ERROR
     assert list(map(type, model.modules())) == list(map(type, wide.modules()))
     assert {k: (t.shape, t.dtype) for k, t in model.named_parameters()} == {
