@@ -87,8 +87,9 @@ def emulator(monkeypatch):
     def forget_plans():
         modules = [m for name, m in sys.modules.items() if name.startswith("fp8gemm._ops.")]
         for op in (op for m in modules for op in vars(m).values() if isinstance(op, Op)):
-            op.plans.entries.clear()
-            op.templates._programs.clear()
+            for each in (op, *op.narrowed.values()):
+                each.plans.entries.clear()
+                each.templates._programs.clear()
 
     forget_plans()
     yield Emulator(monkeypatch)

@@ -16,7 +16,7 @@ from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem, Variant
 from fp8gemm._migrations import stored_config
 from fp8gemm._tools.tune.journal import Journal
-from fp8gemm.nn._fusion import GatedMlp
+from fp8gemm.nn._fusion import Mlp
 
 DATA = Path(__file__).with_name("data")
 RESULTS = load_file(DATA / "stored_results_1.safetensors")
@@ -177,7 +177,7 @@ class TestModels2:
     @torch.no_grad()
     def test_pickled_blocks(self):
         blocks = torch.load(self.FOLDER / "blocks.pt", weights_only=False)
-        assert isinstance(blocks["mlp"], GatedMlp) and blocks["trainable_mlp"].up_proj.is_trainable
+        assert isinstance(blocks["mlp"], Mlp) and blocks["trainable_mlp"].up_proj.is_trainable
         for name, block in blocks.items():
             self.assert_gives(f"pickled_{name}", block(self.X, *self.ROUTING * ("experts" in name)))
 

@@ -2,8 +2,8 @@
 
 nodes, formulas, patterns, calls   the patterns, stated once over a graph of nodes
 tracing, modules                   such a graph from a module's code, without running it
-deferring                          from a block as it runs in eager mode
-inductor                           from a compiled graph
+scopes, deferring, evaluating      from a block as it runs in eager mode
+fx_nodes, inductor                 from a compiled graph
 """
 
 from .._core.runtime import registry

@@ -9,6 +9,13 @@ from .._ops.dense.op import GATED_MLP, LINEAR, MLP, QKV_LINEAR, DenseOp
 
 MOST_JOINED = len(QKV_LINEAR.first_names)
 _OPTIONS = ("amax_cap", "scale_rounding", "use_fast_accum")
+_RENAMED = {
+    name: [
+        *(("weight", name), ("weight_scale", f"{name}_scale")),
+        *((each, f"{name}_{each}") for each in ("bias", "global_scale", "input_scale")),
+    ]
+    for name in (*QKV_LINEAR.first_names, *GATED_MLP.first_names, "down")
+}
 
 
 class Call(NamedTuple):
@@ -35,18 +42,20 @@ def as_mlp(calls: Sequence[Call], activation: str, is_gated: bool) -> Call | Non
 def _combined(
     op: DenseOp, names: Sequence[str], calls: Sequence[Call], arguments: dict[str, Any]
 ) -> Call | None:
-    form, layers = calls[0].form, []
+    form, layers = calls[0].form, list[Any]()
     for name, (own_op, own, own_form, own_layers) in zip(names, calls, strict=False):
         if own_op is not LINEAR or form is None or own_form != form:
             return None
-        arguments[name], arguments[f"{name}_scale"] = own["weight"], own["weight_scale"]
-        arguments[f"{name}_bias"] = own["bias"]
-        arguments[f"{name}_global_scale"] = own["global_scale"]
-        if own["input_scale"] is not None:
-            # Products that share their tokens could not each have a fixed scale for them.
-            if op is QKV_LINEAR or (len(calls) > 2 and name != "down"):
-                return None
-            arguments[f"{name}_input_scale"] = own["input_scale"]
+        for old, new in _RENAMED[name]:
+            if (tensor := own.get(old)) is not None:
+                arguments[new] = tensor
+        # Products that share their tokens could not each have a fixed scale for them.
+        if (
+            own.get("input_scale") is not None
+            and name != "down"
+            and len(calls) > 1 + (op is not QKV_LINEAR)
+        ):
+            return None
         layers += own_layers
     for option in _OPTIONS:
         arguments[option] = calls[0].arguments[option]

@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,22 +18,20 @@ from torch import Tensor
 
 from .._core.runtime import gpu
 from .._formats.elements import WIDE_DTYPES
-from .._formats.recipe import TokenRule
 from .._ops.norm.check import Norm
 from .._ops.quantize.calls import quantize_tokens
 from .._ops.tokens import as_rows
 from .._support import torch_internals as internals
-from .calls import Call, as_mlp, joined
+from .calls import Call, as_mlp
 from .evaluating import Evaluator
 from .nodes import HALVES, RULES, Node, Unknown, node_for, part_of
 from .patterns import inner_of
-
-_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
-current = _current.get
+from .scopes import Groups, Scope, current
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "layout")
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
+_MOST_SAMPLES = 64
 _SWAPS = ("transpose", "permute", "movedim")
 _VIEWS = ("view", "reshape", "unflatten", "flatten", "unsqueeze", *_SWAPS)
 _FRESH = ("cat", "scaled_dot_product_attention")  # They only read, and give new memory.
@@ -47,14 +44,14 @@ class Tracked(Tensor):
     """A tensor of which a scope sees every use."""
 
     node: Node
-    scope: Scope
+    scope: Deferring
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function not in _METADATA:
             scope = current()
-            if scope is not None and scope.is_usual():
+            if isinstance(scope, Deferring) and scope.is_usual():
                 try:
                     return scope.apply(function, args, kwargs)
                 except Unknown:
@@ -92,85 +89,89 @@ def _tracked_in(items: Any) -> Iterator[Tracked]:
             yield from _tracked_in(item)
 
 
-class Scope(Evaluator):
-    """One call of a block. `groups` outlives it, and has for a layer those that ran with it."""
+class Deferring(Scope, Evaluator):
+    """It tracks those of the block's arguments whose rows have one of the `widths`. If it
+    `is_hurried`, it only finds the groups, and computes just what a Hurried scope will."""
 
-    has_met_compiler = False
-
-    def __init__(self, device: torch.device, groups: dict[Any, tuple[Any, ...]]) -> None:
-        super().__init__()
+    def __init__(self, first: Tensor, groups: Groups, widths: Any, is_hurried: bool) -> None:
+        Scope.__init__(self, groups)
+        Evaluator.__init__(self)
         internals.before_compiling(_give_way_to_the_compiler)
-        self._device, self._groups = device, groups
+        self._device, self._rank = first.device, first.dim()
+        self._widths, self._is_hurried = widths, is_hurried
         self._state = self._present_state()
         self._tensors: list[weakref.ref[Tracked]] = []
         self._inputs = Node(None, (), (), None)  # They may share memory.
-        self._ready: dict[tuple[Any, Node], Tensor] = {}  # By layer and tokens.
 
-    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, widths: Any) -> Any:
-        """Those of its arguments whose rows have one of the widths are tracked."""
-        token, inputs = _current.set(self), dict[int, Tensor]()
+    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        inputs = dict[int, Tensor]()
 
         def tracked(value: Any) -> Any:
-            if type(value) is not Tensor or value.shape[-1:] not in widths:
+            if type(value) is not Tensor or value.shape[-1:] not in self._widths:
                 return value
-            if id(value) not in inputs and self._can_read(value):
+            if id(value) not in inputs and self._holds_tokens(value):
                 inputs[id(value)] = self.tracked(value.detach(), self._inputs)
             return inputs.get(id(value), value)
 
         try:
-            args, kwargs = map(tracked, args), {k: tracked(v) for k, v in kwargs.items()}
-            return forward(*args, **kwargs)
+            return super().call(
+                forward, map(tracked, args), {k: tracked(v) for k, v in kwargs.items()}
+            )
         finally:
-            _current.reset(token)
             self.release_all()
-            if self._ready:
-                self._groups.clear()
 
     def is_usual(self) -> bool:
         """Whether an operation now would run as one at the block's start."""
         return self._present_state() == self._state and not self.has_met_compiler
 
-    def ready(self, layer: Any, x: Any) -> Tensor | None:
-        """Its result, if it has run already with another of its group."""
-        return self._ready.pop((layer, x.node), None) if type(x) in _TRACKED else None
+    def linear(self, layer: Any, x: Any) -> Tensor | None:
+        if type(x) in _TRACKED and x.scope is self and self.is_usual():
+            node = x.node
+            if (
+                known := self.from_its_group(layer, node, lambda call: self.run(call, node))
+            ) is not None:
+                return known
+        return None if (call := layer.as_call()) is None else self.product(call, x)
 
-    def product(self, call: Call, x: Tensor, rule: TokenRule, channels: int) -> Tensor | None:
-        """A layer's result, or a whole MLP's. None if that cannot be put off."""
-        if not self.is_usual():
+    def product(self, call: Call, x: Any) -> Tensor | None:
+        is_own, first = type(x) in _TRACKED and x.scope is self, call.layers[0]
+        if not (is_own or (type(x) is Tensor and self._holds_tokens(x))) or not self.is_usual():
             return None
-        beside: tuple[Node, ...] = ()
-        if type(x) not in _TRACKED:
-            if type(x) is not Tensor or rule.granularity is None or not self._can_read(x):
+        if self._is_hurried and (not is_own or len(call.layers) > 1):
+            return None
+        node, beside = x.node if is_own else _leaf(x), tuple[Node, ...]()
+        if not first.can_take(node.shape, node.dtype):
+            return None
+        if not is_own:  # Its owner may change it, so the tokens are taken from it now.
+            if (rule := first.early_rule).granularity is None:
                 return None
-            # Its owner may change it, so the tokens are taken from it now.
             tokens = quantize_tokens(as_rows(x), rule)
             parts = _leaf(tokens.data.view(x.shape)), _leaf(tokens.scale)
             node = Node("tokens", parts, x.shape, x.dtype)
-        elif x.scope is not self:
-            return None
-        elif (node := x.node).op not in (None, "norm") and (found := self._as_mlp(call, node)):
+        elif node.op not in (None, "norm") and (found := self._as_mlp(call, node)):
             call, node, beside = found
-        elif (ready := self._with_its_group(call, node)) is not None:
-            return ready
-        product = Node("call", (node, *beside), (*node.shape[:-1], channels), node.dtype, call)
-        self.may_join(product)
+        shape = (*node.shape[:-1], call.layers[-1].out_features)
+        self.may_join(product := Node("call", (node, *beside), shape, node.dtype, call))
         return self._deferred(product)
 
-    def norm(self, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor | None:
-        """`norm` has parameters, which do not change while a block runs."""
-        is_own = isinstance(x, Tracked) and x.scope is self
-        if not self.is_usual() or not (is_own or (type(x) is Tensor and self._can_read(x))):
+    def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Tensor | None:
+        is_own = type(x) in _TRACKED and x.scope is self
+        if not self.is_usual() or not (is_own or type(x) is Tensor):
             return None
-        fields = (_leaf(each) if isinstance(each, Tensor) else each for each in norm)
-        source = x.node if is_own else _leaf(x)  # type: ignore[attr-defined]
-        node = Node("norm", (source, *fields), source.shape, dtype)
-        return self._deferred(node) if is_own else self.value_of(node)
+        if self._is_hurried or not is_own:
+            result = super().norm(self._plain_value(x), norm, parameters, dtype)
+            return self.tracked(result) if self._is_hurried and self._can_read(result) else result
+        # Parameters do not change while a block runs.
+        vectors = (name and _leaf(parameters[name]) for name in norm[:2])
+        return self._deferred(Node("norm", (x.node, *vectors, *norm[2:]), x.node.shape, dtype))
 
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Raises Unknown unless the operation leaves its arguments as they are, or can be put off."""
         name, first = getattr(function, "__name__", ""), args[0] if args else None
         if name in _VIEWS or name == "chunk":
             return self._view(name, function, args, kwargs)
+        if self._is_hurried:
+            raise Unknown
         if name in _FRESH and "out" not in kwargs:
             return self._fresh(name, function, args, kwargs)
         if name == "contiguous" and len(args) == 1 and not kwargs and self._own(first).op == "call":
@@ -212,11 +213,12 @@ class Scope(Evaluator):
             self.value_of(each)
 
     def on_joined(self, nodes: list[Node]) -> None:
-        """If slices will do for all, the next call need not put them off to find that out."""
+        """The next call need not put them off to find that out, unless a pattern goes on from one."""
         views = [each.node for each in self._alive() if (each.node.base or each.node) in nodes]
-        if not any(node.is_read for node in nodes) and all(view.is_reordered for view in views):
+        are_moved = all(view.is_reordered for view in views)
+        if self._is_hurried or (are_moved and not any(node.is_read for node in nodes)):
             layers = tuple(node.source.layers[0] for node in nodes)
-            self._groups.update(dict.fromkeys(layers, layers))
+            self.groups.update(dict.fromkeys(layers, (layers, are_moved)))
 
     def _present_state(self) -> tuple[Any, ...]:
         stream = self._device.type == "cuda" and gpu.current_stream(self._device.index)
@@ -229,6 +231,12 @@ class Scope(Evaluator):
             and tensor.dim() > 0
             and tensor.layout is torch.strided
             and not tensor.is_nested
+        )
+
+    def _holds_tokens(self, tensor: Tensor) -> bool:
+        """A row for each sample is not worth putting off."""
+        return self._can_read(tensor) and (
+            tensor.dim() >= self._rank or len(tensor) > _MOST_SAMPLES
         )
 
     def _own(self, tensor: Any) -> Node:
@@ -305,6 +313,13 @@ class Scope(Evaluator):
     def _view(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x = self._own(args[0] if args else None)
         root, rest = x.base or x, args[1:]
+        if root.op is None and not root.is_slice and name != "chunk" and not self._is_hurried:
+            result = function(self.value_of(x), *rest, **kwargs)
+            if not self._can_read(result):
+                raise Unknown
+            return self.tracked(result.detach(), root)
+        if root.op != "call" and not root.is_slice:  # No pattern has a view of anything else.
+            raise Unknown
         if name == "chunk":
             if (*rest, *kwargs.values()) != (2, -1) or x.shape[-1] % 2:
                 raise Unknown
@@ -331,17 +346,6 @@ class Scope(Evaluator):
         for first in firsts:
             first.is_taken = True
         return call, firsts[0].args[0], (beside,) if beside else ()
-
-    def _with_its_group(self, call: Call, x: Node) -> Tensor | None:
-        layer = call.layers[0]
-        if (layers := self._groups.get(layer)) is None or len(call.layers) > 1:
-            return None
-        calls = [call if each is layer else each.as_call() for each in layers]
-        if None in calls or (whole := joined(calls)) is None:
-            return None
-        parts = self.run(whole, x).split_with_sizes([each.out_features for each in layers], -1)
-        self._ready.update(zip(((each, x) for each in layers), parts, strict=True))
-        return self._ready.pop((layer, x))
 
     def _release(self, tensors: list[Tracked]) -> None:
         nodes = [tensor.node for tensor in tensors]
@@ -377,7 +381,7 @@ class Scope(Evaluator):
 
 def _give_way_to_the_compiler(*_: object) -> None:
     """The block has called a compiled function, which can take only ordinary tensors."""
-    if (scope := current()) is not None:
+    if isinstance(scope := current(), Deferring):
         scope.has_met_compiler = True
         scope.release_all()
 

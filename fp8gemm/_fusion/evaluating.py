@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._ops.dense.op import LINEAR
-from .._ops.norm.calls import NORMALIZE
+from .._ops.norm.calls import WIDE_NORM
 from .._ops.norm.check import NORM_NAMES, Norm
 from .._ops.norm.lowering import LONGEST_ROW
 from .calls import MOST_JOINED, Call, joined
@@ -46,10 +46,7 @@ class Evaluator:
             x, extras["x_scale"] = x.args[0], x.args[1].source
         if beside is not None:
             extras["beside"] = self.value_of(beside)
-        has_gate, layers = extras.get("residual_gate") is not None, tuple(map(id, call.layers))
-        note = call.op.name, layers, bool(found), "residual" in extras, has_gate
-        for layer in call.layers:
-            layer.__dict__["last_call"] = note
+        note(call, bool(found), "residual" in extras, "residual_gate" in extras)
         arguments = call.arguments | extras | {"x": self.value_of(x), "out_dtype": dtype}
         return call.op.by_name(arguments)  # type: ignore[no-any-return]
 
@@ -59,16 +56,15 @@ class Evaluator:
     def _compute(self, node: Node) -> Tensor:
         if node.op in ("add", "to") and (found := residual_of(node)) is not None:
             call, residual, gate = found
-            extras = {
-                "residual": self.value_of(residual),
-                "residual_gate": gate and self.value_of(gate),
-            }
+            extras = {"residual": self.value_of(residual)}
+            if gate is not None:
+                extras["residual_gate"] = self.value_of(gate)
             if call.op == "call":  # Unless the residual has needed it.
                 call.is_taken = True
                 return self.run(call.source, *call.args, **extras)
         is_one_operator = node.op == "norm" and node.source is not None
         if not is_one_operator and node.op != "view" and (normed := norm_of(node)) is not None:
-            return self._normalise(*normed, node.dtype)
+            return normalised(self.value_of(normed[0]), self._norm_arguments(normed[1]), node.dtype)
         if node.op == "cat":
             return torch.cat([*map(self.value_of, node.args)], dim=-1)
         function, args, kwargs = node.source
@@ -85,16 +81,11 @@ class Evaluator:
         return self.value_of(argument) if type(argument) is Node else argument
 
     def _norm_arguments(self, norm: Norm) -> dict[str, Any]:
-        return dict(zip(NORM_NAMES, map(self._plain, norm), strict=True))
-
-    def _normalise(self, node: Node, norm: Norm, dtype: torch.dtype) -> Tensor:
-        x, arguments = self.value_of(node), self._norm_arguments(norm) | {"out_dtype": dtype}
-        if x.is_contiguous() or norm.scale or norm.shift:
-            return NORMALIZE.by_name(arguments | {"x": x})[0].contiguous()  # type: ignore[no-any-return]
-        # As in torch, the result's axes lie in the input's order.
-        order = [*sorted(range(x.dim() - 1), key=lambda axis: -x.stride(axis)), x.dim() - 1]
-        result = NORMALIZE.by_name(arguments | {"x": x.permute(order)})[0].contiguous()
-        return result.permute(*map(order.index, range(x.dim())))  # type: ignore[no-any-return]
+        return {
+            name: self.value_of(each) if type(each) is Node else each
+            for name, each in zip(NORM_NAMES, norm, strict=True)
+            if each is not None
+        }
 
     def _join_or_run(self, node: Node) -> None:
         x = node.args[0]
@@ -122,6 +113,23 @@ class Evaluator:
         for each, part in zip(group, parts, strict=True):
             _settle(each, part)
             each.is_slice = True
+
+
+def normalised(x: Tensor, norm: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """As in torch, the result's axes lie in memory in the input's order."""
+    if x.is_contiguous() or "norm_scale" in norm or "norm_shift" in norm:
+        result: Tensor = WIDE_NORM.by_name({"x": x, "out_dtype": dtype, **norm})
+        return result.contiguous()
+    order = [*sorted(range(x.dim() - 1), key=lambda axis: -x.stride(axis)), x.dim() - 1]
+    result = WIDE_NORM.by_name({"x": x.permute(order), "out_dtype": dtype, **norm})
+    return result.contiguous().permute(*map(order.index, range(x.dim())))
+
+
+def note(call: Call, *around: bool) -> None:
+    """For `nn.report`. `around` is whether it has a norm, a residual and a gate."""
+    words = call.op.name, id(call.layers[-1]), around
+    for layer in call.layers:
+        layer.__dict__["last_call"] = words
 
 
 def _settle(node: Node, value: Tensor) -> None:

@@ -44,8 +44,11 @@ class Facts:
 
 class Finding(NamedTuple):
     facts: Facts
-    activation: str | None = None  # None if it is no gate that kernels have.
-    layers: tuple[str, ...] = ()  # The gate and the up projection, or both in one; then down.
+    activation: str | None = None  # None if it is none that kernels have.
+    layers: tuple[
+        str, ...
+    ] = ()  # An MLP's one or two first ones, with the gate's first; then down.
+    is_gated: bool = True
     is_interleaved: bool = False
     norm: Norm | None = None
     dtype: torch.dtype | None = None  # Of the norm's result.

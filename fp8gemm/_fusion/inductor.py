@@ -17,7 +17,7 @@ from .._ops.norm.calls import NORMALIZE
 from .._ops.norm.check import norm_arguments
 from .._ops.norm.lowering import LONGEST_ROW
 from .._ops.quantize.calls import QUANTIZE
-from .._ops.quantize.inductor import is_computed_by_element
+from .._ops.quantize.inductor import inductor_wins, is_computed_by_element
 from .._support.torch_internals import add_inductor_rewrite
 from .calls import MOST_JOINED, Call, as_mlp, joined
 from .fx_nodes import Reader, arguments_of, is_only_for, op_of
@@ -119,7 +119,7 @@ def _prepare_tokens(graph: fx.Graph) -> None:
                 changes = {"x": source.source, **_sources(norm_arguments(found[1]))}
                 if can_share and (nodes[1:] or _is_plain_sum(source, changes)):
                     changes = _add_norm(graph, source, changes | options, rule.granularity)
-            elif can_share and (nodes[1:] or is_computed_by_element(x)):
+            elif can_share and (nodes[1:] or inductor_wins(x, rule.granularity)):
                 rows = _add(graph, _aten.reshape.default, x, [-1, layer.x.shape[-1]])
                 request = {"dtype": torch.float8_e4m3fn, "granularity": rule.granularity}
                 changes = _tokens(graph, _add(graph, QUANTIZE, {"x": rows} | request | options), x)

@@ -1,4 +1,4 @@
-"""Recognises gated MLPs, the gates of experts and norms, from their code."""
+"""Recognises MLPs, the gates of experts and norms, from their code."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ from .symbols import Symbol, Untraceable
 from .tracing import Watched, checked
 
 
-def gated_mlp_in(
+def mlp_in(
     block: torch.nn.Module,
     kind: type,
     is_layer: Callable[[Any], bool],
     training: bool | None = None,
 ) -> Finding:
-    """Whether `kind.forward` is down(activation(gate(x), up(x))), whatever those are called."""
+    """Whether `kind.forward` is down(activation(up(x))), with or without a gate, in any names."""
     facts, x = Facts(kind), _input()
     with contextlib.suppress(Untraceable, Exception):  # A model's own code may raise anything.
         down = Watched(block, facts, is_layer, training)(x).node
         if down.op == "call" and (found := inner_of(down.args[0])):
             activation, is_gated, firsts, _ = found
-            if is_gated and firsts[0].args[0] is x.node:
-                return Finding(facts, activation, tuple(call.source for call in (*firsts, down)))
+            if firsts[0].args[0] is x.node:
+                names = tuple(call.source for call in (*firsts, down))
+                return Finding(facts, activation, names, is_gated)
     return Finding(facts)
 
 

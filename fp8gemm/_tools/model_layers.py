@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._fusion.experts import arrangements_of, holds_experts
-from .._fusion.modules import gated_mlp_in
+from .._fusion.modules import mlp_in
 from .._fusion.roles import joined_groups
 
 _MAX_LAYERS = 1024
@@ -27,13 +27,14 @@ _BY_INPUTS.add("dense_4h_to_h")
 
 
 class Weight(NamedTuple):
-    """A matrix; or with a `width`, a whole gated MLP from K values to N, or a layer of those."""
+    """A matrix; or with a `width`, a whole MLP from K values to N, or a layer of those."""
 
     n: int
     k: int
     width: int = 0
     experts: int = 0
     top_k: int = 0
+    is_gated: bool = True
 
 
 def build_empty(config: dict[str, Any]) -> Any:
@@ -70,11 +71,11 @@ def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
                 yield Weight(sum(own[name].n for name in group), own[group[0]].k)
         if holds_experts(module):
             yield from _experts(f"{path}.down_proj", module, model.config.get_text_config(), ranks)
-        elif len(own) > 1 and (
-            names := gated_mlp_in(module, type(module), lambda m: bool(_sizes(m))).layers
-        ):
-            n, width, *_ = own[names[-1]]
-            yield Weight(n, own[names[0]].k, width)
+        elif len(own) > 1:
+            found = mlp_in(module, type(module), lambda m: bool(_sizes(m)), training=False)
+            if names := found.layers:
+                n, width, *_ = own[names[-1]]
+                yield Weight(n, own[names[0]].k, width, is_gated=found.is_gated)
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def model_shapes(
         raise ValueError(f"{file}: {error}") from None
     shapes = [Shape(m, w.n, w.k) for w in weights if not w.width for m in tokens]
     for weight, variant in itertools.product((w for w in weights if w.width), variants):
-        layer = gated_layer(weight, variant)
+        layer = layer_for(weight, variant)
         needs = rehearse(
             [] if layer is None else [layer], target, _tokens_dtype(variant), tokens, weight.top_k
         )
@@ -58,32 +58,29 @@ def model_shapes(
     return list(dict.fromkeys(shapes))
 
 
-def usual_variants(recipes: Sequence[str], target: Target) -> list[Variant]:
+def usual_variants(recipes: Iterable[str], target: Target) -> list[Variant]:
     """All that converted models run with those recipes, and default settings otherwise."""
-    sizes = (Weight(4096, 4096, width=4096, experts=count, top_k=2) for count in (0, 64))
-    layers: list[Any] = [
-        gated_layer(w, Variant.of(recipe=r)) for w, r in itertools.product(sizes, recipes)
-    ]
-    pairs = (
-        torch.nn.Sequential(*(torch.nn.Linear(128, 128, device="meta") for _ in range(2)))
-        for _ in recipes
-    )
-    blocks = [convert(pair, r) for pair, r in zip(pairs, recipes, strict=True) if r in PRESETS]
-    return rehearse([*filter(None, layers), *blocks], target).variants
+    mlp = Weight(4096, 4096, width=4096, top_k=2)
+    sizes = mlp, mlp._replace(is_gated=False), mlp._replace(experts=64)
+    layers = (layer_for(w, Variant.of(recipe=r)) for w, r in itertools.product(sizes, recipes))
+    return rehearse(filter(None, layers), target).variants
 
 
 class _Mlp(torch.nn.Module):
     def __init__(self, weight: Weight) -> None:
         super().__init__()
-        self.gate_up = torch.nn.Linear(weight.k, 2 * weight.width, bias=False, device="meta")
+        self.is_gated, rows = weight.is_gated, (1 + weight.is_gated) * weight.width
+        self.first = torch.nn.Linear(weight.k, rows, bias=False, device="meta")
         self.down = torch.nn.Linear(weight.width, weight.n, bias=False, device="meta")
 
     def forward(self, x: Tensor) -> Any:
-        gate, up = self.gate_up(x).chunk(2, -1)
+        if not self.is_gated:
+            return self.down(torch.nn.functional.gelu(self.first(x)))
+        gate, up = self.first(x).chunk(2, -1)
         return self.down(torch.nn.functional.silu(gate) * up)
 
 
-def gated_layer(weight: Weight, variant: Variant) -> torch.nn.Module | None:
+def layer_for(weight: Weight, variant: Variant) -> torch.nn.Module | None:
     """An MLP or a layer of experts on the meta device, or None if no layer has that recipe."""
     if variant.recipe not in PRESETS:
         return None

@@ -15,10 +15,10 @@ from torch.compiler import is_compiling
 from .. import _migrations
 from .._formats.elements import WIDE_DTYPES
 from .._formats.granularities import BLOCK
-from .._fusion import deferring
+from .._fusion import deferring, scopes
 from .._fusion.calls import as_mlp
 from .._fusion.facts import Finding
-from .._fusion.modules import gated_mlp_in, norm_in
+from .._fusion.modules import mlp_in, norm_in
 from .._fusion.roles import blocks_of, calls_foreign_code, place_among_joined
 from .._integrations import accelerate
 from .._ops.dense.check import check_depths
@@ -30,7 +30,7 @@ from ._linear import Linear
 from ._side_by_side import lay_side_by_side
 
 _classes: dict[tuple[type, type], type[Fused]] = {}  # By their bases.
-_DERIVED = ("_finding", "_findings", "_token_widths", "_layer_groups")
+_DERIVED = ("_finding", "_findings", "_token_widths", "_layer_groups", "_mean_weights")
 
 
 class Fused(torch.nn.Module):
@@ -66,6 +66,7 @@ class Fused(torch.nn.Module):
 class Block(Fused):
     """Without gradients, its operations are put off and fused: see _fusion/deferring.py."""
 
+    _was_hurried = False
     _calls_compiled: list[
         bool
     ]  # Shared by a model's blocks, so that only one has to find that out.
@@ -74,7 +75,11 @@ class Block(Fused):
         layers = [module for module in self.modules() if isinstance(module, Linear)]
         self._token_widths = {(layer.in_features,) for layer in layers}
         vars(self).setdefault("_calls_compiled", [False])
-        self._layer_groups: dict[Any, Any] = {}
+        self._mean_weights = sum(x.in_features * x.out_features for x in layers) / max(
+            len(layers), 1
+        )
+        # For a layer, those that have run with it: by whether the block was hurried, once that is known.
+        self._layer_groups: dict[bool, scopes.Groups] = {}
         for module in self.modules():
             if module is self or not isinstance(module, Fused):
                 lay_side_by_side(
@@ -84,9 +89,9 @@ class Block(Fused):
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if (
             is_compiling()
+            or scopes.current() is not None
             or torch.is_grad_enabled()
             or self._calls_compiled[0]
-            or deferring.current() is not None
             or internals.is_any_autocast_enabled()
             or internals.is_intercepted()
             or not internals.inner_modules_run_only_their_forward(self)
@@ -95,13 +100,22 @@ class Block(Fused):
         first = next((t for t in (*arguments, *keywords.values()) if isinstance(t, Tensor)), None)
         if type(first) is not Tensor:
             return own(*arguments, **keywords)
-        scope = deferring.Scope(first.device, self._layer_groups)
-        result = scope.call(own, arguments, keywords, self._token_widths)
+        is_hurried = vars(self)["_was_hurried"] = scopes.is_bound_by_the_host(
+            first, self._mean_weights
+        )
+        groups = self._layer_groups.get(is_hurried)
+        scope: scopes.Scope
+        if is_hurried and groups is not None:
+            scope = scopes.Hurried(groups)
+        else:
+            scope = deferring.Deferring(first, groups or {}, self._token_widths, is_hurried)
+        result = scope.call(own, arguments, keywords)
+        if scope.ready:  # Layers that it ran together no longer share their tokens.
+            self._layer_groups.pop(is_hurried, None)
+        else:
+            self._layer_groups[is_hurried] = scope.groups
         self._calls_compiled[0] |= scope.has_met_compiler
         return result
-
-
-SharedProjections = Block  # As earlier pickles name it.
 
 
 class FusedNorm(Fused):
@@ -113,7 +127,7 @@ class FusedNorm(Fused):
         ] = {}  # By the input's type and width.
 
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        scope = None if is_compiling() else deferring.current()
+        scope = None if is_compiling() else scopes.current()
         if (
             scope is None
             or keywords
@@ -121,20 +135,17 @@ class FusedNorm(Fused):
             or not isinstance(x := arguments[0], Tensor)
         ):
             return own(*arguments, **keywords)
-        outline = x.node if isinstance(x, deferring.Tracked) else x
+        outline = x if type(x) is Tensor else getattr(x, "node", x)
         form = outline.dtype, outline.shape[-1] if outline.shape else 0
         if (finding := self._findings.get(form)) is None or not finding.facts.hold_for(self):
             finding = self._findings[form] = norm_in(
                 self, self.combined_class().__bases__[1], *form
             )
-        if (norm := finding.norm) is None or finding.dtype is None:
-            return own(x)
-        get = self._parameters.get
-        result = scope.norm(x, norm._make((get(norm[0]), get(norm[1]), *norm[2:])), finding.dtype)
+        result = finding.norm and scope.norm(x, finding.norm, self._parameters, finding.dtype)
         return own(x) if result is None else result
 
 
-class GatedMlp(Fused):
+class Mlp(Fused):
     """It is one call also with gradients, under autocast, and in an exported graph."""
 
     _finding: Finding
@@ -155,14 +166,18 @@ class GatedMlp(Fused):
         return self
 
     def _recognise(self) -> None:
-        self._finding = _gated_mlp_in(self, self.combined_class().__bases__[1])
+        self._finding = _mlp_in(self, self.combined_class().__bases__[1])
 
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not self._finding.facts.hold_for(self):
             if is_compiling():
                 return own(*arguments, **keywords)
             self._recognise()
-        activation, modules = self._finding.activation, self._modules
+        activation, is_gated, modules = (
+            self._finding.activation,
+            self._finding.is_gated,
+            self._modules,
+        )
         layers: list[Any] = [modules.get(name) for name in self._finding.layers]
         if (
             activation is None
@@ -175,14 +190,21 @@ class GatedMlp(Fused):
         ):
             return own(*arguments, **keywords)
         calls = [layer.as_call() for layer in layers]
-        if any(each is None for each in calls) or (call := as_mlp(calls, activation, True)) is None:
-            return _train(layers, x, activation) if _can_train(layers, x) else own(x)
-        if (result := layers[0].put_off(call, x, layers[-1].out_features)) is not None:
+        if (
+            any(each is None for each in calls)
+            or (call := as_mlp(calls, activation, is_gated)) is None
+        ):
+            return _train(layers, x, activation) if is_gated and _can_train(layers, x) else own(x)
+        scope = None if is_compiling() else scopes.current()
+        if scope is not None and (result := scope.product(call, x)) is not None:
             return result
         x = autocast(x)
         if layers[0].needs_bf16 and x.dtype != torch.bfloat16:
             return own(arguments[0])
         return call.op.by_name(call.arguments | {"x": x})
+
+
+GatedMlp, SharedProjections = Mlp, Block  # As earlier pickles name them.
 
 
 def fuse(model: torch.nn.Module) -> None:
@@ -194,7 +216,7 @@ def fuse(model: torch.nn.Module) -> None:
     for module in reversed([*model.modules()]):
         if isinstance(module, Fused) and type(module) in _classes.values():
             accelerate.set_class(module, type(module).__bases__[1])
-            for name in (*_DERIVED, "_calls_compiled"):
+            for name in (*_DERIVED, "_calls_compiled", "_was_hurried"):
                 vars(module).pop(name, None)
         if not isinstance(module, Fused) and (kind := _fusion_for(module, blocks, inside)):
             accelerate.set_class(module, _combined(kind, type(module)))
@@ -206,8 +228,8 @@ def fuse(model: torch.nn.Module) -> None:
 
 def _fusion_for(module: Any, blocks: set[Any], inside: set[Any]) -> type[Fused] | None:
     kind, layers = type(module), sum(isinstance(child, Linear) for child in module.children())
-    if layers >= 2 and _gated_mlp_in(module, kind, training=False).activation:
-        return GatedMlp
+    if layers >= 2 and _mlp_in(module, kind, training=False).activation:
+        return Mlp
     if module in blocks:
         return Block
     if (
@@ -224,11 +246,14 @@ def _fusion_for(module: Any, blocks: set[Any], inside: set[Any]) -> type[Fused] 
     return None
 
 
-def _gated_mlp_in(block: torch.nn.Module, kind: type, training: bool | None = None) -> Finding:
-    finding = gated_mlp_in(block, kind, lambda module: isinstance(module, Linear), training)
+def _mlp_in(block: torch.nn.Module, kind: type, training: bool | None = None) -> Finding:
+    finding = mlp_in(block, kind, lambda module: isinstance(module, Linear), training)
     *first, down = [getattr(block, name) for name in finding.layers] or [None]
     # Otherwise the gate would broadcast.
-    fits = all(layer.out_features * len(first) == 2 * down.in_features for layer in first)
+    fits = all(
+        layer.out_features * len(first) == (1 + finding.is_gated) * down.in_features
+        for layer in first
+    )
     return finding if fits else Finding(finding.facts)
 
 

@@ -13,7 +13,7 @@ from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked
 from .._formats.recipe import Recipe, TokenRule, token_rule
-from .._fusion import deferring
+from .._fusion import scopes
 from .._fusion.calls import Call
 from .._integrations import accelerate
 from .._ops.dense.op import BARE_LINEAR, LINEAR
@@ -72,11 +72,8 @@ class Linear(Layer, torch.nn.Linear):
             return torch.nn.functional.linear(input, self.weight, self.bias)
         if weight.requires_grad and torch.is_grad_enabled():
             self._refuse_gradient()
-        if not is_compiling() and (scope := deferring.current()) is not None:
-            known = scope.ready(self, input)
-            if known is None and (call := self.as_call()) is not None:
-                known = self.put_off(call, input, self.out_features)
-            if known is not None:
+        if not is_compiling() and (scope := scopes.current()) is not None:
+            if (known := scope.linear(self, input)) is not None:
                 return known
         x = given = autocast(input)
         if self.needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
@@ -102,30 +99,28 @@ class Linear(Layer, torch.nn.Linear):
         arguments = {
             "weight": unpacked(weight.codes),
             "weight_scale": weight.scale,
-            "bias": parameters["bias"],
-            "input_scale": self._buffers["input_scale"],
-            "global_scale": weight.global_scale,
             **self._keywords,
         }
+        for name, tensor in (
+            ("bias", parameters["bias"]),
+            ("input_scale", self._buffers["input_scale"]),
+            ("global_scale", weight.global_scale),
+        ):
+            if tensor is not None:
+                arguments[name] = tensor
         return Call(LINEAR, arguments, self.fused_form, (self,))
 
-    def put_off(self, call: Call, x: Any, channels: int) -> Tensor | None:
-        """The result of a call that begins with this layer, if a block around it will compute that."""
-        scope = None if is_compiling() else deferring.current()
-        if scope is None or not isinstance(x, Tensor):
-            return None
-        outline = x.node if isinstance(x, deferring.Tracked) else x
-        shape, given = outline.shape, self._buffers["input_scale"]
-        if (
-            shape[-1:] != (self.in_features,)
-            or 0 in shape
-            or type(call.arguments[call.op.first_names[0]]) is not Tensor
-        ):
-            return None
-        if self.needs_bf16 and outline.dtype != torch.bfloat16:
-            return None
-        rule = self._rule if given is None or self.needs_bf16 else TokenRule("tensorwise", given)
-        return scope.product(call, x, rule, channels)
+    def can_take(self, shape: Any, dtype: torch.dtype) -> bool:
+        """Whether its call could run later on such tokens, and raise nothing."""
+        fits = shape[-1:] == (self.in_features,) and 0 not in shape
+        is_plain = type(getattr(self._parameters.get("weight"), "codes", None)) is Tensor
+        return fits and is_plain and (dtype == torch.bfloat16 or not self.needs_bf16)
+
+    @property
+    def early_rule(self) -> TokenRule:
+        """For tokens that are quantised before their product is known. Microscaled ones never are."""
+        given = self._buffers["input_scale"]
+        return self._rule if given is None or self.needs_bf16 else TokenRule("tensorwise", given)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"last_call": None}  # type: ignore[no-untyped-call, no-any-return]
@@ -148,7 +143,6 @@ class Linear(Layer, torch.nn.Linear):
         self.needs_bf16 = recipe.format.is_microscaled
         self._keywords = recipe.options | {"activations": recipe.activations}
         self._options = tuple(BARE_LINEAR.Options(**self._keywords))
-        # For tokens that are quantised before their product is known. Microscaled ones never are.
         self._rule = TokenRule(None)
         if not self.needs_bf16:
             self._rule = token_rule(recipe.format, None, recipe.amax_cap, recipe.scale_rounding)

@@ -20,7 +20,7 @@ from .._support.torch_internals import inner_modules_run_only_their_forward, tre
 from .._support.words import printable
 from ._convert import sizes_of
 from ._experts import Experts
-from ._fusion import Block, GatedMlp
+from ._fusion import Block, Mlp
 from ._layer import Layer
 
 _CALLS = {"qkv_linear": "joined", "mlp": "mlp", "gated_mlp": "gated mlp"}
@@ -83,9 +83,9 @@ def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         for layer in block.modules()
     }
     in_mlps = {
-        mlp._modules[name]
+        mlp._modules[name]: "gated mlp" if mlp._finding.is_gated else "mlp"
         for mlp in model.modules()
-        if isinstance(mlp, GatedMlp) and inner_modules_run_only_their_forward(mlp)
+        if isinstance(mlp, Mlp) and inner_modules_run_only_their_forward(mlp)
         for name in mlp.layer_names
     }
     found = Report()
@@ -96,7 +96,7 @@ def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
             )
             found[name] = Row(name, None, (), why)
             continue
-        fused = _fused(layer) or ("gated mlp",) * (layer in in_mlps)
+        fused = _fused(layer) or ((in_mlps[layer],) if layer in in_mlps else ())
         why = None if fused else _why_apart(layer, owners.get(layer))
         found[name] = Row(name, layer.recipe, fused, why, *errors.get(layer, ()))
     return found
@@ -105,8 +105,9 @@ def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
 def _fused(layer: Any) -> tuple[str, ...]:
     if isinstance(layer, Experts):
         return ("experts",) * (layer.activation is not None)
-    op, layers, has_norm, has_residual, has_gate = layer.last_call or ("", (), False, False, False)
-    is_mlp, is_last = op.endswith("mlp"), layers[-1:] == (id(layer),)
+    op, last, around = layer.last_call or ("", 0, ())
+    has_norm, has_residual, has_gate = around or (False, False, False)
+    is_mlp, is_last = op.endswith("mlp"), last == id(layer)
     words = {
         _CALLS.get(op, ""): op in _CALLS,
         "norm": has_norm and not (is_mlp and is_last),
@@ -127,6 +128,8 @@ def _why_apart(layer: Any, block: Block | None) -> str:
         return "a module in its block has a hook, or is compiled"
     if block._calls_compiled[0]:
         return "its block calls a compiled function"
+    if block._was_hurried:
+        return "its block had too few tokens for the GPU to set the pace"
     if not any(getattr(module, "last_call", None) for module in block.modules()):
         return "its block has not run in eager mode, without gradients or autocast"
     return "no kernel has what lies before or after it"

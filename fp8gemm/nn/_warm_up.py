@@ -19,11 +19,9 @@ from .._formats.recipe import Recipe
 from .._fusion.calls import as_mlp
 from .._support.checks import check_dtype
 from ._experts import Experts
-from ._fusion import Block, Fused, GatedMlp
+from ._fusion import Block, Fused, Mlp
 from ._layer import Layer
 from ._linear import Linear
-
-_TYPICAL_WIDTH = 4096
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -37,7 +35,7 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
     check_dtype("dtype", dtype, WIDE_DTYPES)
     parts: dict[torch.device, list[torch.nn.Module]] = {}
     for part in model.modules():
-        if isinstance(part, Layer | Block) or (isinstance(part, GatedMlp) and part.layer_names):
+        if isinstance(part, Layer | Block) or (isinstance(part, Mlp) and part.layer_names):
             parts.setdefault(next(part.parameters()).device, []).append(part)
     for device, own in parts.items():
         if device.type == "cuda":
@@ -58,8 +56,8 @@ def rehearse(
         blocks.append(part) if isinstance(part, Block) else kinds.setdefault(_kind_of(part), part)
     inside = (layer for block in blocks for layer in block.modules() if isinstance(layer, Linear))
     with Rehearsal(target) as needs, torch.inference_mode(False):
-        for recipe in {layer.recipe: None for layer in inside if layer.is_frozen}:
-            _run_all_that_a_block_may_fuse(recipe, dtype, token_counts)
+        for kind in {(x.recipe, x.in_features, x.out_features): 0 for x in inside if x.is_frozen}:
+            _run_all_that_a_block_may_fuse(*kind, dtype, token_counts)
         for twin in map(_on_meta, kinds.values()):
             learns = any(layer.is_trainable for layer in twin.modules() if isinstance(layer, Layer))
             for count in token_counts:
@@ -73,17 +71,18 @@ def rehearse(
 
 @torch.no_grad()
 def _run_all_that_a_block_may_fuse(
-    recipe: Recipe, dtype: torch.dtype, counts: Sequence[int]
+    recipe: Recipe, k: int, n: int, dtype: torch.dtype, counts: Sequence[int]
 ) -> None:
-    """What it does fuse shows only when it runs."""
-    width, dtype = _TYPICAL_WIDTH, torch.bfloat16 if recipe.format.is_microscaled else dtype
-    square, double = (
-        Linear(width, n, device="meta", recipe=recipe).as_call() for n in (width, 2 * width)
+    """With a layer of those sizes first. What a block does fuse shows only when it runs."""
+    dtype, n = torch.bfloat16 if recipe.format.is_microscaled else dtype, n + n % 2
+    up, both, down = (
+        Linear(*sizes, device="meta", recipe=recipe).as_call()
+        for sizes in ((k, n), (k, 2 * n), (n, k))
     )
-    assert square is not None and double is not None
-    calls = square, as_mlp([square, square], "gelu", False), as_mlp([double, square], "silu", True)
+    assert up and both and down
+    calls = up, as_mlp([up, down], "gelu", False), as_mlp([both, down], "silu", True)
     for call, count in itertools.product(filter(None, calls), counts):
-        x = torch.empty(count, width, dtype=dtype, device="meta")
+        x = torch.empty(count, k, dtype=dtype, device="meta")
         call.op.by_name(call.arguments | {"x": x, "norm_kind": "layer"})
 
 

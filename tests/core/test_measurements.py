@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import fp8gemm
-from fp8gemm._core.dispatch import choose
+from fp8gemm._core.dispatch import choose, fusion_pays
 from fp8gemm._tools.tune.journal import read_measurements
 from fp8gemm._tools.tune.run import refit
 
@@ -56,3 +56,13 @@ def test_a_table_is_refitted_without_a_gpu(tmp_path):
     target, (trial, *_) = read_measurements([H200])
     assert Path(choose(trial.problem, target).file).name == path.name
     assert geometric_mean(regrets(H200)) < 1.08
+
+
+def test_an_activation_is_fused_where_that_pays():
+    target, trials = read_measurements([FOLDER / "h200_fusion.jsonl.xz"])
+    lost = []
+    for trial in trials:
+        fused, apart = min(trial.finalists.values()), trial.apart_time
+        lost.append((fused if fusion_pays(trial.problem, target)[0] else apart) / min(fused, apart))
+    assert geometric_mean(lost) < 1.01 and max(lost) < 1.25
+    assert geometric_mean(regrets(FOLDER / "h200_fusion.jsonl.xz")) < 1.02

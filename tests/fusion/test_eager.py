@@ -22,8 +22,14 @@ from block_cases import (
 )
 
 import fp8gemm
+from fp8gemm._fusion import scopes
 from fp8gemm._ops.dense.op import DenseOp
 from fp8gemm.nn._fusion import Block
+
+
+@pytest.fixture(params=["gpu", "host"])
+def pace(request, monkeypatch):
+    monkeypatch.setattr(scopes, "is_bound_by_the_host", lambda *_: request.param == "host")
 
 
 @pytest.fixture
@@ -40,7 +46,8 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("forward", FUSABLE)
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_what_is_fused(anywhere, calls, forward, recipe):
+@pytest.mark.parametrize("pace", ["gpu"], indirect=True)
+def test_what_is_fused(anywhere, pace, calls, forward, recipe):
     (model, wide), given = block(forward, recipe, anywhere), inputs(anywhere, 130)
     with torch.inference_mode():
         first, second = model(*given), model(*given)
@@ -52,13 +59,24 @@ def test_what_is_fused(anywhere, calls, forward, recipe):
 @pytest.mark.parametrize(
     "recipe", ["rowwise", pytest.param("nvfp4", marks=pytest.mark.microscaled)]
 )
-def test_it_does_what_it_was_written_to_do(anywhere, forward, recipe):
+def test_it_does_what_it_was_written_to_do(anywhere, pace, forward, recipe):
     model, wide = block(forward, recipe, anywhere)
     for _ in range(2):  # The second call knows which layers go together.
         assert_as_written(model, wide, inputs(anywhere))
 
 
-def test_layers_that_stop_sharing_their_tokens():
+@pytest.mark.parametrize("pace", ["host"], indirect=True)
+def test_a_hurried_block_joins_its_layers_and_repeats_its_bits(anywhere, pace, calls):
+    (model, _), given = (
+        block(lambda m, x, _: attend(m, m.rms(x)) + x, device=anywhere),
+        inputs(anywhere),
+    )
+    with torch.inference_mode():
+        first, *others = (model(*given) for _ in range(3))
+    assert calls == ["qkv_linear"] * 3 and all(torch.equal(first, other) for other in others)
+
+
+def test_layers_that_stop_sharing_their_tokens(pace):
     def forward(m, x, _):
         q, k = heads(m.a(x)), heads(m.b(x if m.shares else 2 * x))
         return q @ k.mT
@@ -69,7 +87,7 @@ def test_layers_that_stop_sharing_their_tokens():
         assert_as_written(model, wide, inputs())
 
 
-def test_a_norm_follows_its_attributes_and_its_parameters():
+def test_a_norm_follows_its_attributes_and_its_parameters(pace):
     model, wide = block(lambda m, x, _: m.a(m.gemma(x)) + m.b(x))
     for change in (
         lambda m: None,
@@ -120,7 +138,7 @@ def test_a_hook_sees_ordinary_tensors_and_gradients_flow(calls):
 
 
 @torch._dynamo.config.patch(recompile_limit=3)  # For two types, and the first strides.
-def test_a_block_that_calls_a_compiled_function():
+def test_a_block_that_calls_a_compiled_function(pace):
     torch._dynamo.reset()
     inner = torch.compile(lambda q, k, x: (q @ k.mT, x.sin()), backend="eager", fullgraph=True)
     model, wide = block(lambda m, x, _: inner(heads(m.a(x)), heads(m.b(x)), x))
@@ -140,7 +158,7 @@ class Foreign(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
 
 
-def test_threads_share_a_block():
+def test_threads_share_a_block(pace):
     (model, _), given = block(encoder), inputs()
     run = torch.no_grad()(lambda _: model(*given))
     with ThreadPoolExecutor(4) as pool:
@@ -152,7 +170,7 @@ def test_it_keeps_its_signature():
 
 
 @pytest.mark.gpu
-def test_a_result_that_is_first_used_on_another_stream():
+def test_a_result_that_is_first_used_on_another_stream(pace):
     side = torch.cuda.Stream()
 
     def forward(m, x, _):
@@ -171,7 +189,7 @@ def test_a_result_that_is_first_used_on_another_stream():
 
 
 @pytest.mark.gpu
-def test_after_warm_up_a_block_needs_no_new_kernel(monkeypatch):
+def test_after_warm_up_a_block_needs_no_new_kernel(pace, monkeypatch):
     model, _ = block(encoder, "blockwise", "cuda")
     fp8gemm._core.runtime.library.load.cache_clear()
     fp8gemm._core.runtime.steps._product_step.cache_clear()

@@ -11,7 +11,7 @@ from model_cases import logits, tiny, transformers
 from torch.nn.functional import silu
 
 from fp8gemm.nn import convert, restore
-from fp8gemm.nn._fusion import GatedMlp
+from fp8gemm.nn._fusion import Mlp
 
 FACTOR = 1.0
 
@@ -90,7 +90,7 @@ def reuses_what_it_changed(m, x):
 )
 def test_only_what_its_operations_show_to_be_a_gated_mlp_is_fused(forward, is_fused):
     block = convert(mlp(forward), "rowwise")
-    assert isinstance(block, GatedMlp) == is_fused
+    assert isinstance(block, Mlp) == is_fused
     assert_as_written(block)
 
 
@@ -112,7 +112,7 @@ def test_transformers_activations_are_known(name):
         lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)),
         act=transformers.activations.ACT2FN[name],
     )
-    assert isinstance(convert(block, "rowwise"), GatedMlp)
+    assert isinstance(convert(block, "rowwise"), Mlp)
     assert_as_written(block)
 
 
@@ -147,7 +147,7 @@ def test_it_follows_any_change(change, compiled):
     torch._dynamo.reset()
     block = convert(mlp(forward, factor=1.0, function=lambda x: x), "rowwise")
     run = torch.compile(block, backend="eager") if compiled else block
-    assert isinstance(block, GatedMlp)
+    assert isinstance(block, Mlp)
     run(torch.randn(16, 128))
     change(block)
     results = []

@@ -16,7 +16,7 @@ from fp8gemm._core.kernels.instance import Kernel
 from fp8gemm._core.kernels.target import named_target
 from fp8gemm._core.runtime import library, steps
 from fp8gemm._ops.dense.op import BARE_LINEAR
-from fp8gemm.nn._fusion import Block, GatedMlp
+from fp8gemm.nn._fusion import Block, Mlp
 from fp8gemm.nn._layer import Layer
 from fp8gemm.nn._warm_up import rehearse
 
@@ -127,7 +127,7 @@ def test_a_state_dict_of_another_recipe_is_refused():
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_a_rehearsal_finds_all_that_a_model_launches(request, kind, recipe, training):
     model = fp8gemm.nn.convert(tiny(kind), recipe, training=training)
-    parts = [m for m in model.modules() if isinstance(m, Layer | GatedMlp | Block)]
+    parts = [m for m in model.modules() if isinstance(m, Layer | Mlp | Block)]
     needs, launched = rehearse(parts, named_target("sm90")), set()
     assert all(p.grad is None and not p.is_meta for p in model.parameters())
     if training and kind == "qwen3_moe":  # The emulator has no groups along K.

@@ -1,5 +1,5 @@
 // A norm, all that goes with it, and quantisation, in one pass. A block holds a row in its
-// registers.
+// registers, or a short row in each of its warps.
 #pragma once
 
 #include "common/launch.cuh"
@@ -25,12 +25,12 @@ struct Spread {
 // has `wide_type` and its pitch counts elements.
 struct NormJob {
   Job job;
-  Spread addend, sum;  // Both have the type of x.
-  Spread weight;       // It has the type of x, or FP32.
-  Spread bias, scale, shift;
   alignas(8) float epsilon;
-  int64_t is_centred;  // LayerNorm, or else RMSNorm.
+  Spread weight;  // It has the type of x, or FP32.
   DataType wide_type;
+  int64_t is_centred;  // LayerNorm, or else RMSNorm.
+  Spread addend, sum;  // Both have the type of x.
+  Spread bias, scale, shift;
 };
 
 constexpr int kNormVectors = 2;  // Per thread.
@@ -48,6 +48,7 @@ __device__ __forceinline__ float sum_over_block(float own) {
   };
   unsigned const lane = lane_index();
   own = over_warp(own);
+  if (blockDim.x == kWarpThreads) return own;
   if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
   __syncthreads();
   return over_warp(lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0.0f);
@@ -56,15 +57,16 @@ __device__ __forceinline__ float sum_over_block(float own) {
 // A thread's share of a row. What lies past the row's end is zero.
 class NormalisedRow {
  public:
-  __device__ __forceinline__ explicit NormalisedRow(NormJob const& norm)
-      : norm_(norm), job_(norm.job) {}
+  __device__ __forceinline__ NormalisedRow(NormJob const& norm, unsigned row)
+      : norm_(norm), job_(norm.job), row_(row) {}
 
   // Without kFull, it is RMSNorm with a weight and nothing else.
   template <class Element, class Weight, bool kFull>
   __device__ __forceinline__ void load() {
     Vector<Element> x[kNormVectors];
     Vector<Weight> weight[kNormVectors];
-    read(x, static_cast<Element const*>(job_.x) + blockIdx.x * job_.row_stride, job_.column_stride);
+    read(x, static_cast<Element const*>(job_.x) + row_ * job_.row_stride, job_.column_stride);
+    prefetch_a_later_row<Element>();
     if (kFull && norm_.addend.data != nullptr) add_and_store(x);
     bool const has_weight = !kFull || norm_.weight.data != nullptr;
     if (has_weight) read(weight, static_cast<Weight const*>(norm_.weight.data), 1);
@@ -86,7 +88,7 @@ class NormalisedRow {
 
   __device__ __forceinline__ void store_wide() const {
     with_type(norm_.wide_type, [&](auto element) {
-      write(reinterpret_cast<decltype(element)*>(job_.data) + blockIdx.x * job_.pitch,
+      write(reinterpret_cast<decltype(element)*>(job_.data) + row_ * job_.pitch,
             [&](int i, int j) { return values_[i][j]; });
     });
   }
@@ -101,9 +103,9 @@ class NormalisedRow {
       }
       float const scale = scale_for(job_, largest);
       int const column = column_of(i);
-      store(job_, blockIdx.x, column, 1.0f / scale, values_of(i));
+      store(job_, row_, column, 1.0f / scale, values_of(i));
       if (column % kScaleBlock == 0 && column < job_.columns) {
-        job_.scaling.scale[column / kScaleBlock * job_.scaling.scale_pitch + blockIdx.x] = scale;
+        job_.scaling.scale[column / kScaleBlock * job_.scaling.scale_pitch + row_] = scale;
       }
     }
   }
@@ -116,10 +118,10 @@ class NormalisedRow {
     float const scale = given != nullptr ? *given : scale_for(job_, largest_along_x(largest));
 #pragma unroll
     for (int i = 0; i < kNormVectors; ++i) {
-      store(job_, blockIdx.x, column_of(i), 1.0f / scale, values_of(i));
+      store(job_, row_, column_of(i), 1.0f / scale, values_of(i));
     }
-    if (threadIdx.x == 0 && (given == nullptr || blockIdx.x == 0)) {
-      job_.scaling.scale[blockIdx.x] = scale;
+    if (threadIdx.x == 0 && (given == nullptr || row_ == 0)) {
+      job_.scaling.scale[row_] = scale;
     }
   }
 
@@ -142,8 +144,9 @@ class NormalisedRow {
   }
 
   template <class Element>
-  __device__ __forceinline__ static Element* row_in(Spread const& spread) {
-    return static_cast<Element*>(spread.data) + blockIdx.x / spread.repeats * spread.pitch;
+  __device__ __forceinline__ Element* row_in(Spread const& spread) const {
+    auto* const first = static_cast<Element*>(spread.data);
+    return row_ < spread.repeats ? first : first + row_ / spread.repeats * spread.pitch;
   }
 
   template <class Element>
@@ -151,6 +154,19 @@ class NormalisedRow {
                                        int64_t stride) const {
     quantize::load(vectors, row + column_of(0) * stride, stride, blockDim.x * kWidth * stride,
                    [&](int i) { return count_of(i); });
+  }
+
+  // A block spends most of its time adding up, so its own loads alone would leave memory idle.
+  template <class Element>
+  __device__ __forceinline__ void prefetch_a_later_row() const {
+    constexpr int kThreadsAhead = 1 << 18, kPerLine = 128 / sizeof(Element);
+    int64_t const later = int64_t(row_) + (kThreadsAhead >> (31 - __clz(blockDim.x)));
+    int const column = threadIdx.x * kPerLine;
+    if (later < job_.rows && column < job_.columns && job_.column_stride == 1) {
+      auto const* const line =
+          static_cast<Element const*>(job_.x) + later * job_.row_stride + column;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    }
   }
 
   // The row is aligned, and has room for whole vectors.
@@ -203,13 +219,16 @@ class NormalisedRow {
 
   NormJob const& norm_;
   Job const& job_;
+  unsigned row_;
   float values_[kNormVectors][kWidth];
 };
 
 template <class Element, class Weight, bool kFull>
 __global__ void __launch_bounds__(kMostThreads) normalise(__grid_constant__ NormJob const norm) {
-  NormalisedRow row(norm);
+  unsigned const number = blockIdx.x * blockDim.y + threadIdx.y;
+  NormalisedRow row(norm, number);
   join_chain();
+  if (number >= norm.job.rows) return;
   row.load<Element, Weight, kFull>();
   if (norm.job.scaling.scale == nullptr) {
     row.store_wide();
@@ -237,7 +256,9 @@ inline Error launch_norm(NormJob const& norm, Queue queue) {
   auto* kernel = norm_kernel<float>(norm);
   if (norm.job.type == DataType::kFloat16) kernel = norm_kernel<__half>(norm);
   if (norm.job.type == DataType::kBFloat16) kernel = norm_kernel<__nv_bfloat16>(norm);
-  return queue.launch(kernel, norm, norm.job.rows, threads);
+  int const together = threads == kWarpThreads ? 8 : 1;
+  return queue.launch(kernel, norm, (norm.job.rows + together - 1) / together,
+                      dim3(threads, together));
 }
 
 using NormStep = SimpleStep<NormJob, launch_norm>;

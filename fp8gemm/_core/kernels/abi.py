@@ -145,10 +145,11 @@ Spread = _struct(
 NormJob = _struct(
     "quantize::NormJob",
     job=QuantizerJob,
-    **dict.fromkeys(("addend", "sum", "weight", "bias", "scale", "shift"), Spread),
     epsilon="float",
-    is_centred="int64_t",
+    weight=Spread,
     wide_type="DataType",
+    is_centred="int64_t",
+    **dict.fromkeys(("addend", "sum", "bias", "scale", "shift"), Spread),
 )
 BothWays = _struct(
     "quantize::BothWays", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER, end=_POINTER

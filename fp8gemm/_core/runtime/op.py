@@ -58,9 +58,12 @@ class Op(ABC, Generic[_Checked]):
         self.planned_names = self.name_groups[0] + self.name_groups[1]
         self.defaults = {p.name: getattr(p, "default", None) for p in parameters}
         self._groups_in = tuple(map(_taker, self.name_groups))
+        self.narrowed: dict[tuple[str, ...], Op[_Checked]] = {}
         self.out_place = next((i for i, p in enumerate(self.inputs) if p.written), None)
         self.neighbours = tuple(
-            (self.name_groups[0].index(p.after), i) for i, p in enumerate(self.inputs) if p.after
+            (self.name_groups[0].index(p.after), i)
+            for i, p in enumerate(self.inputs)
+            if p.after in self.defaults
         )
         self.templates = Templates(self.inputs)
         self.plans = CallCache(lambda *call: make_plan(self, *call), self.neighbours)
@@ -105,11 +108,17 @@ class Op(ABC, Generic[_Checked]):
 
     def by_name(self, arguments: dict[str, Any]) -> Any:
         """Calls an op that has no scalars. What is not named has its default."""
-        given, (tensors, options, _) = self.defaults | arguments, self._groups_in
-        assert len(given) == len(self.defaults)
-        if is_dynamo_compiling():  # It cannot trace itemgetter.
+        if is_dynamo_compiling():
+            given = self.defaults | arguments
             return self(*(tuple(given[name] for name in names) for names in self.name_groups))
-        return self(tensors(given), options(given))
+        own = self.narrowed.get(names := tuple(arguments)) or self.taking(*names)
+        return own(own._groups_in[0](arguments), own._groups_in[1](arguments))
+
+    def taking(self, *names: str) -> Op[_Checked]:
+        """The same op with only these parameters. Each one less saves every call some host time."""
+        if unknown := {*names} - {*self.defaults}:
+            raise TypeError(f"{self.name} has no parameter {min(unknown)}")
+        return self.narrowed.setdefault(names, _Narrowed(self, names))
 
     def arguments(self, arrays: Tensors | list[Any], options: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.planned_names, (*arrays, *options), strict=True))
@@ -119,3 +128,21 @@ class Op(ABC, Generic[_Checked]):
         for declared, tensor in zip(self.inputs, tensors, strict=True):
             if tensor is not None or not (declared.optional or declared.written):
                 check_tensor(declared.name, tensor, declared.dtypes, first)
+
+
+class _Narrowed(Op[_Checked]):
+    def __init__(self, whole: Op[_Checked], names: tuple[str, ...]) -> None:
+        super().__init__(whole.name, *(each for each in whole.parameters if each.name in names))
+        self._whole = whole
+
+    def check(self, arguments: dict[str, Any]) -> _Checked:
+        return self._whole.check(self._whole.defaults | arguments)
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
+        return self._whole.evaluate(self._whole.defaults | arguments, scalars)
+
+    def lower(self, checked: _Checked, arguments: dict[str, Any], program: Program) -> None:
+        self._whole.lower(checked, self._whole.defaults | arguments, program)
+
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        return self._whole.dispatch(self._whole.defaults | arguments)

@@ -11,6 +11,8 @@ from ..pairs import Pair, by_name
 from ..tokens import autocast
 from .op import BARE_LINEAR, GATED_MLP, LINEAR, MLP
 
+_WITH_RMS_NORM = LINEAR.taking(*BARE_LINEAR.defaults, "norm_weight", "residual", "norm_eps")
+
 
 class Residual(NamedTuple):
     """`values + gate * result`. The gate has a row for each sample, such as (B, 1, N), or for each
@@ -59,11 +61,14 @@ def linear(
     """
     tensors = autocast(x), weight, weight_scale, bias, input_scale, global_scale
     options = amax_cap, scale_rounding, use_fast_accum, activations, weight_dtype
-    if norm is None and norm_weight is None and residual is None:
-        result: Tensor = BARE_LINEAR(tensors, options)
-        return result
-    around = _around(norm, norm_weight, norm_eps, residual)
-    result = LINEAR.by_name(BARE_LINEAR.arguments(tensors, options) | around)
+    result: Tensor
+    if norm is not None or isinstance(residual, Residual):
+        around = _around(norm, norm_weight, norm_eps, residual)
+        result = LINEAR.by_name(BARE_LINEAR.arguments(tensors, options) | around)
+    elif norm_weight is None and residual is None:
+        result = BARE_LINEAR(tensors, options)
+    else:
+        result = _WITH_RMS_NORM((*tensors, norm_weight, autocast(residual)), (*options, norm_eps))
     return result
 
 
@@ -97,11 +102,19 @@ def mlp(
     The other arguments are those of `gated_mlp`.
     """
     result: Tensor = MLP.by_name(
-        {"x": autocast(x), "up": up, "up_scale": up_scale, "down": down, "down_scale": down_scale}
-        | {"activation": activation, "use_fast_accum": use_fast_accum}
-        | {"amax_cap": amax_cap, "scale_rounding": scale_rounding}
-        | by_name(biases, global_scales, input_scales, "up")
-        | _around(norm, norm_weight, norm_eps, residual)
+        {
+            "x": autocast(x),
+            "up": up,
+            "up_scale": up_scale,
+            "down": down,
+            "down_scale": down_scale,
+            "activation": activation,
+            "use_fast_accum": use_fast_accum,
+            "amax_cap": amax_cap,
+            "scale_rounding": scale_rounding,
+            **by_name(biases, global_scales, input_scales, "up"),
+            **_around(norm, norm_weight, norm_eps, residual),
+        }
     )
     return result
 
@@ -142,12 +155,19 @@ def gated_mlp(
         scale_rounding: "rceil" rounds the scales of their inputs up to powers of two.
     """
     result: Tensor = GATED_MLP.by_name(
-        {"x": autocast(x), "gate_up": gate_up, "gate_up_scale": gate_up_scale}
-        | {"down": down, "down_scale": down_scale}
-        | {"activation": activation, "use_fast_accum": use_fast_accum}
-        | {"amax_cap": amax_cap, "scale_rounding": scale_rounding}
-        | by_name(biases, global_scales, input_scales)
-        | _around(norm, norm_weight, norm_eps, residual)
+        {
+            "x": autocast(x),
+            "gate_up": gate_up,
+            "gate_up_scale": gate_up_scale,
+            "down": down,
+            "down_scale": down_scale,
+            "activation": activation,
+            "use_fast_accum": use_fast_accum,
+            "amax_cap": amax_cap,
+            "scale_rounding": scale_rounding,
+            **by_name(biases, global_scales, input_scales),
+            **_around(norm, norm_weight, norm_eps, residual),
+        }
     )
     return result
 

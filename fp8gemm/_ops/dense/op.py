@@ -11,7 +11,6 @@ from torch import Tensor
 from ..._core.runtime import copies, gpu
 from ..._core.runtime.declaration import Input, Option
 from ..._core.runtime.gradients import wants_gradient
-from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program
 from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import ANY_SCALE_DTYPES, FP8_DTYPES, PACKED_DTYPES, WIDE_DTYPES
@@ -22,8 +21,16 @@ from .check import DenseLayer, check_dense
 from .lowering import lower_dense
 
 
-class _Lowered(Op[DenseLayer]):
-    first_names: tuple[str, ...] = ("weight",)  # Of the weights that read the tokens.
+class DenseOp(RegisteredOp[DenseLayer]):
+    """It takes a norm and a residual, or tokens that are quantised already, as `x` with `x_scale`.
+    `first_names` are those of the weights that read the tokens."""
+
+    def __init__(self, name: str, first_names: tuple[str, ...], *parameters: Any) -> None:
+        self.first_names = first_names
+        # Exported programs have some inputs by their places, so new ones come last.
+        around = [each for each in _AROUND if each not in parameters]
+        x = Input("x", (*WIDE_DTYPES, *FP8_DTYPES), by_token=True)
+        super().__init__(name, x, *parameters, *around)
 
     def check(self, arguments: dict[str, Any]) -> DenseLayer:
         return check_dense(self.first_names, arguments)
@@ -38,24 +45,6 @@ class _Lowered(Op[DenseLayer]):
         # No kernel takes this gate, but they take all that comes before it.
         result = self.by_name(arguments | {"residual": None, "residual_gate": None})
         return torch.addcmul(layer.residual, result, layer.gate, out=result)
-
-
-class _BareLinear(_Lowered):
-    """LINEAR with nothing around it. Each argument less saves every call some host time."""
-
-    def dispatch(self, arguments: dict[str, Any]) -> Any:
-        return LINEAR.dispatch(LINEAR.defaults | arguments)
-
-
-class DenseOp(_Lowered, RegisteredOp[DenseLayer]):
-    """It takes a norm and a residual, or tokens that are quantised already, as `x` with `x_scale`."""
-
-    def __init__(self, name: str, first_names: tuple[str, ...], *parameters: Any) -> None:
-        self.first_names = first_names
-        # Exported programs have some inputs by their places, so new ones come last.
-        around = [each for each in _AROUND if each not in parameters]
-        x = Input("x", (*WIDE_DTYPES, *FP8_DTYPES), by_token=True)
-        super().__init__(name, x, *parameters, *around)
 
     def differentiate(self, arguments: dict[str, Any], *_: object) -> Tensor:
         return step_by_step(self.check(arguments))
@@ -101,8 +90,8 @@ _ONE_PRODUCT = (
     Option("weight_dtype", "str?", keyword_only=True),
 )
 
-BARE_LINEAR = _BareLinear("linear", Input("x", WIDE_DTYPES, by_token=True), *_ONE_PRODUCT)
 LINEAR = DenseOp("linear", ("weight",), *_ONE_PRODUCT)
+BARE_LINEAR = LINEAR.taking("x", *(each.name for each in _ONE_PRODUCT))
 # The results lie side by side.
 QKV_LINEAR = DenseOp(
     "qkv_linear",

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._core.runtime import copies
 from ..._core.runtime.declaration import Input, Option
 from ..._core.runtime.gradients import wants_gradient
+from ..._core.runtime.op import Op
 from ..._core.runtime.program import Evaluate, Program, Replace
 from ..._core.runtime.registry import RegisteredOp
 from ..._formats.elements import WIDE_DTYPES
@@ -88,14 +89,14 @@ class _NormalizeOp(RegisteredOp[Normalization]):
         return tuple(result.like(found).copy_(found) for found, result in pairs)
 
     def lower(self, checked: Normalization, arguments: dict[str, Any], program: Program) -> None:
-        (x, addend, norm, request, _), (data, scale, total) = checked, program.results
+        (x, addend, norm, request, _), (data, *others) = checked, program.results
         if 0 in x.shape or x.shape[-1] > LONGEST_ROW:
             raise Evaluate
         if needed := copies_for(x, norm):
             raise Replace(needed)
         job = Quantization(x.as_rows(), None, request or Request("rowwise"))
         rows: Any = data.as_rows()
-        append_norm(program, norm, job, rows, request and scale, addend and (addend, total))
+        append_norm(program, norm, job, rows, request and others[0], addend and (addend, others[1]))
 
     def differentiate(self, arguments: dict[str, Any], *_: object) -> Any:
         return self._apart(arguments)
@@ -125,3 +126,28 @@ NORMALIZE = _NormalizeOp(
     Option("scale_rounding", "str?", keyword_only=True),
     Option("out_dtype", "ScalarType?", keyword_only=True),
 )
+
+
+class _WideOnly(Normalization):
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return super().results[:1]
+
+
+class _WideOp(Op[Normalization]):
+    """NORMALIZE with no other result than the wide one, which spares a block's host two allocations."""
+
+    def check(self, arguments: dict[str, Any]) -> Normalization:
+        return _WideOnly(*NORMALIZE.check(NORMALIZE.defaults | arguments))
+
+    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
+        return NORMALIZE.evaluate(NORMALIZE.defaults | arguments, scalars)[0]
+
+    def lower(self, checked: Normalization, arguments: dict[str, Any], program: Program) -> None:
+        NORMALIZE.lower(checked, arguments, program)
+
+    def dispatch(self, arguments: dict[str, Any]) -> Any:
+        return NORMALIZE.dispatch(NORMALIZE.defaults | arguments)[0]
+
+
+WIDE_NORM = _WideOp("normalize", *NORMALIZE.parameters)

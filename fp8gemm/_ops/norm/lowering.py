@@ -45,10 +45,10 @@ def append_norm(
 
     arguments = abi.NormJob(
         describe_job(job, data, scale),
+        *(abi.real(norm.eps), spread(norm.weight, norm.weight_offset)),
+        *(abi.DATA_TYPES.get(data.dtype, 0), norm.kind == "layer"),
         *map(spread, summed or (None, None)),
-        *(spread(norm.weight, norm.weight_offset), spread(norm.bias)),
-        *(spread(norm.scale, norm.scale_offset), spread(norm.shift)),
-        *(abi.real(norm.eps), norm.kind == "layer", abi.DATA_TYPES.get(data.dtype, 0)),
+        *(spread(norm.bias), spread(norm.scale, norm.scale_offset), spread(norm.shift)),
     )
     steps.append_simple(program, NormKernel(program.target.arch), "norm", arguments, _set_rows)
 

@@ -1,6 +1,7 @@
 """Lets Inductor fuse the quantiser with a norm or an activation that feeds it.
 
-An input that is in memory anyway keeps our own kernel, which overlaps the product after it.
+An input that is in memory anyway keeps our own kernel, which overlaps the product after it. So do
+long rows with one scale, which Inductor's code reads twice.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from .check import check_quantization
 
 _aten, _prims = torch.ops.aten, torch.ops.prims
 _OPERATOR = torch.ops.fp8gemm.quantize.default
+_LONGEST_ROW = 1024
 _VIEWS = (_aten.view.default, _aten.reshape.default, _aten.unsqueeze.default)
 
 
@@ -34,15 +36,20 @@ def _rewrite(match: Any) -> None:
     names = [parameter.name for parameter in QUANTIZE.parameters]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     values = {name: v.meta["val"] if isinstance(v, Node) else v for name, v in given.items()}
-    x, scale, request = check_quantization(**values)
-    columns = x.shape[1]
-    unit = {"rowwise": ALIGNMENT, "1x128": BLOCK}.get(request.granularity)
-    if request.granularity == "tensorwise" and scale is not None:
-        unit = ALIGNMENT
-    needs_no_padding = unit and isinstance(columns, int) and columns and columns % unit == 0
-    if needs_no_padding and is_computed_by_element(given["x"]):
+    _, scale, request = check_quantization(**values)
+    if inductor_wins(given["x"], request.granularity, scale is not None):
         inputs = [given["x"]] if scale is None else [given["x"], given["scale"]]
         match.replace_by_example(functools.partial(_quantize, request), inputs)
+
+
+def inductor_wins(x: Node, granularity: str, has_scale: bool = False) -> bool:
+    columns = x.meta["val"].shape[-1]
+    if not isinstance(columns, int) or not columns or not is_computed_by_element(x):
+        return False
+    if granularity == "1x128":
+        return columns % BLOCK == 0
+    is_short = granularity == "rowwise" and columns <= _LONGEST_ROW
+    return columns % ALIGNMENT == 0 and (has_scale or is_short)
 
 
 def _merge_with_twin(node: Node) -> bool:

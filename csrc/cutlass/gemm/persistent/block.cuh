@@ -53,7 +53,8 @@ CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_
 // The first read of a parameter can miss the constant cache. Math warps have time for that while
 // the first stage is on its way, and none in the epilogue.
 CUTLASS_DEVICE void fetch_epilogue_parameters(Gemm const& gemm) {
-  auto const bits = uintptr_t(gemm.out.data) | uintptr_t(gemm.result_scale);
+  auto const bits = uintptr_t(gemm.out.data) | uintptr_t(gemm.result_scale) |
+                    uintptr_t(gemm.addend.data) | uintptr_t(gemm.channel_factors.data);
   if (bits == 1 || gemm.out.aligned == 2) __nanosleep(0);  // A use that ptxas has to keep.
 }
 
