@@ -42,7 +42,8 @@ def as_mlp(calls: Sequence[Call], activation: str, is_gated: bool) -> Call | Non
 def _combined(
     op: DenseOp, names: Sequence[str], calls: Sequence[Call], arguments: dict[str, Any]
 ) -> Call | None:
-    form, layers = calls[0].form, list[Any]()
+    form = calls[0].form
+    layers: list[Any] = []
     for name, (own_op, own, own_form, own_layers) in zip(names, calls, strict=False):
         if own_op is not LINEAR or form is None or own_form != form:
             return None

@@ -283,11 +283,10 @@ def _combined(fusion: type[Fused], own: type[torch.nn.Module]) -> type[Fused]:
 
         # torch.compile counts compilations for each code object, so classes do not share one.
         copy = FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
-        members = {
-            "__module__": own.__module__,
-            "forward": functools.update_wrapper(copy, own.forward, updated=()),
-        }
-        _classes[bases] = type(own.__name__, bases, members)
+        kind: Any = type(own.__name__, bases, {"__module__": own.__module__})
+        # Only now, since transformers wraps a new subclass's `forward` in checkpointing again.
+        kind.forward = functools.update_wrapper(copy, own.forward, updated=())
+        _classes[bases] = kind
     return _classes[bases]
 
 

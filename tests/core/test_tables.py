@@ -68,21 +68,24 @@ def test_writing_a_table_loses_nothing(tmp_path):
     [
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode("utf-16"),
-        lambda text: (
-            text.replace('"rowwise"', "\u201cRowWise\u201d").replace(" = ", "\xa0= ").encode()
-        ),
-        lambda text: text.replace("recipe", "RECIPE").replace("[[rule]]", "[[Rule]]").encode(),
+        lambda text: text.replace("recipe", "RECIPE").replace("[rule", "[Rule").encode(),
     ],
-    ids=["bom and crlf", "utf-16 and cr", "word processor", "letter case"],
+    ids=["bom and crlf", "utf-16 and cr", "letter case"],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, save):
     (tmp_path / "saved.toml").write_bytes(save(SAMPLE.read_text()))
     assert read_table(tmp_path / "saved.toml").rules == read_table(SAMPLE).rules
 
 
+def test_a_word_processors_quotes_are_refused_with_their_line(table_file):
+    with pytest.raises(TableError, match=r"line \d+, column 10"):
+        read_table(table_file(rule("recipe = \u201crowwise\u201d")))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
+        (rule("m = 1") + rule("m = 2").replace("[[rule", "[[Rule"), "use one letter case"),
         ("rules = 3", "unknown key 'rules'; did you mean 'rule'"),
         (rule("m = 1") + rule("recipie = 'rowwise'"), "rule 2: .*unknown key 'recipie'"),
         (rule("", "config = { tile = [256, 256] }"), "rule 1: .* is illegal: .*registers"),

@@ -119,14 +119,12 @@ def fusion_pays(problem: Problem, target: Target) -> tuple[bool, range]:
 
 @functools.lru_cache(maxsize=4096)
 def _beats_apart(entry: Entry, m: int) -> bool:
-    """A rule always does, and so does a model that has not been fitted against that."""
-    if entry.model is None or not entry.model.knows_apart:
-        return True
+    """A rule always does."""
     problem, target = entry.weights.problem(m), entry.weights.target
-    if (product := plain_time(problem, target)) is None:
+    if entry.model is None or (plain := plain_time(problem, target)) is None:
         return True
     fused = entry.model.times(entry.configs, problem, target.sm_count).min()
-    return bool(fused < entry.model.time_apart(problem, product))
+    return entry.model.fused_share(problem, fused, plain) < 1
 
 
 def plain_time(fused: Problem, target: Target) -> float | None:

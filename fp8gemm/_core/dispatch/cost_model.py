@@ -9,6 +9,7 @@ tuner fits.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -52,8 +53,15 @@ COEFFICIENTS = {
     "energy_shared_byte": 5.0e-9,
 }
 
-# For a product with an activation: what it takes as a plain product and a kernel after it.
-APART_COEFFICIENTS = ("apart_launch", "apart_product", "apart_value")
+# A product with an activation takes `fused_share` of the time of a plain one and a kernel after it,
+# times each of the others for every doubling of its quantity. Two models' own times do not compare.
+SHARE_COEFFICIENTS = (
+    "fused_share",
+    "share_by_time",
+    "share_by_plain_time",
+    "share_by_m",
+    "share_by_k",
+)
 
 MAX_CORRECTION = 0.3  # Of the logarithm of a time.
 _SLACK = 1.35
@@ -84,14 +92,12 @@ class CostModel:
     def best(self, configs: Sequence[Config], problem: Problem, sm_count: int) -> Config:
         return configs[int(self.times(configs, problem, sm_count).argmin())]
 
-    @property
-    def knows_apart(self) -> bool:
-        return APART_COEFFICIENTS[0] in self.coefficients
-
-    def time_apart(self, problem: Problem, product: float) -> float:
-        """`product` is the prediction for the plain one."""
-        pairs = zip(APART_COEFFICIENTS, apart_terms(problem, product), strict=True)
-        return sum(self.coefficients.get(name, 1.0) * term for name, term in pairs)
+    def fused_share(self, problem: Problem, time: float, plain_time: float) -> float:
+        """From the predictions for both products. It is 0 if it has not been fitted."""
+        if SHARE_COEFFICIENTS[0] not in self.coefficients:
+            return 0.0
+        pairs = zip(SHARE_COEFFICIENTS, share_terms(problem, time, plain_time), strict=True)
+        return math.prod(self.coefficients.get(name, 1.0) ** term for name, term in pairs)
 
     @functools.cached_property
     def hidden_weights(self) -> Array:
@@ -99,9 +105,8 @@ class CostModel:
         return np.array([self.correction.get(name, unused) for name in NAMES])
 
 
-def apart_terms(problem: Problem, product: float) -> tuple[float, float, float]:
-    """The values count in millions."""
-    return 1.0, product, problem.groups * problem.m * problem.weight_rows / 1e6
+def share_terms(problem: Problem, time: float, plain_time: float) -> tuple[float, ...]:
+    return 1.0, *map(math.log2, (time, plain_time, problem.m, problem.k))
 
 
 def favourites(times: Array, most: int) -> Array:

@@ -16,7 +16,7 @@ from ..config import Config
 from ..kernels import Architecture, architecture_named
 from ..kernels.target import MAX_SM_COUNT
 from ..problem import MAX_DIMENSION, VOCABULARY
-from .cost_model import APART_COEFFICIENTS, COEFFICIENTS, CostModel
+from .cost_model import COEFFICIENTS, SHARE_COEFFICIENTS, CostModel
 from .networks import path_beside, read_networks
 from .quantities import NAMES
 from .reachability import first_unreachable
@@ -25,6 +25,7 @@ from .table import ANY_SIZE, SIZES, Condition, Region, Rule, Table
 FORMAT_VERSION = 2
 MAX_ENTRIES = 20_000
 _LARGEST = 1e6
+_MAX_DOTS = 1000  # tomllib's memory grows with the square of a dotted key's length
 _CONDITION_KEYS = (*VOCABULARY, *SIZES)
 
 
@@ -38,6 +39,8 @@ def read_table(path: StrPath) -> Table:
     except ValueError as error:
         raise TableError(str(error)) from None
     try:
+        if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
+            raise ValueError(f"a line has more than {_MAX_DOTS} dots; it is nested too deeply")
         return _parse_table(str(path), _lower_keys(tomllib.loads(text)))
     except ValueError as error:
         raise TableError(f"{path}: {error}") from None
@@ -147,7 +150,7 @@ def _parse_model(
     )
     if not candidates:
         raise ValueError("it has no candidates")
-    coefficients = _section(entry, "coefficients", (*COEFFICIENTS, *APART_COEFFICIENTS))
+    coefficients = _section(entry, "coefficients", (*COEFFICIENTS, *SHARE_COEFFICIENTS))
     for name, value in coefficients.items():
         if not _is_number(value) or value <= 0:
             raise ValueError(f"{name} is {value!r}; use a positive number up to {_LARGEST:g}")

@@ -15,12 +15,12 @@ from torch import Tensor
 from ..._core.config import Config
 from ..._core.dispatch.choice import plain_time
 from ..._core.dispatch.cost_model import (
-    APART_COEFFICIENTS,
     COEFFICIENTS,
     MAX_CORRECTION,
+    SHARE_COEFFICIENTS,
     CostModel,
-    apart_terms,
     predict,
+    share_terms,
 )
 from ..._core.dispatch.layers import shipped_tables
 from ..._core.dispatch.quantities import NAMES, columns_of, quantities
@@ -74,7 +74,7 @@ def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condi
         if len(timings) >= _FEWEST_FOR_FORMULA:
             model = _fit(timings, target, _shipped_start(target, min(timings)))
             own = [trial for trial in trials if trial.problem in timings]
-            coefficients = {**model.coefficients, **_fit_apart(own, model, target)}
+            coefficients = {**model.coefficients, **_fit_share(own, model, target)}
             models[name] = kind, replace(model, coefficients=coefficients, coarse_m=True)
             trials = [trial for trial in trials if trial.problem not in timings]
     return models
@@ -113,24 +113,19 @@ def _fit(timings: Timings, target: Target, start: CostModel | None) -> CostModel
     return replace(model, correction=_fit_correction(data, model, generator))
 
 
-def _fit_apart(trials: Sequence[Trial], model: CostModel, target: Target) -> dict[str, float]:
-    """Only the ratio to the model's own prediction matters, and most where the two are close."""
+def _fit_share(trials: Sequence[Trial], model: CostModel, target: Target) -> dict[str, float]:
+    """Problems count most where the two ways are close."""
     rows = []
     for trial in trials:
-        if trial.apart_time and (product := plain_time(trial.problem, target)):
-            ratio = trial.apart_time / min(trial.finalists.values())
-            legal = [
-                c for c in model.candidates if not target.arch.why_illegal(c, trial.problem.variant)
-            ]
-            wanted = ratio * model.times(legal, trial.problem, target.sm_count).min()
-            weight = 1 / (0.1 + abs(np.log(ratio)))
-            rows.append(
-                [weight * term / wanted for term in (*apart_terms(trial.problem, product), wanted)]
-            )
+        if trial.apart_time and (plain := plain_time(problem := trial.problem, target)):
+            legal = [c for c in model.candidates if not target.arch.why_illegal(c, problem.variant)]
+            time = model.times(legal, problem, target.sm_count).min()
+            share = np.log(min(trial.finalists.values()) / trial.apart_time)
+            rows.append(np.array([*share_terms(problem, time, plain), share]) / (0.1 + abs(share)))
     if len(rows) < _FEWEST_FOR_FORMULA:
         return {}
-    found = np.linalg.lstsq(np.array(rows)[:, :-1], np.array(rows)[:, -1])[0].clip(1e-4)
-    return dict(zip(APART_COEFFICIENTS, _rounded(torch.tensor(found)), strict=True))
+    found = np.exp(np.linalg.lstsq(np.array(rows)[:, :-1], np.array(rows)[:, -1])[0])
+    return dict(zip(SHARE_COEFFICIENTS, _rounded(torch.tensor(found)), strict=True))
 
 
 def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, float]:
