@@ -55,6 +55,16 @@ def flux() -> Case:
     return Case(model, lambda m: m(*inputs, *places, return_dict=False)[0])
 
 
+def qwen_image() -> Case:
+    """Qwen-Image at 1024x1024: four of its 60 blocks."""
+    import diffusers
+
+    inputs = {"hidden_states": normal(1, 4096, 64), "encoder_hidden_states": normal(1, 512, 3584)}
+    inputs |= {"timestep": normal(1).abs(), "img_shapes": [[(1, 64, 64)]]}
+    model = diffusers.QwenImageTransformer2DModel(num_layers=4)
+    return Case(model, lambda m: m(**inputs, return_dict=False)[0])
+
+
 def wan() -> Case:
     """Two blocks of Wan 14B, on 17 frames of 480p."""
     import diffusers
@@ -74,6 +84,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "vit-h": lambda: encoder("vit", add_pooling_layer=False),
     "clip-h": lambda: encoder("clip_vision_model"),
     "flux": flux,
+    "qwen-image": qwen_image,
     "wan": wan,
 }
 

@@ -50,7 +50,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """transformers is optional, and slow to import."""
-    if name == "transformers":
-        return _importlib.import_module(".transformers", __name__)
+    """Those libraries are optional, and slow to import."""
+    if name in ("diffusers", "transformers"):
+        return _importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'fp8gemm' has no attribute {name!r}")

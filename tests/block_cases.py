@@ -29,6 +29,7 @@ def block(forward, recipe="rowwise", device="cpu"):
         torch.nn.init.normal_(getattr(wide, name).weight, std=WIDTH**-0.5)
     wide.layer_norm, wide.rms, wide.gemma = torch.nn.LayerNorm(WIDTH), Rms(), Rms(1.0)
     wide.wide = torch.nn.Linear(2 * WIDTH, WIDTH)
+    wide.twice = torch.nn.Linear(WIDTH, 2 * WIDTH)
     wide.bare_norm = torch.nn.LayerNorm(WIDTH, elementwise_affine=False)
     for vector in wide.layer_norm.parameters():
         torch.nn.init.normal_(vector, 1, 0.3)
@@ -54,6 +55,11 @@ def gated_in_the_open(m, x, _):
     h = m.gemma(x)
     gate, up = m.a(h), m.b(h)
     return x + m.c(up * gate * gate.sigmoid())
+
+
+def gated_by_slices(m, x, _):
+    both = m.twice(x)
+    return m.a(functional.silu(both[..., :WIDTH]) * both[..., WIDTH:])
 
 
 def written_out(m, x, _):
@@ -87,6 +93,7 @@ def attention_beside_the_mlp(m, x, _):
 FUSABLE = {
     encoder: ["qkv_linear+norm", "linear+residual", "mlp+norm+residual"],
     gated_in_the_open: ["gated_mlp+norm+residual"],
+    gated_by_slices: ["gated_mlp"],
     written_out: ["mlp+norm+residual"],
     modulated: ["mlp+norm+residual+gate"],
     modulated_in_fp32: ["mlp+norm+residual+gate"],

@@ -50,7 +50,7 @@ def operand(given, k, element, block_rows, micro_block):
     if block_rows:
         scale = viewed(given.block_scale, (-(-rows // block_rows), -(-k // 128)), 1.0)
         values *= scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[:rows, :k]
-    elif micro_block and element != "bf16":
+    elif micro_block and element != "bf16" and given.block_scale.data:
         size = (rows, -(-k // micro_block))
         flat = at(given.block_scale.data, SCALE_DTYPES[micro_block], (swizzled_size(*size),), (1,))
         values *= unswizzle_scales(flat, *size).float().repeat_interleave(micro_block, 1)[:, :k]

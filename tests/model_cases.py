@@ -167,3 +167,11 @@ def assert_is_the_checkpoint(model, folder):
 def quantised_layers(model):
     kinds = fp8gemm.nn.Linear | fp8gemm.nn.Experts
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+def unfused(model):
+    """Any hook on a block's layers has it run as it was written."""
+    model = copy.deepcopy(model)
+    for layer in quantised_layers(model).values():
+        layer.register_forward_hook(lambda *_: None)
+    return model

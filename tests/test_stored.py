@@ -51,8 +51,8 @@ def test_the_state_dict_of_a_converted_model(device, name, recipe, kind, sizes):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     fp8gemm.nn.convert(model, recipe)
     model.load_state_dict(load_file(DATA / f"converted_{name}_1.safetensors"))
-    with torch.no_grad():
-        assert_as_stored(model.to(device)(torch.arange(8, device=device)[None]).logits, name)
+    # With gradients, norms and residuals are rounded on their own, as in the stored results.
+    assert_as_stored(model.to(device)(torch.arange(8, device=device)[None]).logits.detach(), name)
 
 
 def test_a_pickled_model(device):
@@ -133,9 +133,8 @@ class TestModels2:
         assert (result.float().cpu() - expected).norm() < error * expected.norm()
 
     def assert_logits(self, name, model, device):
-        with torch.no_grad():
-            logits = model.to(device)(torch.arange(8, device=device)[None]).logits
-        self.assert_gives(name, logits, 0.02 if device == "cpu" else 0.07)
+        logits = model.to(device)(torch.arange(8, device=device)[None]).logits
+        self.assert_gives(name, logits.detach(), 0.02 if device == "cpu" else 0.07)
 
     @pytest.mark.microscaled
     @pytest.mark.parametrize(

@@ -17,18 +17,22 @@ _INDEX = "model.safetensors.index.json"
 class Files:
     def __init__(self, folder: Path, paths: Iterable[Path] | None = None) -> None:
         """Without `paths`, they are those that the folder's index names."""
-        from safetensors import SafetensorError
+        from safetensors import SafetensorError, safe_open
         from safetensors.torch import load_file
 
         index = _read_index(folder / _INDEX) if (folder / _INDEX).exists() else {}
         paths = _shards(folder, index) if paths is None else list(paths)
         if {path.name for path in paths}.isdisjoint(index.values()):
             index = {}  # It is that of another variant.
+        self.source: object = folder
         self.tensors: dict[str, Tensor] = {}
+        self.header: dict[str, str] = {}
         self.stale: set[str] = set()  # Keys with a copy in a file that the index does not name.
         self._places: dict[str, Path] = {}
         for path in paths:
             try:
+                with safe_open(path, "pt") as file:
+                    self.header |= file.metadata() or {}
                 content = load_file(path)
             except (OSError, SafetensorError) as error:
                 raise ValueError(f"{path}: {error}") from error
@@ -42,8 +46,16 @@ class Files:
         if lost := self.stale - self.tensors.keys():
             raise ValueError(f"{folder / _INDEX}: {min(lost)} is not in the file named for it")
 
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], source: object) -> Files:
+        """For those that another library has read."""
+        self = cls.__new__(cls)
+        self.source, self.tensors, self.header = source, tensors, {}
+        self.stale, self._places = set(), {}
+        return self
+
     def error(self, key: str, problem: str) -> ValueError:
-        return ValueError(f"{self._places[key]}: {key} {problem}")
+        return ValueError(f"{self._places.get(key, self.source)}: {key} {problem}")
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,32 +22,18 @@ from .entries import Publisher
 from .entry import FileEntry
 from .formats import BY_METHOD, FORMATS
 
-# While it is set, state dicts hold frozen weights' values.
-WIDE_STATE = ContextVar("wide_state", default=False)
-
-
-def save_wide(original: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
-    """For a library in which no format of ours is read."""
-    _warn_of_wide(list(_frozen_layers(model)))
-    token = WIDE_STATE.set(True)
-    try:
-        return original(model, *given, **named)
-    finally:
-        WIDE_STATE.reset(token)
-
 
 def save_pretrained(original: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
-    layers = _frozen_layers(model)
-    was_quantized = layers or any(map(_was_quantized, model.modules()))
-    if not was_quantized or getattr(model, "_hf_peft_config_loaded", False):
+    layers = frozen_layers(model)
+    is_ours = layers or any(map(was_quantized, model.modules()))
+    if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
         return original(model, *given, **named)
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     call = inspect.signature(original).bind(model, *given, **named)
     call.apply_defaults()
     state = dict(call.arguments["state_dict"] or model.state_dict())
-    if any(t.is_meta or hasattr(t, "placements") for t in state.values()):
-        raise ValueError("an offloaded or sharded model with FP8 layers cannot be saved; gather it")
+    check_gathered(state)
 
     publisher = Publisher(model)
     entries = {name: publisher.entries(name, layer, state) for name, layer in layers.items()}
@@ -60,15 +45,20 @@ def save_pretrained(original: Callable[..., Any], model: Any, *given: Any, **nam
     state = publisher.published(remove_tied_weights_from_state_dict(state, model))
     call.arguments.update(state_dict=written.tensors | state, save_original_format=False)
     with (
-        _changed(model.config.get_text_config(), quantization_config=None),
-        _changed(model.config, quantization_config=settings),
-        _changed(model, hf_quantizer=None),
+        changed(model.config.get_text_config(), quantization_config=None),
+        changed(model.config, quantization_config=settings),
+        changed(model, hf_quantizer=None),
     ):
         result = original(*call.args, **call.kwargs)
     folder = Path(call.arguments["save_directory"])
     for name, text in written.side_files.items() if call.arguments["is_main_process"] else ():
         write_text(folder / name, text)
     return result
+
+
+def check_gathered(state: dict[str, Tensor]) -> None:
+    if any(t.is_meta or hasattr(t, "placements") for t in state.values()):
+        raise ValueError("an offloaded or sharded model with FP8 layers cannot be saved; gather it")
 
 
 class _Written(NamedTuple):
@@ -79,7 +69,7 @@ class _Written(NamedTuple):
     is_as_loaded: bool = False  # Then its settings have the layers that were wide all along.
 
 
-def _frozen_layers(model: torch.nn.Module) -> dict[str, Any]:
+def frozen_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {n: m for n, m in model.named_modules() if hasattr(m, "frozen_weights") and m.is_frozen}
 
 
@@ -104,7 +94,7 @@ def _as_loaded(
             tensors |= layers[entry.layer].origin.spellings[entry.place].tensors(entry)
     except (KeyError, Mismatch):
         return None
-    is_whole = len(kept) == len(layers) and not any(map(_was_quantized, model.modules()))
+    is_whole = len(kept) == len(layers) and not any(map(was_quantized, model.modules()))
     return _Written(kept, tensors, settings, side_files if is_whole else {}, True)
 
 
@@ -193,7 +183,7 @@ def _with_wide_layers(
             continue
         if (
             written.is_as_loaded
-            and not _was_quantized(module)
+            and not was_quantized(module)
             and not hasattr(module, "frozen_weights")
         ):
             continue
@@ -231,7 +221,7 @@ def _separate_experts(state: dict[str, Tensor], name: str, published: str) -> li
     return [f"{published}.{key}" for key in own]
 
 
-def _was_quantized(module: Any) -> bool:
+def was_quantized(module: Any) -> bool:
     """Whether it is wide now, which the model's config may not know."""
     if hasattr(module, "frozen_weights"):
         return not module.is_frozen and not module.is_trainable
@@ -248,7 +238,7 @@ def _warn_of_wide(names: list[str]) -> None:
 
 
 @contextmanager
-def _changed(owner: object, **values: object) -> Iterator[None]:
+def changed(owner: object, **values: object) -> Iterator[None]:
     """None takes an attribute away."""
 
     def assign(changes: dict[str, object]) -> None:

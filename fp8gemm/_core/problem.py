@@ -103,6 +103,8 @@ class Variant:
         if isinstance(recipe, str):
             return cls.of(recipe=recipe, accumulation=ACCUMULATIONS[not fast])
         fast, tokens = fast or recipe.accumulation == "fast", "e4m3"
+        if recipe.tokens == "wide" and not recipe.format.is_microscaled:
+            return cls.of(recipe="mxfp8", a_dtype="bf16")
         if recipe.format.is_microscaled:
             fast = recipe.tokens == "fp8"
             tokens = BY_NAME[recipe.tokens].elements[0] if recipe.tokens in MICRO_BLOCKS else "bf16"

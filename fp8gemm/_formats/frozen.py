@@ -129,13 +129,7 @@ class FrozenWeight(_Decoded):
         return self.of(parts, dtype or self.dtype, self.arrangement)
 
     def dequantize(self) -> Tensor:
-        weights = self.quantized
-        if self.dim() == 2:
-            return weights.values().to(self.dtype)
-        values = weights.scale.new_empty(weights.shape, dtype=self.dtype)
-        for index in range(len(values)):  # A whole stack in FP32 might not fit.
-            values[index] = weights.matrix(index).values()
-        return self.arrangement.to_model(values).contiguous()
+        return self.arrangement.to_model(self.quantized.values_as(self.dtype)).contiguous()
 
     def receive(self, weights: Quantized) -> bool:
         """Copies them into its own memory if they have its form, since a graph may point there."""
@@ -150,7 +144,13 @@ class FrozenWeight(_Decoded):
         return True
 
     def _serve(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
-        if operator in (_aten.detach.default, _aten.alias.default):
+        # FSDP2 lays out what it has gathered so.
+        is_same = operator is _aten.as_strided.default and args == (
+            [*self.shape],
+            [*self.stride()],
+            0,
+        )
+        if is_same or operator in (_aten.detach.default, _aten.alias.default):
             return self.map(lambda part: part)
         if operator is _aten._to_copy.default and kwargs.get("dtype") in (None, self.dtype):
             return self.map(lambda part: operator(part, **kwargs | {"dtype": part.dtype}))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._support.layout import ceil_div
 from .elements import as_bytes
 from .granularities import BLOCK
 from .quantized import Quantized
@@ -57,6 +58,25 @@ def one_below_another(parts: Sequence[Quantized]) -> Quantized:
         parts = [by_row(part) for part in parts]
     data, scale, form, factor = _joined(torch.cat, [p._replace(scale=p.plain_scale) for p in parts])
     return Quantized.from_plain(data, scale, form, factor)
+
+
+def as_one_layer(parts: Sequence[Quantized]) -> Quantized:
+    """One below another, with at most one global scale, as a linear layer has."""
+    whole = one_below_another(parts)
+    if (factor := whole.global_scale) is None:
+        return whole
+    if not factor.is_meta and (factor != factor.flatten()[0]).any():
+        raise Mismatch("its parts have different global scales")
+    return whole._replace(global_scale=factor.flatten()[:1].clone())
+
+
+def cropped(matrix: Quantized, rows: int, k: int) -> Quantized:
+    """Microscaled weights without their padding."""
+    (data, _, form, factor), (_, given) = matrix, matrix.shape
+    if matrix.shape == (rows, k):
+        return matrix
+    scale = matrix.plain_scale[:rows, : ceil_div(k, form.block_depth)]
+    return Quantized.from_plain(data[:rows, : data.shape[1] * k // given], scale, form, factor)
 
 
 def stacked(parts: Sequence[Quantized]) -> Quantized:

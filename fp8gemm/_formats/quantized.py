@@ -53,6 +53,14 @@ class Quantized(NamedTuple):
         """In FP32."""
         return self.scaled(values_of(self.data, self.format.element))
 
+    def values_as(self, dtype: torch.dtype) -> Tensor:
+        if len(self.data.shape) == 2:
+            return self.values().to(dtype)
+        values: Tensor = self.scale.new_empty(self.shape, dtype=dtype)
+        for index in range(len(values)):  # A whole stack in FP32 might not fit.
+            values[index] = self.matrix(index).values()
+        return values
+
     def scaled(self, values: Tensor) -> Tensor:
         """Some numbers in place of its codes', times its scales."""
         factor = self.global_scale
@@ -75,6 +83,15 @@ class Quantized(NamedTuple):
         return Quantized(
             data.unsqueeze(0), None if scale is None else scale.unsqueeze(0), form, factor
         )
+
+    def beside_wide_tokens(self) -> Quantized:
+        """As kernels for bf16 tokens read it. FP8 with a scale for each row, or one for all, is
+        MXFP8 that has only a global scale."""
+        data, scale, form, _ = self
+        if form.is_microscaled:
+            return self
+        assert not form.has_blocks
+        return Quantized(data, None, Format.named("mxfp8", form.element), with_batch(scale))
 
     def matrix(self, index: int) -> Quantized:
         """One of a stack's."""

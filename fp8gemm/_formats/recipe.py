@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,8 +34,8 @@ class Recipe:
 
     Args:
         weights: "tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4" or "nvfp4".
-        tokens: FP8 weights take "fp8". Microscaled ones take "wide", their default, or what
-            `linear` takes as `activations`.
+        tokens: What `linear` takes as `activations`. The default is "fp8" for FP8 weights, and
+            "wide" for microscaled ones.
         static: The layer holds an `input_scale`, which starts at 1, in place of finding scales.
         amax_cap: The largest magnitude that counts for a token's scale.
         scale_rounding: How the tokens' scales become powers of two.
@@ -55,8 +55,7 @@ class Recipe:
         own = vars(self)
         own["weights"] = parse_word("recipe", self.weights, PRESETS)
         form, declared = self.format, BY_RECIPE[self.weights]
-        words = ("wide",) * form.is_microscaled + _token_words(form)
-        own["tokens"] = parse_word("tokens", self.tokens or words[0], words)
+        own["tokens"] = parse_word("tokens", self.tokens or usual_tokens(form), _token_words(form))
         own["accumulation"] = parse_word("accumulation", self.accumulation, ACCUMULATIONS)
         own["weight_rounding"] = self.weight_rounding or declared.weight_rounding
         check_rounding("weight_rounding", self.weight_rounding, form.granularity)
@@ -73,10 +72,19 @@ class Recipe:
         declared = BY_RECIPE[self.weights]
         return Format(declared.elements[0], declared.block_rows, declared.block_depth)
 
+    def with_weights(self, weights: Format) -> Recipe:
+        """For weights whose scales had to be repeated, as joining tensorwise ones does."""
+        return replace(self, weights=weights.recipe)
+
+    @property
+    def needs_bf16(self) -> bool:
+        """Whether its kernels take tokens of no other type."""
+        return self.format.is_microscaled or self.tokens == "wide"
+
     @property
     def activations(self) -> str | None:
         """`tokens`, as calls take it."""
-        return None if self.tokens == "wide" else self.tokens
+        return None if self.tokens == usual_tokens(self.format) else self.tokens
 
     @property
     def options(self) -> dict[str, Any]:
@@ -86,6 +94,7 @@ class Recipe:
             "amax_cap": self.amax_cap,
             "scale_rounding": self.scale_rounding,
             "use_fast_accum": fast,
+            "activations": self.activations,
         }
 
     def __repr__(self) -> str:
@@ -142,10 +151,10 @@ def token_rule(
     if input_scale is not None and amax_cap is not None:
         raise ValueError("amax_cap takes effect only without an input_scale")
     granularity: str | None = "1x128" if weights.has_blocks or in_segments else "rowwise"
-    if weights.is_microscaled:
+    if weights.is_microscaled or activations == "wide":
         granularity = activations if activations in MICRO_BLOCKS else None
         if amax_cap is not None or (input_scale is not None and granularity != "nvfp4"):
-            raise ValueError("input_scale and amax_cap take effect only without microscales")
+            raise ValueError("input_scale and amax_cap take effect only on FP8 tokens")
     elif input_scale is not None:
         granularity = "tensorwise"
     if scale_rounding is not None and (granularity is None or input_scale is not None):
@@ -156,9 +165,13 @@ def token_rule(
     return TokenRule(granularity, input_scale, amax_cap, scale_rounding, is_roundable)
 
 
+def usual_tokens(weights: Format) -> str:
+    return "wide" if weights.is_microscaled else "fp8"
+
+
 def _token_words(weights: Format) -> tuple[str, ...]:
     depth = weights.block_depth
-    return ("fp8", *[name for name in PRESETS if MICRO_BLOCKS.get(name) == depth])
+    return ("wide", "fp8", *[name for name in PRESETS if MICRO_BLOCKS.get(name) == depth])
 
 
 def check_rounding(name: str, rounding: str | None, granularity: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._ops.dense.op import GATED_MLP, LINEAR, MLP, QKV_LINEAR, DenseOp
 
 MOST_JOINED = len(QKV_LINEAR.first_names)
-_OPTIONS = ("amax_cap", "scale_rounding", "use_fast_accum")
+_OPTIONS = ("amax_cap", "scale_rounding", "use_fast_accum", "activations")
 _RENAMED = {
     name: [
         *(("weight", name), ("weight_scale", f"{name}_scale")),

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from .._ops.tokens import as_rows
 from .._support import torch_internals as internals
 from .calls import Call, as_mlp
 from .evaluating import Evaluator
-from .nodes import HALVES, RULES, Node, Unknown, node_for, part_of
+from .nodes import HALVES, RULES, Node, Unknown, half_at, node_for, part_of
 from .patterns import inner_of
 from .scopes import Groups, Scope, current
 
@@ -34,6 +35,7 @@ _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, T
 _MOST_SAMPLES = 64
 _SWAPS = ("transpose", "permute", "movedim")
 _VIEWS = ("view", "reshape", "unflatten", "flatten", "unsqueeze", *_SWAPS)
+_HALVING = ("chunk", "__getitem__")
 _FRESH = ("cat", "scaled_dot_product_attention")  # They only read, and give new memory.
 _IN_PLACE = {f"{name}_": name for name in RULES}
 _IN_PLACE |= {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv")}
@@ -168,7 +170,7 @@ class Deferring(Scope, Evaluator):
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Raises Unknown unless the operation leaves its arguments as they are, or can be put off."""
         name, first = getattr(function, "__name__", ""), args[0] if args else None
-        if name in _VIEWS or name == "chunk":
+        if name in _VIEWS or name in _HALVING:
             return self._view(name, function, args, kwargs)
         if self._is_hurried:
             raise Unknown
@@ -313,19 +315,16 @@ class Deferring(Scope, Evaluator):
     def _view(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x = self._own(args[0] if args else None)
         root, rest = x.base or x, args[1:]
-        if root.op is None and not root.is_slice and name != "chunk" and not self._is_hurried:
+        if root.op is None and not root.is_slice and name not in _HALVING and not self._is_hurried:
             result = function(self.value_of(x), *rest, **kwargs)
             if not self._can_read(result):
                 raise Unknown
             return self.tracked(result.detach(), root)
-        if root.op != "call" and not root.is_slice:  # No pattern has a view of anything else.
+        # No pattern has a view of anything else. A query's norm waits for the key and the value.
+        if root.op not in ("call", "norm") and not root.is_slice:
             raise Unknown
-        if name == "chunk":
-            if (*rest, *kwargs.values()) != (2, -1) or x.shape[-1] % 2:
-                raise Unknown
-            nodes = [part_of(x, half) for half in HALVES]
-            for place, node in enumerate(nodes):
-                node.source = Tensor.narrow, (x, -1, place * node.shape[-1], node.shape[-1]), {}
+        if name in _HALVING:
+            nodes = [_half(x, place) for place in _halves_taken(name, x, *rest, *kwargs.values())]
         else:
             outline = function(torch.empty(x.shape, dtype=x.dtype, device="meta"), *rest, **kwargs)
             if outline.dtype != x.dtype:
@@ -384,6 +383,21 @@ def _give_way_to_the_compiler(*_: object) -> None:
     if isinstance(scope := current(), Deferring):
         scope.has_met_compiler = True
         scope.release_all()
+
+
+def _halves_taken(name: str, x: Node, *arguments: Any) -> tuple[int, ...]:
+    match name, arguments:
+        case "chunk", (int(2), int(-1)) if x.shape[-1] % 2 == 0:
+            return 0, 1
+        case "__getitem__", ((EllipsisType(), slice(step=None) as part),):
+            return (half_at(x, part.start, part.stop),)
+    raise Unknown
+
+
+def _half(x: Node, place: int) -> Node:
+    node = part_of(x, HALVES[place])
+    node.source = Tensor.narrow, (x, -1, place * node.shape[-1], node.shape[-1]), {}
+    return node
 
 
 def _leaf(tensor: Tensor) -> Node:

@@ -11,7 +11,7 @@ from torch import fx
 
 from .._formats.elements import WIDE_DTYPES
 from .._ops.dense.op import DENSE_OPS
-from .nodes import HALVES, Node, Unknown, node_for, part_of
+from .nodes import HALVES, Node, Unknown, half_at, node_for, part_of
 
 _aten = torch.ops.aten
 _OPS = {op.operator: op for op in DENSE_OPS}
@@ -77,6 +77,12 @@ class Reader:
             raise Unknown
         if target in _COPIES:
             return "to", (args[0],)
+        if (
+            target is _aten.slice.Tensor
+            and len(args) == 4
+            and args[1] in (-1, len(args[0].shape) - 1)
+        ):
+            return HALVES[half_at(args[0], *args[2:])], (args[0],)
         name = target.overloadpacket.__name__
         if name in ("clamp_min", "clamp_max"):
             node = node_for("clamp", args[:1], {name[-3:]: args[1]})

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from .._formats.elements import WIDE_DTYPES
+from .._formats.granularities import MICRO_BLOCKS
 from .._ops.dense.check import DenseLayer
 from .._ops.dense.op import DENSE_OPS, LINEAR
 from .._ops.norm.calls import NORMALIZE
@@ -111,7 +112,7 @@ def _prepare_tokens(graph: fx.Graph) -> None:
         reader = Reader()
         found = norm_of(reader.read(x)) if layer.x.shape[-1] <= LONGEST_ROW else None
         found = found if set(x.users) == set(nodes) else None
-        can_share = rule.granularity in ("rowwise", "1x128") and not _is_microscaled(layer)
+        can_share = rule.granularity in ("rowwise", "1x128") and not layer.needs_bf16
         options = {"amax_cap": rule.amax_cap, "scale_rounding": rule.scale_rounding}
         with graph.inserting_before(nodes[0]):
             if found is not None:
@@ -184,14 +185,10 @@ def _is_bare(node: fx.Node) -> bool:
     return not has_more and layer.dtype == layer.x.dtype in WIDE_DTYPES
 
 
-def _is_microscaled(layer: DenseLayer) -> bool:
-    return any(each and each.weights.format.is_microscaled for each in (*layer.first, layer.down))
-
-
 def _call_of(node: fx.Node) -> Call:
     own, weights = arguments_of(node), _checked(node).first[0].weights
-    is_usual = own["activations"] in (None, "fp8" * (not weights.format.is_microscaled))
-    options = own["amax_cap"], own["scale_rounding"], own["use_fast_accum"]
+    is_usual = own["activations"] not in MICRO_BLOCKS
+    options = own["amax_cap"], own["scale_rounding"], own["use_fast_accum"], own["activations"]
     form = weights.format, options, node.meta.get("mutation_region_id")
     return Call(LINEAR, own, form if is_usual and own["weight_dtype"] is None else None)
 

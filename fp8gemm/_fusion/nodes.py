@@ -143,5 +143,15 @@ RULES: dict[str, Callable[..., Node]] = {
 HALVES, TURNS = ("first_half", "second_half"), ("even_places", "odd_places")
 
 
+def half_at(x: Node, start: Any, stop: Any) -> int:
+    """Which half of its rows a slice is."""
+    size = x.shape[-1]
+    if type(size) is int and size % 2 == 0 and {type(start), type(stop)} <= {int, type(None)}:
+        ends = slice(start, stop).indices(size)[:2]
+        if ends in (halves := ((0, size // 2), (size // 2, size))):
+            return halves.index(ends)
+    raise Unknown("slice")
+
+
 def part_of(x: Node, op: str) -> Node:
     return Node(op, (x,), (*x.shape[:-1], x.shape[-1] // 2), x.dtype)

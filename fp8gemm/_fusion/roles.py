@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ def sensitive_layers(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
     """Those whose rounding would cost the most, and that other programs expect wide. Each comes
     with what it is."""
     found: dict[Any, str] = {}
+    inner_models: set[Any] = set()
     module: Any
     for name, module in model.named_modules():
         children = dict(module.named_children())
@@ -59,12 +60,24 @@ def sensitive_layers(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
             if isinstance(last := module.get_output_embeddings(), torch.nn.Module):
                 heads += last.modules()
             found |= dict.fromkeys(heads, "output heads")
+        if hasattr(module, "register_to_config") and module not in inner_models:
+            inner_models |= {*module.modules()}
+            found |= dict.fromkeys(_outside_blocks(module), "embedders and final projections")
         attributes = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
         kept = [word for each in attributes for word in getattr(module, each, None) or ()]
         for path, layer in module.named_modules() if kept else ():
             if any(f".{word}." in f".{path}." for word in kept):
                 found.setdefault(layer, "kept in FP32 by the model")
     return found
+
+
+def _outside_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Of one of diffusers' models. An embedder may have blocks of its own."""
+    for name, child in module.named_children():
+        if "embed" in name:
+            yield from child.modules()
+        elif not isinstance(child, torch.nn.ModuleList):
+            yield from (child, *_outside_blocks(child))
 
 
 def blocks_of(model: torch.nn.Module, is_layer: Callable[[Any], bool]) -> set[torch.nn.Module]:

@@ -53,6 +53,13 @@ class _Assembling(UserDict[str, Any]):
         return self._assemble(name, self.data)
 
 
+def is_offloaded(model: torch.nn.Module, name: str) -> bool:
+    """Whether a hook brings back the weights of the model's module of that name."""
+    parts = name.split(".")
+    owners = (model.get_submodule(".".join(parts[:end])) for end in range(len(parts) + 1))
+    return any(map(_offloading_hook, owners))
+
+
 def _offloading_hook(module: torch.nn.Module) -> Any:
     outer = getattr(module, "_hf_hook", None)
     hooks = getattr(outer, "hooks", [outer])

@@ -1,4 +1,4 @@
-"""Every patch that layers need in another library. They last only while a frozen layer exists.
+"""The patches of other libraries. Those that layers need last only while a frozen layer exists.
 
 `save_pretrained` would write codes without saying that they have scales. transformers' hook for
 that belongs to a whole model, which a layer or a block that is converted on its own cannot reach.
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._checkpoints import saving
+from .._checkpoints import saving, saving_diffusion
 
 _lock = threading.RLock()
 _counted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -33,7 +33,7 @@ def apply_for(layer: torch.nn.Module) -> None:
             weakref.finalize(layer, _release).atexit = False
         for module, name, around in (
             ("transformers.modeling_utils", "PreTrainedModel", saving.save_pretrained),
-            ("diffusers.models.modeling_utils", "ModelMixin", saving.save_wide),
+            ("diffusers.models.modeling_utils", "ModelMixin", saving_diffusion.save_pretrained),
         ):
             owner = getattr(sys.modules.get(module), name, None)
             if owner is not None and owner not in _originals:
@@ -43,10 +43,10 @@ def apply_for(layer: torch.nn.Module) -> None:
 
 def _wrapped(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def save_pretrained(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
         return around(original, self, *arguments, **keywords)
 
-    return save_pretrained
+    return wrapper
 
 
 def _release() -> None:
@@ -54,7 +54,24 @@ def _release() -> None:
     with _lock:
         _layers -= 1
         for owner, original in [] if _layers else list(_originals.items()):
-            if (
-                getattr(owner.save_pretrained, "__wrapped__", None) is original
-            ):  # Or another is on top.
+            is_on_top = getattr(owner.save_pretrained, "__wrapped__", None) is original
+            if is_on_top:
                 owner.save_pretrained = _originals.pop(owner)
+
+
+def wrap_classmethod(owner: type, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """`around` gets the original function first. It returns what undoes this."""
+    original = vars(owner)[name]
+    setattr(owner, name, classmethod(_wrapped(original.__func__, around)))
+    return lambda: setattr(owner, name, original)
+
+
+class ConfigReader:
+    """Takes the place of a library's class for a `quantization_config`, or of None. `read` gets
+    that, and a file's settings."""
+
+    def __init__(self, original: Any, read: Callable[[Any, dict[str, Any]], Any]) -> None:
+        self._original, self.from_dict = original, functools.partial(read, original)
+
+    def __instancecheck__(self, config: object) -> bool:
+        return isinstance(config, self._original or ())

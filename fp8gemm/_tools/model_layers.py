@@ -1,4 +1,4 @@
-"""The weights of a Hugging Face model, read from the model itself, built on the meta device."""
+"""The weights of a model of transformers or diffusers, read from the model itself, built on the meta device."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._fusion.experts import arrangements_of, holds_experts
+from .._fusion.facts import Finding
 from .._fusion.modules import mlp_in
 from .._fusion.roles import joined_groups
 
@@ -35,10 +36,13 @@ class Weight(NamedTuple):
     experts: int = 0
     top_k: int = 0
     is_gated: bool = True
+    beside: int = 0  # How many further values its last product reads.
 
 
 def build_empty(config: dict[str, Any]) -> Any:
     """No code or file is fetched."""
+    if "_class_name" in config:
+        return _build_diffusion_model(config)
     try:
         import transformers
     except ImportError:
@@ -57,6 +61,22 @@ def build_empty(config: dict[str, Any]) -> Any:
         raise ValueError(f"transformers cannot build the model: {error!r}") from None
 
 
+def _build_diffusion_model(config: dict[str, Any]) -> Any:
+    try:
+        import diffusers
+    except ImportError:
+        raise ValueError("this model needs diffusers: pip install diffusers") from None
+    kind = getattr(diffusers.models, str(name := config["_class_name"]), None)
+    if not isinstance(kind, type) or not issubclass(kind, diffusers.ModelMixin):
+        raise ValueError(f"diffusers has no model of the class {name!r}")
+    settings = _plain(config)
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return kind.from_config(settings)
+    except Exception as error:
+        raise ValueError(f"diffusers cannot build the model: {error!r}") from None
+
+
 def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
     """One rank's share of every layer, with projections both apart and joined."""
     for path, module in model.named_modules():
@@ -71,11 +91,26 @@ def weights_of(model: Any, ranks: int) -> Iterator[Weight]:
                 yield Weight(sum(own[name].n for name in group), own[group[0]].k)
         if holds_experts(module):
             yield from _experts(f"{path}.down_proj", module, model.config.get_text_config(), ranks)
-        elif len(own) > 1:
-            found = mlp_in(module, type(module), lambda m: bool(_sizes(m)), training=False)
-            if names := found.layers:
-                n, width, *_ = own[names[-1]]
-                yield Weight(n, own[names[0]].k, width, is_gated=found.is_gated)
+        elif len(own) > 1 and (found := _mlp_in(module)).layers:
+            n, width, *_ = own[found.layers[-1]]
+            yield Weight(n, own[found.layers[0]].k, width, is_gated=found.is_gated)
+        elif hasattr(model, "register_to_config"):
+            yield from _diffusion_mlp(module, list(own.values()))
+
+
+def _mlp_in(module: Any) -> Finding:
+    return mlp_in(module, type(module), lambda layer: bool(_sizes(layer)), training=False)
+
+
+def _diffusion_mlp(module: Any, own: list[Weight]) -> Iterator[Weight]:
+    """diffusers' code for them cannot be followed without running it, but two layers that widen
+    their tokens and narrow them again are one. A single block's last also reads its attention."""
+    inner = [Weight(*sizes) for layer in module.modules() if (sizes := _sizes(layer))]
+    first, last = inner if len(inner) == 2 else own if len(own) == 2 else (Weight(0, 0),) * 2
+    if first.k == last.n < last.k and first.n in (last.k, 2 * last.k):
+        yield Weight(last.n, first.k, last.k, is_gated=first.n != last.k)
+    elif first.k == last.n == last.k - first.n > 0:
+        yield Weight(last.n, first.k, first.n, is_gated=False, beside=first.k)
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:

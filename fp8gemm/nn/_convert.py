@@ -41,8 +41,8 @@ def convert(
         training: Keeps the weights wide, with gradients. A later call without it freezes them.
         filter: Takes a layer and its name, and says whether to convert it. For experts and Conv1D
             it gets an empty `torch.nn.Linear` of their size. Without one, output heads, routers,
-            layers with fewer than 32 inputs or outputs, and those that the model keeps in FP32
-            stay wide.
+            a diffusion model's embedders and final projections, layers with fewer than 32 inputs
+            or outputs, and those that the model keeps in FP32 stay wide.
     """
     recipe = check_recipe(recipe, training)
     if not training and any(_is_sharded(module) for module in model.modules()):
@@ -82,10 +82,10 @@ def restore(model: _Model) -> _Model:
             hook.remove()
         vars(module).pop("_fp8gemm_left", None)
     for module in model.modules() if layers else ():
-        if hasattr(module, "save_pretrained") and "config" in vars(module):
+        if hasattr(module, "save_pretrained"):
             for name in ("hf_quantizer", "is_quantized", "quantization_method"):
                 vars(module).pop(name, None)
-            for name in ("quantization_config", "_is_quantized"):
+            for name in ("quantization_config", "_is_quantized") * ("config" in vars(module)):
                 vars(module.config).pop(name, None)
     return model
 

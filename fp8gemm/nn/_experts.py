@@ -258,7 +258,7 @@ class Experts(Layer):
         return recipe
 
     def _derive_options(self) -> None:
-        keywords = self._recipe.options | {"activations": self._recipe.activations}
+        keywords = self._recipe.options
         self._options = {
             name: tuple(MOE.Options(activation=name, **keywords)) for name in ACTIVATIONS
         }

@@ -26,6 +26,7 @@ from .._ops.tokens import as_rows, autocast, like
 from .._ops.training.mlp import trainable_mlp
 from .._support import torch_internals as internals
 from .._support.checks import check_tensor
+from ._joined_projections import freeze_joined
 from ._linear import Linear
 from ._side_by_side import lay_side_by_side
 
@@ -286,8 +287,15 @@ def _combined(fusion: type[Fused], own: type[torch.nn.Module]) -> type[Fused]:
         kind: Any = type(own.__name__, bases, {"__module__": own.__module__})
         # Only now, since transformers wraps a new subclass's `forward` in checkpointing again.
         kind.forward = functools.update_wrapper(copy, own.forward, updated=())
+        if hasattr(own, "fuse_projections"):
+            kind.fuse_projections = _fuse_projections
         _classes[bases] = kind
     return _classes[bases]
+
+
+def _fuse_projections(self: Any, *arguments: Any, **keywords: Any) -> None:
+    super(self.combined_class(), self).fuse_projections(*arguments, **keywords)
+    freeze_joined(self)
 
 
 def _blank(fusion: type[Fused], own: type[torch.nn.Module]) -> Fused:

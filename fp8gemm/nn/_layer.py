@@ -13,7 +13,6 @@ from torch import Tensor
 from .. import _migrations
 from .._checkpoints.entry import Origin
 from .._checkpoints.plan import copied
-from .._checkpoints.saving import WIDE_STATE
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, frozen_in, part_names, unpacked, values_in
@@ -257,7 +256,7 @@ class Layer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        is_wide = self._was_replaced or (WIDE_STATE.get() and not self.is_trainable)
+        is_wide = self._was_replaced
         for name in self.input_scale_names if is_wide else ():
             destination.pop(prefix + name, None)
         for key, tensor in (self._own_wide_tensors() if is_wide else self._entries()).items():

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked
+from .._formats.granularities import MICRO_BLOCKS
 from .._formats.recipe import Recipe, TokenRule, token_rule
 from .._fusion import scopes
 from .._fusion.calls import Call
@@ -140,12 +141,11 @@ class Linear(Layer, torch.nn.Linear):
 
     def _derive_options(self) -> None:
         recipe = self._recipe
-        self.needs_bf16 = recipe.format.is_microscaled
-        self._keywords = recipe.options | {"activations": recipe.activations}
+        self.needs_bf16, self._keywords = recipe.needs_bf16, recipe.options
         self._options = tuple(BARE_LINEAR.Options(**self._keywords))
         self._rule = TokenRule(None)
         if not self.needs_bf16:
             self._rule = token_rule(recipe.format, None, recipe.amax_cap, recipe.scale_rounding)
         # Layers with equal ones can run in one call. Those calls quantise tokens only to FP8.
-        is_usual = not self.needs_bf16 or recipe.tokens == "wide"
+        is_usual = recipe.tokens not in MICRO_BLOCKS
         self.fused_form = (recipe.weights, *recipe.options.values()) if is_usual else None

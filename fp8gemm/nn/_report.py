@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor
 
 from .._formats.elements import spacing_of
@@ -43,6 +40,10 @@ class Report(dict[str, Row]):
     """Rows by their layers' names. It prints as a table."""
 
     def __str__(self) -> str:
+        from rich.console import Console  # It is slow to import.
+        from rich.table import Table
+        from rich.text import Text
+
         has_errors = any(row.error is not None for row in self.values())
         table = Table(
             "layer", "recipe", "fused", *["error", "effect"] * has_errors, "left", box=None

@@ -74,7 +74,7 @@ def _run_all_that_a_block_may_fuse(
     recipe: Recipe, k: int, n: int, dtype: torch.dtype, counts: Sequence[int]
 ) -> None:
     """With a layer of those sizes first. What a block does fuse shows only when it runs."""
-    dtype, n = torch.bfloat16 if recipe.format.is_microscaled else dtype, n + n % 2
+    dtype, n = torch.bfloat16 if recipe.needs_bf16 else dtype, n + n % 2
     up, both, down = (
         Linear(*sizes, device="meta", recipe=recipe).as_call()
         for sizes in ((k, n), (k, 2 * n), (n, k))

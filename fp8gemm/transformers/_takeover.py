@@ -19,6 +19,7 @@ from .._checkpoints.formats import BY_METHOD
 from .._checkpoints.names import Names
 from .._checkpoints.plan import Batch, Plan
 from .._checkpoints.settings import check_settings, find_settings, has_float_weights
+from .._integrations.patches import ConfigReader
 from ..nn._checkpoint import finish_layers, place
 from ._base import Quantizer, as_parts
 
@@ -33,7 +34,7 @@ def install() -> None:
         if method not in _replaced:
             quantizer, config = _replaced[method] = [mapping.get(method) for mapping in _MAPPINGS]
             _MAPPINGS[0][method] = functools.partial(_quantizer_for, quantizer)
-            _MAPPINGS[1][method] = _ConfigReader(config)
+            _MAPPINGS[1][method] = ConfigReader(config, _read_config)
 
 
 def uninstall() -> None:
@@ -53,20 +54,15 @@ def _quantizer_for(original: Any, config: Any, **keywords: Any) -> Any:
     return original(config, **keywords)
 
 
-class _ConfigReader:
+def _read_config(original: Any, settings: dict[str, Any]) -> Any:
     """transformers has no class for some formats, and others need their own library."""
-
-    def __init__(self, original: Any) -> None:
-        self._original = original
-
-    def from_dict(self, settings: dict[str, Any]) -> Any:
-        try:
-            if self._original is not None:
-                return self._original.from_dict(settings)
-        except ImportError:
-            if not has_float_weights(settings):
-                raise
-        return _AsStored(settings)
+    try:
+        if original is not None:
+            return original.from_dict(settings)
+    except ImportError:
+        if not has_float_weights(settings):
+            raise
+    return _AsStored(settings)
 
 
 class _AsStored(QuantizationConfigMixin):

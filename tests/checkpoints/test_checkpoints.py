@@ -21,6 +21,7 @@ from model_cases import (
     quantised_layers,
     tiny,
     transformers,
+    unfused,
     write,
 )
 from safetensors.torch import load_file, save_file
@@ -396,7 +397,7 @@ def test_the_loaders_own_options(load, tmp_path):
     places |= dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb"), "cpu")
     offloaded = load(tmp_path / "fp8", places, offload_folder=tmp_path / "disk")
     assert offloaded.get_submodule(O_PROJ).weight.is_meta
-    assert torch.equal(logits(offloaded, "cpu"), expected)
+    assert torch.equal(logits(offloaded, "cpu"), logits(unfused(load(tmp_path / "fp8"))))
 
     wanted = transformers.FineGrainedFP8Config(dequantize=True)
     assert not quantised_layers(load(tmp_path / "fp8", quantization_config=wanted))

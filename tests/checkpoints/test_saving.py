@@ -139,33 +139,3 @@ def test_transformers_is_asked_about_names_equally_often_for_any_depth(tmp_path,
         model.save_pretrained(tmp_path)
         counts.append(len(questions))
     assert counts[0] == counts[1] > 0
-
-
-def diffusion_model(kind):
-    diffusers = pytest.importorskip("diffusers")
-    heads = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1}
-    text, step = torch.randn(1, 6, 32).bfloat16(), torch.tensor([1.0])
-    inputs = {"encoder_hidden_states": text, "timestep": step}
-    if kind == "wan":
-        sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 32, "ffn_dim": 128}
-        model = diffusers.WanTransformer3DModel(**heads, **sizes)
-        inputs["hidden_states"] = torch.randn(1, 4, 1, 8, 8).bfloat16()
-    else:
-        sizes = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "num_single_layers": 1}
-        model = diffusers.FluxTransformer2DModel(**heads, **sizes, axes_dims_rope=(8, 12, 12))
-        inputs |= {"img_ids": torch.zeros(16, 3), "txt_ids": torch.zeros(6, 3)}
-        inputs |= {"hidden_states": torch.randn(1, 16, 64).bfloat16()}
-        inputs |= {"pooled_projections": text[:, 0]}
-    return model.bfloat16().eval(), lambda model: model(**inputs).sample.detach().double()
-
-
-@pytest.mark.parametrize("choice", ["default", "all"])
-@pytest.mark.parametrize("kind", ["wan", "flux"])
-def test_a_diffusion_model_runs_and_comes_back(tmp_path, kind, choice):
-    model, run = diffusion_model(kind)
-    expected = run(model)
-    fp8gemm.nn.convert(model, "rowwise", filter=FILTERS[choice])
-    assert model.dtype == torch.bfloat16 and relative_error(run(model), expected) < 0.1
-    model.save_pretrained(tmp_path)
-    again = type(model).from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
-    assert relative_error(run(again), run(model)) < ACTIVATION_ERROR

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/warp.cuh"
+#include "epilogue/activation.cuh"
 
 #pragma push_macro("__device__")
 #define __device__ __location__(host) __location__(device)

@@ -109,6 +109,7 @@ def test_a_kernel_that_fails_is_set_aside_for_the_next(emulator, monkeypatch, tm
     with pytest.raises(ValueError, match="gave wrong results in a check"):
         case.run(config=checked[0])
     failures = 9
+    first_use._passed.clear()
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="gave wrong results"):
         exact_case(700, 256, 256).run()
 

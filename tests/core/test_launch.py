@@ -150,7 +150,7 @@ def test_a_gated_mlp_reaches_its_kernels(fake, tokens, second):
     layer = dense_layer((tokens,), "blockwise", "cpu")
     out, (norm, first, *_, down) = fake.run(layer.run)
     job = abi.NormJob.from_buffer_copy(norm.words)
-    assert (norm.blocks, job.weight) == (tokens, layer.options["norm_weight"].data_ptr())
+    assert (job.job.rows, job.weight.data) == (tokens, layer.options["norm_weight"].data_ptr())
     assert second in first.name and first.has_map(job.job.data, 272, tokens)
     assert down.has_map(out.data_ptr(), 272, tokens)
     assert layer.options["residual"].data_ptr() in down.words

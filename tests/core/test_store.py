@@ -23,11 +23,11 @@ from fp8gemm._support import paths
 SM90 = ARCHITECTURES["sm90"]
 KERNEL = Kernel.serving(SM90, ACCURATE, Config((64, 16, 128)))
 OBTAIN = """
-from fp8gemm._problem.config import Config
-from fp8gemm._kernels import ARCHITECTURES
-from fp8gemm._problem.problem import Variant
-from fp8gemm._kernels.instance import Kernel
-from fp8gemm._build import obtain
+from fp8gemm._core.config import Config
+from fp8gemm._core.kernels import ARCHITECTURES
+from fp8gemm._core.problem import Variant
+from fp8gemm._core.kernels.instance import Kernel
+from fp8gemm._core.build import obtain
 print(obtain(Kernel.serving(ARCHITECTURES["sm90"], Variant(), Config((64, 16, 128)))))
 """
 

@@ -57,9 +57,9 @@ def test_a_preset_is_its_name():
     ("fields", "message"),
     [
         ({"weights": "mxfp6"}, "recipe is 'mxfp6'"),
-        ({"tokens": "wide"}, "tokens is 'wide'; use one of fp8"),
+        ({"tokens": "mxfp8"}, "tokens is 'mxfp8'; use one of wide, fp8"),
         ({"weights": "mxfp4", "tokens": "nvfp4"}, "tokens is 'nvfp4'"),
-        ({"weights": "nvfp4", "amax_cap": 3.0}, "only without microscales"),
+        ({"weights": "nvfp4", "amax_cap": 3.0}, "only on FP8 tokens"),
         ({"weights": "nvfp4", "weight_rounding": "even"}, "weight_rounding takes effect only"),
         ({"static": True, "amax_cap": 3.0}, "amax_cap takes effect only"),
         ({"scale_rounding": "floor"}, "FP32 scales take 'rceil'"),

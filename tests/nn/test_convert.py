@@ -8,21 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 from cases import relative_error
-from model_cases import ACTIVATION_ERROR, logits, quantised_layers, tiny, transformers
+from model_cases import ACTIVATION_ERROR, logits, quantised_layers, tiny, transformers, unfused
 
 import fp8gemm
 from fp8gemm.nn import convert, restore
 from fp8gemm.nn._fusion import Block
 
 FP8_ERROR = 0.15  # Of logits, with weights and activations rounded in every product.
-
-
-def unfused(model):
-    """Any hook on a block's layers has it run as it was written."""
-    model = copy.deepcopy(model)
-    for layer in quantised_layers(model).values():
-        layer.register_forward_hook(lambda *_: None)
-    return model
 
 
 @pytest.mark.parametrize(

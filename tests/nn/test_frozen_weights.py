@@ -164,10 +164,8 @@ def test_an_export_is_saved_and_loaded():
     with torch.no_grad():
         torch.export.save(torch.export.export(model, (ids,)), file := io.BytesIO())
         file.seek(0)
-        assert (
-            relative_error(torch.export.load(file).module()(ids).logits, model(ids).logits.double())
-            < 0.01
-        )
+        found = torch.export.load(file).module()(ids).logits
+    assert relative_error(found, model(ids).logits.double()) < 0.01  # With gradients, as unfused.
 
 
 def test_no_library_stays_patched():

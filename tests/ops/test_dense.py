@@ -249,3 +249,15 @@ def test_weights_that_do_not_fit_each_other():
     gate_up, scale, down, down_scale = layer.weights
     with pytest.raises(ValueError, match=r"gate_up has 510 rows and down is \(272, 256\)"):
         fp8gemm.gated_mlp(layer.x, gate_up[2:], scale[2:], down, down_scale)
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+@pytest.mark.parametrize("granularity", ["tensorwise", "rowwise", "128x128"])
+def test_fp8_weights_can_meet_wide_tokens(anywhere, granularity, tokens):
+    x, residual = (torch.randn(tokens, n, device=anywhere).bfloat16() for n in (400, 136))
+    data, scale = fp8gemm.quantize(torch.randn(136, 400, device=anywhere), granularity)
+    bias, values = torch.randn(136, device=anywhere), fp8gemm.dequantize(data, scale).double()
+    found = fp8gemm.linear(x, data, scale, bias, residual=residual, activations="wide")
+    assert relative_error(found, x.double() @ values.T + bias + residual) < 5e-3
+    with pytest.raises(ValueError, match="take effect only on FP8 tokens"):
+        fp8gemm.linear(x, data, scale, amax_cap=3.0, activations="wide")

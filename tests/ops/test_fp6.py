@@ -122,7 +122,7 @@ def test_bad_arguments_are_named():
     for call, error, message in (
         (lambda: fp8gemm.quantize(x[:, :6], "mxfp6"), ValueError, "mxfp6 packs 4 values"),
         (lambda: fp8gemm.quantize(x, "mxfp6", dtype="e4m1"), ValueError, "dtype is 'e4m1'"),
-        (lambda: fp8gemm.quantize(x, "mxfp8", dtype="e2m3"), TypeError, "dtype is 'e2m3'"),
+        (lambda: fp8gemm.quantize(x, "mxfp8", dtype="e2m3"), TypeError, "dtype is e2m3"),
         (lambda: fp8gemm.linear(x, data, scale), TypeError, "weight has dtype torch.uint8"),
         (lambda: fp8gemm.linear(x, data, scale, weight_dtype="e2m1"), ValueError, "is 'e2m1'"),
         (lambda: fp8gemm.dequantize(data[:, :5], scale, dtype="e3m2"), ValueError, "in threes"),

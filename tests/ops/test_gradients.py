@@ -79,8 +79,14 @@ def test_operators_give_a_gradient_or_raise():
         for call in (torch.ops.fp8gemm.moe, fp8gemm.moe)
     )
     assert torch.equal(found, expected)
+    blocks = torch.export.export(block, (x,)).module(), block
+    assert torch.equal(*(torch.autograd.grad(b(x.requires_grad_()).sum(), x)[0] for b in blocks))
+    data, scale = fp8gemm.quantize(x.detach(), "rowwise")
     with pytest.raises(RuntimeError, match="no gradient"):
-        torch.export.export(block, (x,)).module()(x.requires_grad_()).sum().backward()
+        product = torch.ops.fp8gemm.scaled_mm
+        product(
+            data, data.t(), scale.requires_grad_(), scale.t(), out_dtype=x.dtype
+        ).sum().backward()
 
 
 @pytest.mark.parametrize("kind", ["linear", "mlp", "experts", "frozen experts"])

@@ -104,7 +104,7 @@ def test_any_type_and_layout(device, tokens):
             ValueError,
             "gate_up_scale has",
         ),
-        (lambda c: {"activation": "relu"}, ValueError, "activation is 'relu'"),
+        (lambda c: {"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         (lambda c: {"biases": c.x}, TypeError, "biases is a Tensor; use a pair"),
         (lambda c: {"biases": (None, c.x)}, ValueError, "down_bias has shape"),
         (lambda c: {"global_scales": (c.shares, None)}, ValueError, "only with microscales"),
@@ -276,3 +276,22 @@ class TestOnAGpu:
         monkeypatch.setattr(_build, "obtain", lambda unit: pytest.fail(f"{unit.name} is cold"))
         for t in (1, 9, 100, 3000):
             assert module(whole.x[:t], whole.ids[:t], whole.shares[:t]).isfinite().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 60])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+def test_fp8_experts_can_meet_wide_tokens(device, request, recipe, tokens):
+    stacks = [torch.randn(4, *shape, device=device) / 16 for shape in ((512, 256), (256, 256))]
+    layer = fp8gemm.nn.Experts.quantized(*stacks, fp8gemm.Recipe(recipe, "wide"))
+    x, (shares, ids) = torch.randn(tokens, 256).bfloat16(), torch.rand(tokens, 4).topk(2)
+    first, second = (
+        stack.quantized.values().cpu()[ids] for stack in layer.frozen_weights().values()
+    )
+    gate, up = (first @ x.float()[:, None, :, None]).chunk(2, 2)
+    expected = ((second @ (torch.nn.functional.silu(gate) * up))[..., 0] * shares[..., None]).sum(1)
+    if device == "cpu":
+        request.getfixturevalue("emulator")
+    assert (
+        relative_error(layer(x.to(device), ids.to(device), shares.to(device)).cpu(), expected)
+        < 0.01
+    )

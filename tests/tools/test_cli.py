@@ -112,10 +112,10 @@ def test_every_command_takes_shapes_in_the_same_ways(command, monkeypatch, tmp_p
     monkeypatch.setattr(measuring, "current_target", str)
     for start in (["tune", "-o", tmp_path / "out.toml"], ["bench"]):
         assert str(rows) in command(*start, *words, fails=True)
-    chosen, choose = [], tables._dispatch.choose
+    chosen, choose = [], tables.dispatch.choose
     monkeypatch.setattr(tables, "build_all", lambda kernels, jobs: 0)
     monkeypatch.setattr(
-        tables._dispatch, "choose", lambda *a: chosen.append(a[0].shape) or choose(*a)
+        tables.dispatch, "choose", lambda *a: chosen.append(a[0].shape) or choose(*a)
     )
     command("build", *words)
     assert chosen == rows

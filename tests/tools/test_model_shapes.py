@@ -110,3 +110,23 @@ def test_shapes_are_never_guessed(weights, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ValueError, match="needs transformers"):
         weights({"model_type": "llama"})
+
+
+def test_a_pipeline_stands_for_its_denoiser(tmp_path):
+    pytest.importorskip("diffusers")
+    (tmp_path / "model_index.json").write_text("{}")
+    (tmp_path / "transformer").mkdir()
+    config = {"_class_name": "FluxTransformer2DModel", "num_layers": 1, "num_single_layers": 1}
+    (tmp_path / "transformer" / "config.json").write_text(json.dumps(config))
+    shapes = model_shapes(tmp_path, 1, None, [Variant()], named_target("sm90"))
+    problems = (p for shape in shapes for p in shape.problems([Variant()]) if p.m == 4608)
+    assert {(p.n, p.k, p.variant.recipe, p.variant.epilogue) for p in problems} >= {
+        *((9216, 3072, "rowwise", "plain"), (12288, 3072, "rowwise", "activated")),
+        *((3072, 12288, "blockwise", "plain"), (3072, 15360, "blockwise", "plain")),
+    }
+
+
+def test_only_diffusers_models_are_built(weights):
+    pytest.importorskip("diffusers")
+    with pytest.raises(ValueError, match="diffusers has no model of the class 'FluxPipeline'"):
+        weights({"_class_name": "FluxPipeline"})

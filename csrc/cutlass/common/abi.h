@@ -22,8 +22,10 @@ struct View {
 struct Operand {
   void const* data;
   int64_t rows, pitch, batch_stride;
-  View block_scale;  // For the mainloop: FP32 with columns along K, or swizzled microscales.
-  View scale;        // For the epilogue: one per row, or one for all.
+  // For the mainloop: FP32 with columns along K, or swizzled microscales. FP8 weights may lack
+  // those beside bf16 tokens.
+  View block_scale;
+  View scale;  // For the epilogue: one per row, or one for all.
 };
 
 // A matrix of the output's shape and type.

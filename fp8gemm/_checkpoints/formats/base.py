@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._formats.elements import FP4
-from ..._formats.granularities import BLOCK
+from ..._formats.granularities import BLOCK, Format
 from ..._fusion.experts import PROJECTIONS
 from ..entry import FileEntry, Spelling
 
@@ -31,6 +31,10 @@ class CheckpointFormat:
     def token_options(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Fields of the recipes of layers that find their tokens' scales."""
         return {}
+
+    def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
+        """For the layer of those names, if its settings say so outside their config_groups."""
+        return None
 
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
         """None unless it is a format for just these."""

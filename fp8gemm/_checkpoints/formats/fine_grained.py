@@ -30,6 +30,9 @@ class FineGrained(CheckpointFormat):
     def token_options(self, settings: dict[str, Any]) -> dict[str, Any]:
         return {"scale_rounding": "rceil"} if settings.get("scale_fmt") == "ue8m0" else {}
 
+    def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
+        return 8
+
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
         forms = {(e.weights.format, e.recipe.static, e.recipe.amax_cap) for e in entries}
         roundings = {entry.recipe.scale_rounding for entry in entries}

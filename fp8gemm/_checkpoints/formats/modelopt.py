@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from ..._formats.granularities import Format
 from ..entry import FileEntry
 from .base import CheckpointFormat
 
-_ALGORITHMS = {None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4"}
-_ALGORITHMS |= {"W4A16_NVFP4", "MIXED_PRECISION"}
+# The bits of each algorithm's tokens. Engines quantise them beside FP8_PB_WO, despite its name.
+_TOKEN_BITS = {
+    **dict.fromkeys(
+        ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "W4A8_MXFP4_FP8"), 8
+    ),
+    **{"NVFP4": 4, "MXFP4": 4, "W4A8_NVFP4_FP8": 8, "W4A16_NVFP4": 16, "W4A16_MXFP4": 16},
+}
+_ALGORITHMS = {None, "MIXED_PRECISION", *_TOKEN_BITS}
 
 
 class ModelOpt(CheckpointFormat):
@@ -36,6 +43,11 @@ class ModelOpt(CheckpointFormat):
         for each in (settings, *(settings.get("quantized_layers") or {}).values()):
             if each.get("quant_algo") not in _ALGORITHMS:
                 raise ValueError(f"quant_algo is {each['quant_algo']!r}, which is not supported")
+
+    def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
+        layers = settings.get("quantized_layers") or {}
+        own = next((layers[name] for name in names if name in layers), settings)
+        return _TOKEN_BITS.get(own.get("quant_algo"))
 
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
         if not any(entry.is_expert and self.can_hold(entry) for entry in entries):

@@ -55,8 +55,9 @@ def linear(
         residual: Of the result's shape and type, or a `Residual`. It is added, and is not changed.
         use_fast_accum: Permits faster, less precise sums. It has no effect with block scales.
         scale_rounding: "rceil" rounds the scales of `x` up to powers of two.
-        activations: For microscaled weights, what `x` is quantised to. "mxfp8", "mxfp4" and
-            "nvfp4" hold for more than 32 tokens. "fp8" holds wherever it is faster.
+        activations: What `x` is quantised to. "wide" leaves it in bf16, whatever the weights are.
+            Beside microscaled weights, "mxfp8", "mxfp4" and "nvfp4" hold for more than 32 tokens,
+            and "fp8" wherever it is faster.
         weight_dtype: "e2m3" or "e3m2", if `weight` holds the bytes of MXFP6.
     """
     tensors = autocast(x), weight, weight_scale, bias, input_scale, global_scale

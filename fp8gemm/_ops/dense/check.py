@@ -44,6 +44,11 @@ class DenseLayer(NamedTuple):
         return total
 
     @property
+    def needs_bf16(self) -> bool:
+        products = filter(None, (*self.first, self.down))
+        return any(p.weights.format.is_microscaled or not p.tokens.granularity for p in products)
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         down = self.down
         return (*self.x.shape[:-1], self.channels if down is None else down.weights.data.shape[0])
@@ -133,9 +138,8 @@ def _as_matrix(x: Array) -> Array:
 def _check_tokens(layer: DenseLayer) -> None:
     if len({each.tokens.granularity for each in layer.first}) != 1:
         raise ValueError("weights that read the same tokens need the same recipe")
-    if any(each and each.weights.format.is_microscaled for each in (layer.first[0], layer.down)):
-        if layer.norm is None or layer.dtype != torch.bfloat16:
-            check_elements("x", layer.x, (torch.bfloat16,))
+    if layer.needs_bf16 and (layer.norm is None or layer.dtype != torch.bfloat16):
+        check_elements("x", layer.x, (torch.bfloat16,))
     check_elements("x", layer.x, WIDE_DTYPES if layer.x_scale is None else FP8_DTYPES)
     if layer.x_scale is not None:
         if layer.norm is not None:

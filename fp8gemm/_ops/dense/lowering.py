@@ -15,7 +15,7 @@ from ..._core.kernels import abi
 from ..._core.problem import Problem
 from ..._core.runtime import copies, steps
 from ..._core.runtime.program import Evaluate, Program, Replace
-from ..._formats.granularities import BLOCK, ROUNDABLE
+from ..._formats.granularities import BLOCK, MICRO_BLOCKS, ROUNDABLE
 from ..._formats.inference import read_quantized
 from ..._formats.quantized import Quantized
 from ..._formats.request import Request
@@ -70,7 +70,7 @@ class _Lowering:
         self._program, self._layer = program, layer
         self._x: Layout = layer.x.as_rows()
         self._rows = self._x.shape[0]
-        self._first = _joined(layer.first)
+        self._first = [lowering.beside_its_tokens(program, p) for p in _joined(layer.first)]
         self._served: list[range] = []  # The numbers of rows that each choice also holds for.
 
     def run(self) -> None:
@@ -82,7 +82,8 @@ class _Lowering:
         if layer.down is None:
             self._multiply_first(tokens, out, residual)
         else:
-            self._multiply(self._activate(tokens, layer.down), layer.down, out, residual)
+            down = lowering.beside_its_tokens(program, layer.down)
+            self._multiply(self._activate(tokens, down), down, out, residual)
         by_sample = (layer.gate, *((layer.norm.scale, layer.norm.shift) if layer.norm else ()))
         if any(by_sample):
             return
@@ -146,6 +147,8 @@ class _Lowering:
         layer, program, rule = self._layer, self._program, down.tokens
         width, scaling = layer.channels // (1 + layer.is_gated), abi.Scaling()
         start = 0 if layer.beside is None else layer.beside.shape[-1]
+        if rule.granularity in MICRO_BLOCKS:
+            raise Evaluate
         if rule.granularity is None:
             inner = Quantized(self._scratch(width), None, rule.wide_format)
         else:  # A fixed scale, too, is written out for every segment.
@@ -197,6 +200,9 @@ class _Lowering:
 
     def _product(self, tokens: Quantized, projection: Projection, dtype: torch.dtype) -> Product:
         (weights, bias, _), none = projection, tokens.data.as_strided((0,), (1,))
+        if weights.scale is None:
+            shape = (self._rows, weights.data.shape[0])
+            return Product(tokens.batched(), weights.batched(), projection.biases, shape, dtype)
         scale = weights.scale if weights.format.is_microscaled else weights.scale.t()
         return check_product(
             *(tokens.data, weights.data.t(), tokens.scale or none, scale, bias, None, dtype),

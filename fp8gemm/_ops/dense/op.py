@@ -50,8 +50,8 @@ class DenseOp(RegisteredOp[DenseLayer]):
         return step_by_step(self.check(arguments))
 
     def dispatch(self, arguments: dict[str, Any]) -> Any:
-        layer, values = self.check(arguments), list(arguments.values())
-        if wants_gradient(*values) or any(hasattr(value, "placements") for value in values):
+        layer, tensors = self.check(arguments), [arguments[each.name] for each in self.inputs]
+        if wants_gradient(*tensors) or any(hasattr(tensor, "placements") for tensor in tensors):
             return step_by_step(layer)
         return super().dispatch(arguments)
 
@@ -74,10 +74,12 @@ _ROUNDING = (
     Option("scale_rounding", "str?", keyword_only=True),
     Option("use_fast_accum", "bool", False, keyword_only=True),
 )
+_ACTIVATIONS = Option("activations", "str?", keyword_only=True)
 _AROUND = (
     *(_X_SCALE, NORM_WEIGHT, *OTHER_NORM_INPUTS, _RESIDUAL),
     Input("residual_gate", WIDE_DTYPES, optional=True),
     *(*NORM_OPTIONS, *_ROUNDING, Option("out_dtype", "ScalarType?", keyword_only=True)),
+    _ACTIVATIONS,
 )
 _ONE_PRODUCT = (
     Input("weight", (*PACKED_DTYPES, torch.uint8), copies.K_LAST),
@@ -86,7 +88,7 @@ _ONE_PRODUCT = (
     Input("input_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
     Input("global_scale", WIDE_DTYPES, copies.CONTIGUOUS_FP32, optional=True),
     *_ROUNDING,
-    Option("activations", "str?", keyword_only=True),
+    _ACTIVATIONS,
     Option("weight_dtype", "str?", keyword_only=True),
 )
 

@@ -69,18 +69,20 @@ def run_wide(
 
     def project(matrices: Tensor, bias: Tensor | None) -> Project:
         def run(rows: Tensor, routing: Routing) -> Tensor:
-            _, n, k = (
-                matrices.shape
-            )  # torch's kernel takes whole vectors, and has to write all rows.
-            padded = pad(matrices, (0, -k % 8, 0, -n % 8)) if (n | k) % 8 else matrices
-            ends = pad(routing.ends[:-1], (0, 1), value=len(rows))
-            result = grouped_mm(pad(rows, (0, -k % 8)).to(padded.dtype), padded.mT, offs=ends)
-            return with_bias(result[:, :n], bias, routing)
+            return with_bias(_multiply_wide(rows, matrices, routing), bias, routing)
 
         return run
 
     projections = project(*weights[0]), project(*weights[1])
     return run_routed(x, ids, shares, len(weights[0][0]), 1, projections, gate)
+
+
+def _multiply_wide(rows: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
+    """torch's kernel takes whole vectors, and has to write all rows."""
+    _, n, k = matrices.shape
+    padded = pad(matrices, (0, -k % 8, 0, -n % 8)) if (n | k) % 8 else matrices
+    ends = pad(routing.ends[:-1], (0, 1), value=len(rows))
+    return grouped_mm(pad(rows, (0, -k % 8)).to(padded.dtype), padded.mT, offs=ends)[:, :n]
 
 
 def by_expert(bias: Tensor, count: int) -> Tensor:
@@ -104,6 +106,8 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, routing: Routing, projection: Projection) -> Tensor:
         weights, _, rule = projection
         ctx.routing, ctx.weights = routing, weights
+        if rule.granularity is None and not weights.format.is_microscaled:
+            return _multiply_wide(rows, weights.values_as(torch.bfloat16), routing)
         result = multiply(quantize_tokens(rows, rule), weights, ends=routing.ends)
         if weights.global_scale is None:
             return result

@@ -62,6 +62,7 @@ def moe(
         amax_cap: Magnitudes in those inputs above this do not count for their scales.
         scale_rounding: "rceil" rounds the scales of those inputs up to powers of two.
         activations: "fp8" lets MXFP4 weights take those inputs in FP8, wherever that is faster.
+            "wide" leaves them in bf16, whatever the weights are.
     """
     extras = by_name(biases, global_scales, input_scales)
     tensors = MOE.Inputs(
@@ -78,7 +79,8 @@ class _MoeOp(Op[ExpertLayer]):
         return check_experts(arguments)
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
-        result, out = reference.evaluate(self.check(arguments)), arguments.get("out")
+        layer, out = self.check(arguments), arguments.get("out")
+        result = _in_separate_calls(layer) if layer.x.is_cuda else reference.evaluate(layer)
         return result if out is None else out.copy_(result)
 
     def lower(self, checked: ExpertLayer, arguments: dict[str, Any], program: Program) -> None:
@@ -102,8 +104,11 @@ class _RegisteredMoeOp(_MoeOp, RegisteredOp[ExpertLayer]):
         return super().dispatch(arguments)
 
     def differentiate(self, arguments: dict[str, Any], *_: object) -> Tensor:
-        layer = self.check(arguments)
-        return run_frozen(layer, lambda both: gated(both.float(), layer.activation))
+        return _in_separate_calls(self.check(arguments))
+
+
+def _in_separate_calls(layer: ExpertLayer) -> Tensor:
+    return run_frozen(layer, lambda both: gated(both.float(), layer.activation))
 
 
 MOE = _RegisteredMoeOp(

@@ -40,7 +40,7 @@ class ExpertLayer(NamedTuple):
 def check_experts(arguments: dict[str, Any], any_gate: bool = False) -> ExpertLayer:
     """With `any_gate`, the first product may have any number of rows."""
     if arguments["activations"] is not None:
-        parse_word("activations", arguments["activations"], ("fp8",))
+        parse_word("activations", arguments["activations"], ("fp8", "wide"))
     for name in ("gate_up", "down"):
         check_rank(name, arguments[name], (3,), "a stack of matrices, one for each expert")
     # Both products' tokens are quantised tile by tile, whatever the weights have.

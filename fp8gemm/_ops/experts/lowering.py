@@ -20,7 +20,13 @@ from ..._formats.request import Request
 from ..._support import settings
 from ..._support.layout import ALIGNMENT, Layout, Result, ceil_div, is_aligned, round_up
 from ..matmul.check import Projection, variant_of
-from ..matmul.lowering import describe_inner, describe_projection, fused_variant, lower_gemm
+from ..matmul.lowering import (
+    beside_its_tokens,
+    describe_inner,
+    describe_projection,
+    fused_variant,
+    lower_gemm,
+)
 from .check import ExpertLayer
 
 SCRATCH_LIMIT = 3 << 29  # More tokens than fit in this are taken a part at a time.
@@ -64,6 +70,8 @@ def lower_experts(program: Program, layer: ExpertLayer, x: Layout) -> None:
     if _is_direct(layer, x):
         _append_direct(program, layer, x, out)
         return
+    gate_up, down = (beside_its_tokens(program, each) for each in (layer.gate_up, layer.down))
+    layer = layer._replace(gate_up=gate_up, down=down)
     experts, _, width = layer.sizes
     pair_bytes = 4 * round_up(hidden, BLOCK) + 6 * round_up(width, BLOCK)  # At most.
     pairs = min(SCRATCH_LIMIT // pair_bytes - experts * _WARP_ROWS, _MOST_PAIRS)
@@ -209,7 +217,9 @@ def _is_direct(layer: ExpertLayer, x: Layout) -> bool:
         and is_aligned(x)
         and not settings.current.batch_invariant
         and all(
-            weights.format.element == "e4m3" and rule == TokenRule("1x128")
+            weights.format.element == "e4m3"
+            and not weights.format.is_microscaled
+            and rule in (TokenRule("1x128"), TokenRule(None))
             for weights, _, rule in (layer.gate_up, layer.down)
         )
     )

@@ -275,6 +275,11 @@ def multiply(
 ) -> Tensor:
     """`tokens @ weights.mT`, in any formats. `ends` are those of groups, and `onto` is added to."""
     a, b, is_micro = tokens.data, weights.data.mT, weights.format.is_microscaled
+    if tokens.scale is None and not is_micro:  # Only the layers' own calls have a kernel for this.
+        values = weights.values_as(a.dtype)
+        return torch.nn.functional.linear(
+            a, values, bias if bias is None else bias.flatten().to(a.dtype)
+        ).to(dtype)
     scale_a = a.new_empty(0) if tokens.scale is None else tokens.scale
     scale_b = weights.scale if is_micro else weights.scale.mT
     if ends is not None:

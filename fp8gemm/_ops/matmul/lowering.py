@@ -9,7 +9,7 @@ from ..._core.config import Config
 from ..._core.kernels import abi
 from ..._core.problem import BLOCK_ROWS, Problem, Variant
 from ..._core.runtime import shape_log, steps
-from ..._core.runtime.program import ClusterTooLarge, Program, Replace
+from ..._core.runtime.program import ClusterTooLarge, Evaluate, Program, Replace
 from ..._formats.elements import depth
 from ..._formats.granularities import BLOCK, Format
 from ..._formats.quantized import Quantized
@@ -17,6 +17,8 @@ from ..._support import settings
 from ..._support.layout import Layout, is_row_major
 from . import copies
 from .check import Product, Projection
+
+_WITH_WIDE_TOKENS = Problem(1, BLOCK, BLOCK, Variant.of(recipe="mxfp8", a_dtype="bf16"))
 
 
 def lower_product(program: Program, product: Product, forced: Config | None = None) -> None:
@@ -54,6 +56,16 @@ def choose_for(
     if needs_atoms and (needed := copies.for_whole_atoms(product)):
         raise Replace(needed)
     return problem, config
+
+
+def beside_its_tokens(program: Program, projection: Projection) -> Projection:
+    """Raises Evaluate where no kernel multiplies such FP8 weights by wide tokens."""
+    weights = projection.weights
+    if projection.tokens.granularity is not None or weights.format.is_microscaled:
+        return projection
+    if weights.format.has_blocks or not dispatch.is_served(_WITH_WIDE_TOKENS, program.target):
+        raise Evaluate
+    return projection._replace(weights=weights.beside_wide_tokens())
 
 
 def with_channel_scales(variant: Variant) -> Variant:

@@ -28,7 +28,7 @@ def tune(
     shapes: options.ShapeFile = None,
     model: options.Model = None,
     tensor_parallel: options.TensorParallel = 1,
-    tokens: options.Tokens = options.TOKENS,
+    tokens: options.Tokens = None,
     suite: Suite = None,
     recipe: options.Recipe = "rowwise",
     blocks: options.Blocks = "none",
@@ -52,8 +52,8 @@ def tune(
     ) + _suite_shapes(suite)
     if not rows:
         raise ValueError("name the shapes to tune as MxNxK, or with --shapes, --suite or --model")
-    problems = [problem for row in rows for problem in row.problems(variants)]
-    print(run(problems, output, budget, exhaustive, fit))
+    problems = dict.fromkeys(problem for row in rows for problem in row.problems(variants))
+    print(run(list(problems), output, budget, exhaustive, fit))
 
 
 def bench(
@@ -63,7 +63,7 @@ def bench(
     shapes: options.ShapeFile = None,
     model: options.Model = None,
     tensor_parallel: options.TensorParallel = 1,
-    tokens: options.Tokens = options.TOKENS,
+    tokens: options.Tokens = None,
     recipe: options.Recipe = "rowwise,blockwise",
     blocks: options.Blocks = "none",
     accumulation: options.Accumulation = "fast,accurate",

@@ -14,7 +14,7 @@ from ..._core.kernels.target import Target, named_target
 from ..._core.problem import NO_BLOCKS, VOCABULARY, Variant
 from ..._core.shape_list import Shape, parse_shape, parse_size, read_shapes
 from ..._support.words import parse_word
-from ..model_shapes import DEFAULT_TOKENS, model_shapes
+from ..model_shapes import model_shapes
 
 
 def _words(field: str, purpose: str) -> typer.models.OptionInfo:
@@ -35,10 +35,11 @@ Epilogue = Annotated[str, _words("epilogue", "What follows the sums")]
 Sizes = Annotated[
     list[str] | None, typer.Argument(metavar="[MxNxK]...", help="Shapes; GxMxNxK for a batch.")
 ]
-Model = Annotated[Path | None, typer.Option(help="A Hugging Face config.json, or its folder.")]
+Model = Annotated[
+    Path | None, typer.Option(help="A config.json of transformers or diffusers, or its folder.")
+]
 TensorParallel = Annotated[int, typer.Option(help="Ranks that share the model.")]
-Tokens = Annotated[str, typer.Option(help="The values of M for the model.")]
-TOKENS = ",".join(map(str, DEFAULT_TOKENS))
+Tokens = Annotated[str | None, typer.Option(help="The values of M for the model, with commas.")]
 ShapeTexts = Annotated[
     list[str] | None, typer.Option("--shape", help="MxNxK, or GxMxNxK for a batch. Repeatable.")
 ]
@@ -69,14 +70,15 @@ def shapes(
     file: Path | None,
     model: Path | None,
     ranks: int,
-    tokens: str,
+    tokens: str | None,
     variants: Sequence[Variant],
     target: Target | None = None,
 ) -> list[Shape]:
     rows = [*map(parse_shape, texts), *(read_shapes(file) if file else ())]
     if model is not None:
-        sizes = [parse_size("a value in --tokens", text.strip()) for text in tokens.split(",")]
+        given = () if tokens is None else tokens.split(",")
+        sizes = [parse_size("a value in --tokens", text.strip()) for text in given]
         rows += model_shapes(model, ranks, sizes, variants, target or named_target())
-    elif ranks != 1 or tokens != TOKENS:
+    elif ranks != 1 or tokens is not None:
         warnings.warn("--tensor-parallel and --tokens take effect only with --model", stacklevel=2)
     return rows

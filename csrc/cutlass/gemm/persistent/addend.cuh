@@ -1,6 +1,8 @@
 // Reads the matrix that the epilogue adds, such as a residual.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "gemm/persistent/store.cuh"
 
 namespace fp8gemm::persistent {
@@ -23,8 +25,7 @@ CUTLASS_DEVICE void prefetch_addend(Output const& addend, Tile const& tile) {
   int64_t const pitch = kBytes * (T::kTransposed ? addend.column_stride : addend.row_stride);
 #pragma unroll 1
   for (int token = lane_index(); token < tokens && channels > 0; token += kWarpThreads) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + token * pitch),
-                 "r"(channels * kBytes));
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(first + token * pitch, channels * kBytes);
   }
 }
 
