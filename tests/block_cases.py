@@ -62,6 +62,13 @@ def gated_by_slices(m, x, _):
     return m.a(functional.silu(both[..., :WIDTH]) * both[..., WIDTH:])
 
 
+def gated_with_limits(m, x, _):
+    gate, up = m.a(x), m.b(x)
+    x = m.c(functional.silu(gate.clamp(max=0.5)) * up.clamp(min=-0.5, max=0.5))
+    gate, up = m.d(x), m.e(x)
+    return m.f(0.25 * torch.tanh(gate / 0.25) * torch.sigmoid(gate) * up)
+
+
 def written_out(m, x, _):
     centred = x.float() - x.float().mean(-1, keepdim=True)
     h = m.a((centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()).to(x.dtype))
@@ -94,6 +101,7 @@ FUSABLE = {
     encoder: ["qkv_linear+norm", "linear+residual", "mlp+norm+residual"],
     gated_in_the_open: ["gated_mlp+norm+residual"],
     gated_by_slices: ["gated_mlp"],
+    gated_with_limits: ["gated_mlp"] * 2,
     written_out: ["mlp+norm+residual"],
     modulated: ["mlp+norm+residual+gate"],
     modulated_in_fp32: ["mlp+norm+residual+gate"],

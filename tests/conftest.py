@@ -46,7 +46,7 @@ def device(request):
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def anywhere(request):
-    """A device. On the CPU, calls take their reference, or else the emulator runs their programs."""
+    """A device. On the CPU, calls take their reference, or the emulator runs their programs."""
     if request.param == "emulated":
         request.getfixturevalue("emulator")
     return "cuda" if request.param == "cuda" else "cpu"

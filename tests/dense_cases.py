@@ -109,7 +109,7 @@ class Dense:
 
 
 def dense_layer(leading, recipe, device, hidden=272, width=256, gated=True, extras=True):
-    """With `extras` it has biases, a norm and a residual. `gated` may be "no", for an MLP without a gate."""
+    """`extras` are biases, a norm and a residual. With `gated="no"` the MLP has no gate."""
     first = (width if gated == "no" else 2 * width, hidden, 3.0)
     sizes = [first, (hidden, width, 0.3)] if gated else [(width, hidden, 1.0)]
     stacks = [stack(1, n, k, recipe, device, size) for n, k, size in sizes]

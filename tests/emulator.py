@@ -10,7 +10,7 @@ import itertools
 import struct
 
 import torch
-from expert_cases import ACTIVATIONS, UNGATED
+from expert_cases import ACTIVATIONS, UNGATED, WITH_LIMITS
 
 from fp8gemm._core.kernels import ARCHITECTURES, abi
 from fp8gemm._core.kernels.target import Target
@@ -22,8 +22,17 @@ from fp8gemm._formats.swizzle import swizzled_size, unswizzle_scales
 
 E4M3 = torch.float8_e4m3fn
 TYPES = {code: dtype for dtype, code in abi.DATA_TYPES.items()}
-GATES = {code: ACTIVATIONS[name] for name, code in abi.ACTIVATIONS.items()}
-ALONE = {abi.ACTIVATIONS[name]: function for name, function in UNGATED.items()}
+FUNCTIONS = {code: name for name, code in abi.FUNCTION_CODES.items()}
+
+
+def gate_of(activation, is_gated=True):
+    name, numbers = (
+        FUNCTIONS[activation.function],
+        (activation.first, activation.second, activation.third),
+    )
+    if name in WITH_LIMITS:
+        return WITH_LIMITS[name](*map(real, numbers))
+    return (ACTIVATIONS if is_gated else UNGATED)[name]
 
 
 def at(address, dtype, shape, strides):
@@ -140,7 +149,7 @@ def tokens_of(variant, g):
     values = operand(a, *form)
     if g.up_tokens:
         up = at(g.up_tokens, torch.bfloat16, values.shape, (a.pitch // 2, 1)).float()
-        values = GATES[g.gate.activation](values, up).bfloat16().float()
+        values = gate_of(g.gate.activation)(values, up).bfloat16().float()
     return values
 
 
@@ -170,9 +179,9 @@ def gemm(kernel, g):
     if not len(result):
         return
     if variant.epilogue == "gated":
-        result = GATES[g.gate.activation](result, product(g.gate.up, g.gate.up_bias))
+        result = gate_of(g.gate.activation)(result, product(g.gate.up, g.gate.up_bias))
     elif variant.epilogue == "activated":
-        result = ALONE[g.gate.activation](result)
+        result = gate_of(g.gate.activation, is_gated=False)(result)
     if variant.epilogue != "plain":
         write_tokens(result, g.out.data, g.out.row_stride, g.scaling, by_segment=True)
         return
@@ -248,7 +257,7 @@ def gate(unit, job):
     assert not job.factors
     for half in (job.gate, job.up):
         quantize(unit, half)
-    write_both_ways(job.out, GATES[job.activation](input_of(job.gate), input_of(job.up)))
+    write_both_ways(job.out, gate_of(job.activation)(input_of(job.gate), input_of(job.up)))
 
 
 def gate_gradient(_, job):
@@ -262,7 +271,7 @@ def gate_gradient(_, job):
     assert not forward.factors and not job.of_factors
     halves = [stored(half).requires_grad_() for half in (forward.gate, forward.up)]
     with torch.enable_grad():
-        gated = GATES[forward.activation](*halves)
+        gated = gate_of(forward.activation)(*halves)
     gradients = torch.autograd.grad(gated, halves, input_of(forward.gate))
     write_both_ways(forward.out, torch.cat(gradients, 1))
 
@@ -274,21 +283,24 @@ def write_rows(values, rows):
 
 def activate(_, job):
     both = matrix_of(job.both)[: integers(job.end, 1)[0] if job.end else None]
-    function = (GATES if job.is_gated else ALONE)[job.activation]
+    function = gate_of(job.activation, job.is_gated)
     write_rows(function(*both.float().chunk(1 + job.is_gated, 1)), job.out)
 
 
 def routed(routing, tokens):
-    """Each pair's expert, or -1; and its weight."""
-    pairs, weights = tokens * routing.top_k, routing.weights
+    """Each pair's expert, or -1; its result's weight; and its token's."""
+    pairs = tokens * routing.top_k
     ids = integers(routing.ids, pairs, torch.int64 if routing.ids_are_wide else torch.int32)
-    shares = at(weights.data, TYPES[weights.type], (pairs,), (1,)).float()
-    return ids.where((ids >= 0) & (ids < routing.experts), -1), shares
+    weights = (
+        at(view.data, TYPES[view.type], (pairs,), (1,)).float() if view.data else torch.ones(pairs)
+        for view in (routing.weights, routing.input_weights)
+    )
+    return ids.where((ids >= 0) & (ids < routing.experts), -1), *weights
 
 
 def scatter(_, job):
     x, routing = matrix_of(job.x).float(), job.routing
-    ids, sources = routed(routing, len(x))[0], []
+    (ids, _, factors), sources = routed(routing, len(x)), []
     places = integers(job.places, len(ids)).fill_(-1)
     for expert in range(routing.experts):
         for pair in (ids == expert).nonzero()[:, 0].tolist():
@@ -299,6 +311,21 @@ def scatter(_, job):
     if job.token_rows and sources:
         integers(job.token_rows, len(sources)).copy_(torch.tensor(sources))
     write_rows(x if job.token_rows else x[sources], job.out)
+    if routing.input_weights.data and sources:
+        assert not job.token_rows
+        rows, scale = job.out, job.out.scaling
+        weighed = (
+            at(rows.data, torch.bfloat16, x[sources].shape, (rows.pitch, 1))
+            if not scale.scale
+            else at(
+                scale.scale,
+                torch.float32,
+                (len(sources), -(-x.shape[1] // 128)),
+                (1, scale.scale_pitch),
+            )
+        )
+        used = places[places >= 0].long()
+        weighed[used] = (weighed[used] * factors[places >= 0, None]).to(weighed.dtype)
 
 
 def combine(_, job):
@@ -321,11 +348,12 @@ def direct(_, job):
         return values @ row + viewed(of_group(weights.bias, expert), (1, own.rows), 0.0)[0]
 
     x = matrix_of(job.x).float()
-    (ids, shares), sums = routed(job.routing, len(x)), torch.zeros_like(x)
+    (ids, shares, factors), sums = routed(job.routing, len(x)), torch.zeros_like(x)
     for pair, expert in enumerate(ids.tolist()):
         if expert >= 0:
             token = pair // job.routing.top_k
-            inner = GATES[job.activation](*project(x[token], job.gate_up, expert).chunk(2))
+            both = project(x[token] * factors[pair], job.gate_up, expert)
+            inner = gate_of(job.activation, job.is_gated)(*both.chunk(1 + job.is_gated))
             sums[token] += shares[pair] * project(inner.bfloat16().float(), job.down, expert)
     matrix_of(job.out).copy_(sums)
 

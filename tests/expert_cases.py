@@ -13,12 +13,34 @@ FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "1x128")
 MICRO_RECIPES = ("mxfp4", "nvfp4")
 
 
-def clamped_gate(gate, up):
+def at_most(x, limit):
     """Not through `clamp`, whose slope at the limit itself differs between versions of torch."""
-    gate, up = torch.where(gate > 7, 7, gate), torch.where(up.abs() > 7, 7 * up.sign(), up)
-    return gate * (1.702 * gate).sigmoid() * (up + 1)
+    return torch.where(x > limit, limit, x)
 
 
+def within(x, limit):
+    return -at_most(-at_most(x, limit), limit)
+
+
+def clamped(limit, rate, offset):
+    return lambda g, u: (
+        (g := at_most(g, limit)) * (rate * g).sigmoid() * (within(u, limit) + offset)
+    )
+
+
+def capped_silu(limit, *_):
+    return lambda g, u: at_most(g * g.sigmoid(), limit) * within(u, limit)
+
+
+def situ(limit, up_limit, *_):
+    def gate(g, u):
+        u = u if up_limit == torch.inf else up_limit * (u / up_limit).tanh()
+        return limit * (g / limit).tanh() * g.sigmoid() * u
+
+    return gate
+
+
+WITH_LIMITS = {"clamped": clamped, "capped_silu": capped_silu, "situ": situ}
 UNGATED = {
     "silu": lambda g: g * g.sigmoid(),
     "gelu": lambda g: g * (1 + (g / 2**0.5).erf()) / 2,
@@ -28,7 +50,9 @@ UNGATED = {
     "relu2": lambda g: g * g * (g > 0),
 }
 ACTIVATIONS = {name: lambda g, u, f=f: f(g) * u for name, f in UNGATED.items()}
-ACTIVATIONS["swiglu_oai"] = clamped_gate
+ACTIVATIONS |= {"swiglu_oai": clamped(7, 1.702, 1), "clamped(2.5)": clamped(2.5, 1, 0)}
+ACTIVATIONS |= {"situ(3)": situ(3, torch.inf), "situ(2, 4)": situ(2, 4)}
+ACTIVATIONS["capped_silu(2)"] = capped_silu(2)
 
 
 def stack(experts, n, k, recipe, device, size):
@@ -81,12 +105,12 @@ class Layer:
         difference before would move values by a whole step of FP8."""
         get, none = self.options.get, (None, None)
 
-        def project(rows, index, expert):
+        def project(rows, index, expert, factors=1):
             given = get("input_scales", none)[index]
             if quantized and index == 0:
                 rows = through_fp8(rows, given, self.options)
             limit = get("amax_cap", torch.inf) if given is None else 448 * given.item()
-            rows = rows.clamp(-limit, limit)
+            rows = rows.clamp(-limit, limit) * factors
             bias = get("biases", none)[index]
             return rows @ self.exact[index][expert].T + (0 if bias is None else bias[expert])
 
@@ -94,11 +118,13 @@ class Layer:
         out, ids = torch.zeros_like(x), self.ids.reshape(len(x), self.ids.shape[-1])
         for expert in set(ids.unique().tolist()) & set(range(len(self.exact[0]))):
             tokens, slots = (ids == expert).nonzero().T
-            inner = ACTIVATIONS[get("activation", "silu")](
-                *project(x[tokens], 0, expert).chunk(2, 1)
-            )
             shares = self.shares.reshape(ids.shape)[tokens, slots, None].double()
-            out.index_add_(0, tokens, project(inner, 1, expert) * shares)
+            before, after = (shares, 1) if get("weigh_inputs") else (1, shares)
+            both, name = project(x[tokens], 0, expert, before), get("activation", "silu")
+            inner = (
+                ACTIVATIONS[name](*both.chunk(2, 1)) if get("gated", True) else UNGATED[name](both)
+            )
+            out.index_add_(0, tokens, project(inner, 1, expert) * after)
         return out
 
     def error(self, result):
@@ -130,14 +156,23 @@ class Layer:
 
 
 def expert_layer(
-    tokens, experts=6, top_k=2, hidden=272, width=256, recipe="blockwise", device="cpu", bias=False
+    tokens,
+    experts=6,
+    top_k=2,
+    hidden=272,
+    width=256,
+    recipe="blockwise",
+    device="cpu",
+    bias=False,
+    gated=True,
 ):
-    first = stack(experts, 2 * width, hidden, recipe, device, 3.0)
+    first = stack(experts, (1 + gated) * width, hidden, recipe, device, 3.0)
     second = stack(experts, hidden, width, recipe, device, 0.3)
     scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
     options = {"global_scales": (first[2], second[2])} if recipe in MICRO_RECIPES else {}
+    options |= {} if gated else {"gated": False}
     if bias:
-        sizes = (2 * width, hidden)
+        sizes = ((1 + gated) * width, hidden)
         options["biases"] = tuple(torch.randn(experts, n, device=device).bfloat16() for n in sizes)
     x = torch.randn(tokens, hidden, device=device).bfloat16()
     weights = (*first[:2], *second[:2])

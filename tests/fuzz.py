@@ -147,12 +147,14 @@ def experts_are_right(rng, device):
     count, unit = rng.choice((1, 2, 5, 8, 13)), rng.choice((2, 16, 16, 128))
     hidden, width = (-(-size(rng, 129) // unit) * unit for _ in range(2))
     tokens, top_k = rng.choice((1, 2, size(rng), size(rng))), rng.randint(1, count)
-    layer = expert_layer(tokens, count, top_k, hidden, width, recipe, device, rng.random() < 0.5)
+    bias, gated = rng.random() < 0.5, rng.random() < 0.75
+    layer = expert_layer(tokens, count, top_k, hidden, width, recipe, device, bias, gated)
     ids = layer.ids.to(rng.choice((torch.int32, torch.int64)))
     if rng.random() < 0.4:
         ids = torch.randint_like(ids, -1, count + 1).square() // count - 1
     x = placed(rng, layer.x.to(rng.choice((torch.bfloat16, torch.float16))))[0]
-    layer = layer.but(x=x, ids=ids, activation=rng.choice(list(ACTIVATIONS)))
+    activation = rng.choice(list(ACTIVATIONS if gated else UNGATED))
+    layer = layer.but(x=x, ids=ids, activation=activation, weigh_inputs=rng.random() < 0.25)
     return layer.error(layer.run()) < 1.2 * layer.tolerance
 
 

@@ -20,7 +20,7 @@ from microscaled_cases import (
     micro_case,
     quantized,
 )
-from ops import test_training
+from ops import test_dense, test_training
 from ops.test_activations import WIDE_TILE, rounding_mm
 from ops.test_grouped import SIZES, Experts
 
@@ -130,7 +130,8 @@ def main():
                 recipe=recipe,
                 device="cuda",
                 bias=True,
-            )
+                gated=recipe != "rowwise" or tokens in (11, 400),
+            ).but(weigh_inputs=tokens < 100)
             layer.ids[0, 0] = -1
             layer.check()
             launches += 1
@@ -148,6 +149,9 @@ def main():
             load_table(file.name)
         for recipe, gated in itertools.product(("rowwise", "blockwise"), (True, "no")):
             dense_layer((333,), recipe, "cuda", 400, 256 if gated is True else 200, gated).check()
+            launches += 1
+        for tokens in (3, 200):
+            test_dense.test_fp8_weights_can_meet_wide_tokens("cuda", "rowwise", tokens)
             launches += 1
     assert all(norm_is_right(rng, "cuda") for _ in range(30))
     launches += 30

@@ -1,4 +1,4 @@
-"""The files of diffusion models: ComfyUI's, BFL's and ModelOpt's. Each layer states its own format."""
+"""The files of diffusion models: ComfyUI's, BFL's and ModelOpt's."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
 """Fuses a block in eager mode, by putting its operations off until something needs their values.
 
 The block's own code runs on every call. Its input is a Tracked tensor, and a layer, a norm or any
-arithmetic on such a tensor gives another, which has only a node. Any other operation first *releases*
-its arguments: they and all that depends on them are computed, and become ordinary tensors. So nothing
-can change what an operation that was put off will read.
+arithmetic on such a tensor gives another, which has only a node. Any other operation first
+*releases* its arguments: they and all that depends on them are computed, and become ordinary
+tensors. So nothing can change what an operation that was put off will read.
 """
 
 from __future__ import annotations
@@ -128,10 +128,8 @@ class Deferring(Scope, Evaluator):
 
     def linear(self, layer: Any, x: Any) -> Tensor | None:
         if type(x) in _TRACKED and x.scope is self and self.is_usual():
-            node = x.node
-            if (
-                known := self.from_its_group(layer, node, lambda call: self.run(call, node))
-            ) is not None:
+            known = self.from_its_group(layer, x.node, lambda call: self.run(call, x.node))
+            if known is not None:
                 return known
         return None if (call := layer.as_call()) is None else self.product(call, x)
 
@@ -161,14 +159,15 @@ class Deferring(Scope, Evaluator):
         if not self.is_usual() or not (is_own or type(x) is Tensor):
             return None
         if self._is_hurried or not is_own:
-            result = super().norm(self._plain_value(x), norm, parameters, dtype)
-            return self.tracked(result) if self._is_hurried and self._can_read(result) else result
+            result: Any = super().norm(self._plain_value(x), norm, parameters, dtype)
+            is_tracked = self._is_hurried and self._can_read(result)
+            return self.tracked(result) if is_tracked else result
         # Parameters do not change while a block runs.
         vectors = (name and _leaf(parameters[name]) for name in norm[:2])
         return self._deferred(Node("norm", (x.node, *vectors, *norm[2:]), x.node.shape, dtype))
 
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Raises Unknown unless the operation leaves its arguments as they are, or can be put off."""
+        """Raises Unknown unless the operation only reads its arguments, or can be put off."""
         name, first = getattr(function, "__name__", ""), args[0] if args else None
         if name in _VIEWS or name in _HALVING:
             return self._view(name, function, args, kwargs)
@@ -215,7 +214,7 @@ class Deferring(Scope, Evaluator):
             self.value_of(each)
 
     def on_joined(self, nodes: list[Node]) -> None:
-        """The next call need not put them off to find that out, unless a pattern goes on from one."""
+        """The next call can join them at once, unless a pattern goes on from one."""
         views = [each.node for each in self._alive() if (each.node.base or each.node) in nodes]
         are_moved = all(view.is_reordered for view in views)
         if self._is_hurried or (are_moved and not any(node.is_read for node in nodes)):
@@ -250,7 +249,7 @@ class Deferring(Scope, Evaluator):
         return self.value_of(self._own(tensor)) if isinstance(tensor, Tracked) else tensor
 
     def _alive(self) -> list[Tracked]:
-        tensors = (reference() for reference in self._tensors)
+        tensors: Iterator[Any] = (reference() for reference in self._tensors)
         return [tensor for tensor in tensors if type(tensor) in _TRACKED]
 
     def _adopted(self, tensor: Any, node: Node) -> Tensor:
@@ -355,7 +354,7 @@ class Deferring(Scope, Evaluator):
                 root = node.base or node
                 if root.op == "call" or root.is_slice:
                     value = self.value_of(root)
-                    # Code that has not moved its axes may count on a layer's result being contiguous.
+                    # Unless it has moved the axes, code may count on a contiguous result.
                     root.source = value if node.is_reordered else value.contiguous()
             values = [self.value_of(node) for node in nodes]
         for tensor, value in zip(tensors, values, strict=True):
@@ -363,7 +362,7 @@ class Deferring(Scope, Evaluator):
             if type(tensor) is _Deferred:
                 internals.swap_contents(tensor, value.detach())
             else:
-                tensor.__class__ = Tensor
+                tensor.__class__ = Tensor  # type: ignore[assignment]
 
     def _as_at_the_start(self, stack: contextlib.ExitStack[Any]) -> None:
         stack.enter_context(torch.no_grad())

@@ -56,7 +56,7 @@ class Evaluator:
     def _compute(self, node: Node) -> Tensor:
         if node.op in ("add", "to") and (found := residual_of(node)) is not None:
             call, residual, gate = found
-            extras = {"residual": self.value_of(residual)}
+            extras: dict[str, Any] = {"residual": self.value_of(residual)}
             if gate is not None:
                 extras["residual_gate"] = self.value_of(gate)
             if call.op == "call":  # Unless the residual has needed it.
@@ -118,11 +118,14 @@ class Evaluator:
 def normalised(x: Tensor, norm: dict[str, Any], dtype: torch.dtype) -> Tensor:
     """As in torch, the result's axes lie in memory in the input's order."""
     if x.is_contiguous() or "norm_scale" in norm or "norm_shift" in norm:
-        result: Tensor = WIDE_NORM.by_name({"x": x, "out_dtype": dtype, **norm})
-        return result.contiguous()
-    order = [*sorted(range(x.dim() - 1), key=lambda axis: -x.stride(axis)), x.dim() - 1]
-    result = WIDE_NORM.by_name({"x": x.permute(order), "out_dtype": dtype, **norm})
-    return result.contiguous().permute(*map(order.index, range(x.dim())))
+        return _normalised(x, norm, dtype)
+    order = [*sorted(range(x.dim() - 1), key=x.stride().__getitem__, reverse=True), x.dim() - 1]
+    return _normalised(x.permute(order), norm, dtype).permute(*map(order.index, range(x.dim())))
+
+
+def _normalised(x: Tensor, norm: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    result: Tensor = WIDE_NORM.by_name({"x": x, "out_dtype": dtype, **norm})
+    return result.contiguous()
 
 
 def note(call: Call, *around: bool) -> None:

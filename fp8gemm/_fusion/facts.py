@@ -45,9 +45,7 @@ class Facts:
 class Finding(NamedTuple):
     facts: Facts
     activation: str | None = None  # None if it is none that kernels have.
-    layers: tuple[
-        str, ...
-    ] = ()  # An MLP's one or two first ones, with the gate's first; then down.
+    layers: tuple[str, ...] = ()  # An MLP's gate if it is a layer of its own, then up and down.
     is_gated: bool = True
     is_interleaved: bool = False
     norm: Norm | None = None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
 
-from .._formats.activations import BY_ACTIVATION
+from .._formats.activations import FUNCTIONS, applied, spelt
 from .nodes import Node
 from .patterns import Steps, steps_to
 from .symbols import Symbol
@@ -37,6 +38,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     **{"sigmoid": lambda x: 1 / (1 + _exp(-x)), "silu": lambda x: x / (1 + _exp(-x))},
     **{"gelu": _gelu, "clamp": _clamp, "relu": lambda x: _at_least(x, 0)},
 }
+# What a formula has to contain to be one of the functions with numbers.
+_TELLTALES = {"clamped": "clamp", "capped_silu": "clamp", "situ": "tanh"}
+_MOST_CONSTANTS = 5
 _INPUTS = sympy.symbols("first second")
 
 
@@ -44,10 +48,28 @@ def activation_in(steps: Steps) -> tuple[str, bool] | None:
     """Its name, and whether the second of two inputs is the gate's."""
     if not all(op is None or op in _FORMULAS for op, _ in steps):
         return None
-    for order in (_INPUTS, _INPUTS[::-1]):
-        if name := _known().get(_normal_form(steps, order)):
-            return name, order != _INPUTS
+    is_gated = sum(op is None for op, _ in steps) == 2
+    forms = [_normal_form(steps, order) for order in (_INPUTS, _INPUTS[::-1])]
+    for name, numbers in _candidates(steps, is_gated):
+        if (form := _form_of(name, numbers, is_gated)) in forms:
+            return spelt(name, numbers), bool(forms.index(form))
     return None
+
+
+def _candidates(steps: Steps, is_gated: bool) -> Iterator[tuple[str, tuple[float, ...]]]:
+    """A function's numbers can only be among the constants of the steps."""
+    numbers = sorted({float(a) for _, args in steps for a in args if type(a) in (int, float)})
+    numbers = [number for number in numbers if abs(number) <= 1e30][:_MOST_CONSTANTS]
+    ops = {op for op, _ in steps}
+    for name, function in FUNCTIONS.items():
+        if not function.numbers:
+            yield name, ()
+        elif is_gated and _TELLTALES[name] in ops:
+            limits = [number for number in numbers if number > 0]
+            others = ([default, *numbers] for default in function.defaults)
+            yield from (
+                (name, each) for each in itertools.product(limits, *others) if 0 not in each[:2]
+            )
 
 
 def _normal_form(steps: Steps, inputs: Any) -> Any:
@@ -63,14 +85,9 @@ def _normal_form(steps: Steps, inputs: Any) -> Any:
     )
 
 
-@functools.cache
-def _known() -> dict[Any, str]:
-    found = {}
-    for name, (_, of_gate, of_up) in BY_ACTIVATION.items():
-        gate, up = symbols = [Symbol(Node(None, (), (2,), None)) for _ in range(2)]
-        alone: Any = of_gate(gate)  # type: ignore[arg-type]
-        for result in (alone * (up if of_up is None else of_up(up)), *[alone] * (of_up is None)):  # type: ignore[arg-type]
-            traced = steps_to(result.node, lambda node: node.op is None)
-            assert traced is not None and traced[1][0] is symbols[0].node
-            found[_normal_form(traced[0], _INPUTS)] = name
-    return found
+@functools.lru_cache(maxsize=1024)
+def _form_of(name: str, numbers: tuple[float, ...], is_gated: bool) -> Any:
+    inputs = [Symbol(Node(None, (), (2,), None)) for _ in range(1 + is_gated)]
+    traced = steps_to(applied(name, numbers, *inputs).node, lambda node: node.op is None)
+    assert traced is not None and traced[1][0] is inputs[0].node
+    return _normal_form(traced[0], _INPUTS)

@@ -88,7 +88,8 @@ def _fuse_residuals(graph: fx.Graph) -> None:
             continue
         if (found := residual_of(Reader().read(node))) is None:
             continue
-        call, residual, gate = (each and each.source for each in found)
+        sources: list[Any] = [each and each.source for each in found]
+        call, residual, gate = sources
         arguments = arguments_of(call)
         is_apart = not any(is_only_for(call, [other]) for other in (residual, gate) if other)
         if arguments["residual"] is None and is_apart and is_only_for(call, [node]):
@@ -113,16 +114,17 @@ def _prepare_tokens(graph: fx.Graph) -> None:
         found = norm_of(reader.read(x)) if layer.x.shape[-1] <= LONGEST_ROW else None
         found = found if set(x.users) == set(nodes) else None
         can_share = rule.granularity in ("rowwise", "1x128") and not layer.needs_bf16
+        granularity = str(rule.granularity)
         options = {"amax_cap": rule.amax_cap, "scale_rounding": rule.scale_rounding}
         with graph.inserting_before(nodes[0]):
             if found is not None:
                 source = found[0]
                 changes = {"x": source.source, **_sources(norm_arguments(found[1]))}
                 if can_share and (nodes[1:] or _is_plain_sum(source, changes)):
-                    changes = _add_norm(graph, source, changes | options, rule.granularity)
-            elif can_share and (nodes[1:] or inductor_wins(x, rule.granularity)):
+                    changes = _add_norm(graph, source, changes | options, granularity)
+            elif can_share and (nodes[1:] or inductor_wins(x, granularity)):
                 rows = _add(graph, _aten.reshape.default, x, [-1, layer.x.shape[-1]])
-                request = {"dtype": torch.float8_e4m3fn, "granularity": rule.granularity}
+                request = {"dtype": torch.float8_e4m3fn, "granularity": granularity}
                 changes = _tokens(graph, _add(graph, QUANTIZE, {"x": rows} | request | options), x)
             else:
                 continue

@@ -47,7 +47,8 @@ def node_for(name: str, args: Any, kwargs: dict[str, Any]) -> Node:
 
 
 def _by_element(op: str, *args: Any) -> Node:
-    shape = dtype = None
+    shape: Any = None
+    dtype: Any = None
     for each in args:
         if type(each) is not Node:
             if each is not None and type(each) not in (int, float, str):

@@ -1,4 +1,4 @@
-"""What a layer is to its model: a head, a router, one of those that engines join, or part of a block."""
+"""What a layer is to its model: a head, a router, one that engines join, or part of a block."""
 
 from __future__ import annotations
 
@@ -112,8 +112,9 @@ def blocks_of(model: torch.nn.Module, is_layer: Callable[[Any], bool]) -> set[to
 
 
 def calls_foreign_code(block: torch.nn.Module) -> bool:
-    """Whether its classes name a compiled extension, which could not read a tensor that is put off."""
-    return any(map(_names_foreign_code, {type(module) for module in block.modules()}))
+    """Whether its classes name a compiled extension, which cannot read a deferred tensor."""
+    kinds: set[Any] = {type(module) for module in block.modules()}
+    return any(map(_names_foreign_code, kinds))
 
 
 @functools.cache

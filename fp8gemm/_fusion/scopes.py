@@ -17,7 +17,7 @@ from .evaluating import normalised, note
 
 # For a layer: those that read the same tokens, and whether slices of one result will do for them.
 Groups = dict[Any, tuple[tuple[Any, ...], bool]]
-# Tokens times weights, for a layer that keeps a Hopper card busy for as long as putting it off takes.
+# Tokens times weights, for a layer that takes a Hopper card as long as deferring it takes the host.
 _LEAST_WORK = 3e10
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -53,7 +53,7 @@ class Scope:
         """The same, for the call of a layer or of a whole MLP."""
         return None
 
-    def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Any:
+    def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Tensor | None:
         """The same, for a norm whose weight and bias are names among the parameters."""
         arguments = {"norm_eps": norm.eps, "norm_kind": norm.kind}
         if norm.weight is not None:
@@ -82,7 +82,7 @@ class Scope:
 
 class Hurried(Scope):
     """With few tokens the host sets the pace, and putting operations off would cost more than it
-    saves. So this only runs the groups that the block's first such call has shown, and its norms."""
+    saves. So this runs only norms, and the groups that the block's first such call has shown."""
 
     def __init__(self, groups: Groups) -> None:
         super().__init__(groups)
@@ -103,7 +103,7 @@ class Hurried(Scope):
 
         return self.from_its_group(layer, (id(x), x.is_inference() or version_of(x)), run)
 
-    def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Any:
+    def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Tensor | None:
         return super().norm(x, norm, parameters, dtype) if self._can_take(x) else None
 
     def _can_take(self, x: Any) -> bool:

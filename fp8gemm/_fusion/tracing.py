@@ -28,7 +28,7 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Watched:
-    """Stands for a module as `self`. Its layers' calls and its parameters are nodes, with their names."""
+    """Stands for a module as `self`. Its layers' calls and its parameters are named nodes."""
 
     def __init__(
         self,

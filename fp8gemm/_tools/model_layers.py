@@ -1,4 +1,4 @@
-"""The weights of a model of transformers or diffusers, read from the model itself, built on the meta device."""
+"""The weights of a model of transformers or diffusers, which is built on the meta device."""
 
 from __future__ import annotations
 

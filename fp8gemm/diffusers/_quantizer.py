@@ -27,7 +27,7 @@ from ._rows import Numbering, Rows
 _MOST_PADDING = 32  # ComfyUI pads microscaled weights to a multiple of up to this.
 
 
-class Config(Settings, QuantizationConfigMixin):  # type: ignore[misc]
+class Config(Settings, QuantizationConfigMixin):
     """A `quantization_config` for a model's `from_pretrained` and `from_single_file`, and for a
     `PipelineQuantizationConfig`. A file that is quantised already keeps its bits.
 
@@ -72,7 +72,7 @@ class _Quantizer(DiffusersQuantizer):
         return self._dtype
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: Any) -> list[str]:
-        """A folder's shards are read together, since a scale may lie in another than its weights."""
+        """A folder's shards are read together, since weights and their scale may lie apart."""
         paths = [Path(path) for path in checkpoint_files]
         if any(path.suffix != ".safetensors" for path in paths):
             return loaded_keys
@@ -117,17 +117,17 @@ class _Quantizer(DiffusersQuantizer):
     def check_if_quantized_param(
         self, model: Any, param_value: Tensor, param_name: str, *_: Any, **__: Any
     ) -> bool:
-        path, _, name = param_name.rpartition(".")
+        path, name = param_name.rpartition(".")[::2]
         is_chosen = self._arrivals is not None and path in self._arrivals.layers
         return isinstance(param_value, Rows) or (is_chosen and name == "weight")
 
-    def create_quantized_param(
+    def create_quantized_param(  # type: ignore[override]
         self, model: Any, value: Tensor, key: str, device: Any, *_: Any, **__: Any
     ) -> None:
         if not isinstance(value, Rows):
             self._quantize(key, value.to(device))
             return
-        path, _, name = key.rpartition(".")
+        path, name = key.rpartition(".")[::2]
         shape = getattr(layer := model.get_submodule(path), name).shape
         padding = [given - own for given, own in zip(value.shape, shape, strict=False)]
         matrix = value.as_matrix()

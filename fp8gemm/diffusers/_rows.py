@@ -52,7 +52,9 @@ class Rows(Tensor):
     numbers: Tensor
 
     def __new__(cls, numbering: Numbering, numbers: Tensor, k: int, dtype: torch.dtype) -> Rows:
-        self: Rows = cls._make_wrapper_subclass(cls, (*numbers.shape, k), dtype=dtype, device="cpu")
+        self: Rows = cls._make_wrapper_subclass(
+            cls, (*numbers.shape, k), dtype=dtype, device=numbers.device
+        )
         self.numbering, self.numbers = numbering, numbers.contiguous()
         return self
 

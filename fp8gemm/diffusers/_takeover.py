@@ -24,9 +24,9 @@ _undoings: list[Callable[[], object]] = []
 def install() -> None:
     """From now on, the files of ComfyUI, BFL and ModelOpt load onto fp8gemm's kernels."""
     if not _undoings:
-        original = AUTO_QUANTIZATION_CONFIG_MAPPING["modelopt"]
-        AUTO_QUANTIZATION_CONFIG_MAPPING["modelopt"] = ConfigReader(original, _read_modelopt)
-        _undoings.append(lambda: AUTO_QUANTIZATION_CONFIG_MAPPING.update(modelopt=original))
+        configs: dict[str, Any] = AUTO_QUANTIZATION_CONFIG_MAPPING
+        configs["modelopt"] = ConfigReader(original := configs["modelopt"], _read_modelopt)
+        _undoings.append(lambda: configs.update(modelopt=original))
         _undoings.append(wrap_classmethod(FromOriginalModelMixin, "from_single_file", _single_file))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.activations import ACTIVATIONS, gated
+from .._formats.activations import check_activation, gated
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked, values_in
@@ -31,7 +31,6 @@ from .._ops.pairs import Pair, by_name
 from .._ops.tokens import autocast
 from .._ops.training.experts import run_trainable
 from .._support.checks import check_rank, check_tensor
-from .._support.words import parse_word
 from ._layer import Layer, check_recipe
 
 _BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
@@ -157,7 +156,7 @@ class Experts(Layer):
 
     @activation.setter
     def activation(self, name: str) -> None:
-        self._activation, self._finding = parse_word("activation", name, ACTIVATIONS), None
+        self._activation, self._finding = check_activation(name), None
 
     def take(self, name: str, weights: Quantized, dtype: torch.dtype | None = None) -> None:
         """Biases, too, are in the kernels' order once the weights are."""
@@ -190,7 +189,7 @@ class Experts(Layer):
             gate_up_input_scale=buffers.get("gate_up_proj_input_scale"),
             down_input_scale=buffers.get("down_proj_input_scale"),
         )
-        options = self._options[activation or "silu"]
+        options = tuple(MOE.Options(activation or "silu", **self._options))
         if activation is not None:
             result: Tensor = MOE(tensors, options)
         else:
@@ -223,7 +222,7 @@ class Experts(Layer):
         gate = functools.partial(self._run_gate, activation=activation)
         if self.is_trainable:
             return run_trainable(x, ids, shares, weights, gate, activation)
-        return run_wide(x, ids, shares, weights, gate)
+        return run_wide(x, ids, shares, weights, gate, False)
 
     def _run_gate(self, both: Tensor, activation: str | None) -> Tensor:
         if activation is not None:
@@ -258,10 +257,7 @@ class Experts(Layer):
         return recipe
 
     def _derive_options(self) -> None:
-        keywords = self._recipe.options
-        self._options = {
-            name: tuple(MOE.Options(activation=name, **keywords)) for name in ACTIVATIONS
-        }
+        self._options = self._recipe.options
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_finding": None}  # type: ignore[no-untyped-call, no-any-return]

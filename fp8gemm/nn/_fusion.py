@@ -1,5 +1,5 @@
-"""Has a model's own modules run on the fused kernels. Each gets a class in front of its own, and keeps
-its layers and its state. Whatever has to see a layer being called, such as a hook, still does."""
+"""Has a model's own modules run on the fused kernels. Each gets a class in front of its own, and
+keeps its layers and its state. Whatever has to see a layer being called, such as a hook, does."""
 
 from __future__ import annotations
 
@@ -68,9 +68,7 @@ class Block(Fused):
     """Without gradients, its operations are put off and fused: see _fusion/deferring.py."""
 
     _was_hurried = False
-    _calls_compiled: list[
-        bool
-    ]  # Shared by a model's blocks, so that only one has to find that out.
+    _calls_compiled: list[bool]  # A model's blocks share it, so only one has to find that out.
 
     def prepare(self) -> None:
         layers = [module for module in self.modules() if isinstance(module, Linear)]
@@ -79,7 +77,7 @@ class Block(Fused):
         self._mean_weights = sum(x.in_features * x.out_features for x in layers) / max(
             len(layers), 1
         )
-        # For a layer, those that have run with it: by whether the block was hurried, once that is known.
+        # The layers that have run together, by whether the block was hurried then.
         self._layer_groups: dict[bool, scopes.Groups] = {}
         for module in self.modules():
             if module is self or not isinstance(module, Fused):
@@ -123,9 +121,7 @@ class FusedNorm(Fused):
     """Inside a block it is one node, in place of one for each of its operations."""
 
     def prepare(self) -> None:
-        self._findings: dict[
-            tuple[torch.dtype, int], Finding
-        ] = {}  # By the input's type and width.
+        self._findings: dict[tuple[torch.dtype, int], Finding] = {}  # By type and width.
 
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         scope = None if is_compiling() else scopes.current()
@@ -280,7 +276,7 @@ def _combined(fusion: type[Fused], own: type[torch.nn.Module]) -> type[Fused]:
     if (bases := (fusion, own)) not in _classes:
 
         def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-            return self._fused_forward(super(fusion, self).forward, *arguments, **keywords)  # type: ignore[misc]
+            return self._fused_forward(super(fusion, self).forward, *arguments, **keywords)
 
         # torch.compile counts compilations for each code object, so classes do not share one.
         copy = FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)

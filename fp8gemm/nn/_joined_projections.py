@@ -1,4 +1,4 @@
-"""diffusers' `fuse_qkv_projections` makes wide layers from the values of others. These get their codes."""
+"""diffusers' `fuse_qkv_projections` joins layers into wide ones. Here those get the codes."""
 
 from __future__ import annotations
 

@@ -119,7 +119,7 @@ class Linear(Layer, torch.nn.Linear):
 
     @property
     def early_rule(self) -> TokenRule:
-        """For tokens that are quantised before their product is known. Microscaled ones never are."""
+        """For tokens that are quantised before their product is known, as FP8 ones can be."""
         given = self._buffers["input_scale"]
         return self._rule if given is None or self.needs_bf16 else TokenRule("tensorwise", given)
 

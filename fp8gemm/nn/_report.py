@@ -28,9 +28,7 @@ class Row(NamedTuple):
 
     name: str
     recipe: Recipe | None  # None if it is wide.
-    fused: tuple[
-        str, ...
-    ]  # Of "joined", "mlp", "gated mlp", "experts", "norm", "residual", "gate".
+    fused: tuple[str, ...]  # "joined", "mlp", "gated mlp", "experts", "norm", "residual", "gate".
     left: str | None  # Why it is wide, or else why nothing is fused.
     error: float | None = None
     effect: float | None = None
@@ -61,12 +59,12 @@ class Report(dict[str, Row]):
 
 
 def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
-    """For each linear layer and each layer of experts: its recipe, what is fused, and what was left.
+    """For each linear layer and layer of experts: its recipe, what is fused, and what was left.
 
     Fusion in eager mode follows what a block does, so this says what happened in the last call
-    without gradients. Given the model's inputs it makes that call, and one more for each frozen layer
-    to find the error that it causes. Frozen weights no longer have their wide values, so noise of the
-    size of their rounding stands in for that.
+    without gradients. Given the model's inputs it makes that call, and one more for each frozen
+    layer to find the error that it causes. Frozen weights no longer have their wide values, so
+    noise of the size of their rounding stands in for that.
     """
     layers = {name: module for name, module in model.named_modules() if sizes_of(module)}
     errors: dict[Any, tuple[float, float]] = {}
@@ -137,10 +135,11 @@ def _why_apart(layer: Any, block: Block | None) -> str:
 
 
 def _errors(layers: list[Any], run: Any) -> dict[Any, tuple[float, float]]:
-    """One layer at a time is quantised, and all others multiply wide tokens by their weights' values."""
-    chosen, own = None, list[float]()
+    """One layer at a time is quantised. The others multiply wide tokens by wide values."""
+    chosen: Any = None
+    own: list[float] = []
 
-    def replace(layer: Any, arguments: Any, keywords: Any, result: Tensor) -> Tensor:
+    def replace(layer: Any, arguments: Any, keywords: Any, result: Any) -> Any:
         with _wide(layer, is_noisy=False):
             exact: Tensor = layer.forward(*arguments, **keywords)
         if layer is not chosen:

@@ -51,9 +51,9 @@ def rehearse(
     top_k: int = 2,
 ) -> Rehearsal:
     """Runs a twin of each kind of layer or MLP, and its backward pass if it is trainable."""
-    blocks, kinds = [], {}
-    for part in parts:
-        blocks.append(part) if isinstance(part, Block) else kinds.setdefault(_kind_of(part), part)
+    parts = list(parts)
+    blocks = [part for part in parts if isinstance(part, Block)]
+    kinds = {_kind_of(part): part for part in parts if not isinstance(part, Block)}
     inside = (layer for block in blocks for layer in block.modules() if isinstance(layer, Linear))
     with Rehearsal(target) as needs, torch.inference_mode(False):
         for kind in {(x.recipe, x.in_features, x.out_features): 0 for x in inside if x.is_frozen}:

@@ -54,7 +54,7 @@ class Arrivals:
         self._waiting: dict[str, Tensor] = {}
 
     def quantized(self, key: str, wide: Tensor) -> Contents:
-        """Under NVFP4, layers that engines join share a global scale, so they wait for each other."""
+        """NVFP4 layers that engines join share a global scale, so they wait for each other."""
         path, _, name = key.rpartition(".")
         if isinstance(layer := self.layers[path], Experts):
             wide = layer.arrangements[name.removesuffix("_bias")].to_kernels(wide)

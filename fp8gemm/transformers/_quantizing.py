@@ -19,7 +19,7 @@ from ._base import Quantizer, as_parts
 
 
 @register_quantization_config(Method.FP8GEMM.value)
-class Config(Settings, QuantizationConfigMixin):  # type: ignore[misc]
+class Config(Settings, QuantizationConfigMixin):
     """A `quantization_config` for `from_pretrained`.
 
     Args:
@@ -72,7 +72,9 @@ class _Quantizing(Quantizer):
 class _Quantize(ConversionOps):
     def __init__(self, quantizer: _Quantizing) -> None:
         self._arrivals, self._awaited = quantizer._arrivals, quantizer._awaited
-        self._dtypes = {layer: next(iter(own.values())).dtype for layer, own in quantizer._opened}
+        self._dtypes: dict[Any, Any] = {
+            layer: next(iter(own.values())).dtype for layer, own in quantizer._opened
+        }
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
         results: dict[str, Any] = {}

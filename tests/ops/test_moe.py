@@ -295,3 +295,25 @@ def test_fp8_experts_can_meet_wide_tokens(device, request, recipe, tokens):
         relative_error(layer(x.to(device), ids.to(device), shares.to(device)).cpu(), expected)
         < 0.01
     )
+
+
+@pytest.mark.microscaled
+@pytest.mark.parametrize("tokens", [1, 90])
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp4"])
+@pytest.mark.parametrize(("gated", "weighs"), [(False, False), (True, True), (False, True)])
+def test_no_gate_and_weighed_inputs(anywhere, recipe, tokens, gated, weighs):
+    layer = expert_layer(tokens, recipe=recipe, device=anywhere, bias=True, gated=gated)
+    layer = layer.but(activation="relu2", weigh_inputs=weighs)
+    layer.check()
+    inputs = layer.x.requires_grad_(), layer.shares.requires_grad_()
+    results = layer.run(), layer.oracle(quantized=False)
+    found, expected = (torch.autograd.grad(y.square().sum(), inputs) for y in results)
+    assert all(relative_error(a, b.double()) < 0.2 for a, b in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    "activation", ["clamped", "clamped(0)", "clamped(nan)", "situ(1, 2, 3)", "silu(1)", "situ(a)"]
+)
+def test_a_gates_numbers_are_checked(activation):
+    with pytest.raises(ValueError, match=f"activation is '{activation[:4]}"):
+        expert_layer(1).but(activation=activation).run()

@@ -97,7 +97,8 @@ def data_parallel():
         model = torch.nn.ModuleList(layers)
         model.forward = lambda x, layers=layers: layers[1](layers[0](x).bfloat16())
         fp8gemm.nn.convert(layers[1], recipe)
-        torch.nn.parallel.DistributedDataParallel(model)(torch.randn(8, 64)).sum().backward()
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        parallel(torch.randn(8, 64)).sum().backward()
         assert isinstance(layers[1], fp8gemm.nn.Linear) and layers[1].is_frozen
         for own, error in ((layers[0].weight.grad, 0), (layers[1].weight.float(), 0.05)):
             dist.all_gather(both := [torch.empty_like(own) for _ in range(2)], own)

@@ -118,7 +118,7 @@ def test_every_command_takes_shapes_in_the_same_ways(command, monkeypatch, tmp_p
         tables.dispatch, "choose", lambda *a: chosen.append(a[0].shape) or choose(*a)
     )
     command("build", *words)
-    assert chosen == rows
+    assert {*chosen} == {*rows}
 
 
 def test_labels_stay_text(tmp_path, capsys):

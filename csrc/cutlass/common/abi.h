@@ -43,7 +43,24 @@ struct Scaling {
   alignas(8) float largest_amax;
 };
 
-enum class Activation : int64_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kQuickGelu, kRelu, kRelu2 };
+enum class Function : int64_t {
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kClamped,
+  kQuickGelu,
+  kRelu,
+  kRelu2,
+  kSitu,
+  kCappedSilu
+};
+
+struct Activation {
+  Function function;
+  alignas(8) float first;  // Its numbers, if it has any: see epilogue/activation.cuh.
+  alignas(8) float second;
+  alignas(8) float third;
+};
 
 // The second weights of a gated product, which are multiplied by the activation of the first.
 struct Gate {

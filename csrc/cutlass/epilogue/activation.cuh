@@ -6,12 +6,16 @@
 
 namespace fp8gemm::epilogue {
 
+__device__ __forceinline__ float fast_tanh(float x) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x));
+  return tanh;
+}
+
 // x * sigmoid(2 * half_argument), in one special instruction where exp and a division take two.
 // It is off by at most |x| / 4096.
 __device__ __forceinline__ float times_sigmoid(float x, float half_argument) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half_argument));
-  return fmaf(0.5f * x, tanh, 0.5f * x);
+  return fmaf(0.5f * x, fast_tanh(half_argument), 0.5f * x);
 }
 
 // Unlike fminf and fmaxf, these keep NaN.
@@ -82,37 +86,73 @@ struct GeluTanh : PlainUp {
   }
 };
 
-struct SwigluOai {
-  static constexpr float kLimit = 7.0f;
+struct Clamped {
+  float limit, rate, offset;
 
-  __device__ static float of_gate(float gate) { return QuickGelu::of_gate(at_most(gate, kLimit)); }
-  __device__ static float of_up(float up) { return at_least(at_most(up, kLimit), -kLimit) + 1.0f; }
-  __device__ static Sloped sloped_gate(float gate) {
-    Sloped const free = QuickGelu::sloped_gate(at_most(gate, kLimit));
-    return {free.value, gate > kLimit ? 0.0f : free.slope};
+  __device__ float of_gate(float gate) const {
+    gate = at_most(gate, limit);
+    return times_sigmoid(gate, 0.5f * rate * gate);
   }
-  __device__ static Sloped sloped_up(float up) { return {of_up(up), float(fabsf(up) <= kLimit)}; }
+  __device__ float of_up(float up) const { return at_least(at_most(up, limit), -limit) + offset; }
+  __device__ Sloped sloped_gate(float gate) const {
+    float const within = at_most(gate, limit);
+    Sloped const free = sloped_times_sigmoid(within, 0.5f * rate * within, rate);
+    return {free.value, gate > limit ? 0.0f : free.slope};
+  }
+  __device__ Sloped sloped_up(float up) const { return {of_up(up), float(fabsf(up) <= limit)}; }
+};
+
+// Like Clamped, but it limits the gate after SiLU.
+struct CappedSilu : Clamped {
+  __device__ float of_gate(float gate) const { return at_most(Silu::of_gate(gate), limit); }
+  __device__ Sloped sloped_gate(float gate) const {
+    Sloped const free = Silu::sloped_gate(gate);
+    return free.value > limit ? Sloped{limit, 0.0f} : free;
+  }
+};
+
+// Bounds its factors with tanh. The up value's limit may be infinite.
+struct Situ {
+  float limit, up_limit;
+
+  __device__ float of_gate(float gate) const { return sloped_gate(gate).value; }
+  __device__ float of_up(float up) const { return sloped_up(up).value; }
+  __device__ Sloped sloped_gate(float gate) const {
+    Sloped const bound = within(gate, limit);
+    float const sigmoid = times_sigmoid(1.0f, 0.5f * gate), value = bound.value * sigmoid;
+    return {value, fmaf(value, 1.0f - sigmoid, bound.slope * sigmoid)};
+  }
+  __device__ Sloped sloped_up(float up) const {
+    return isinf(up_limit) ? Sloped{up, 1.0f} : within(up, up_limit);
+  }
+
+  __device__ static Sloped within(float x, float limit) {
+    float const tanh = fast_tanh(__fdividef(x, limit));
+    return {limit * tanh, 1.0f - tanh * tanh};
+  }
 };
 
 // Calls use with one of the structs above. The choice stays outside the caller's loop.
 template <class Use>
-__device__ __forceinline__ void with_activation(Activation activation, Use use) {
-  if (activation == Activation::kSilu) return use(Silu{});
-  if (activation == Activation::kGeluTanh) return use(GeluTanh{});
-  if (activation == Activation::kSwigluOai) return use(SwigluOai{});
-  if (activation == Activation::kGelu) return use(Gelu{});
-  if (activation == Activation::kQuickGelu) return use(QuickGelu{});
-  if (activation == Activation::kRelu) return use(Relu{});
-  if (activation == Activation::kRelu2) return use(Relu2{});
+__device__ __forceinline__ void with_activation(Activation const& activation, Use use) {
+  auto const& [function, first, second, third] = activation;
+  if (function == Function::kSilu) return use(Silu{});
+  if (function == Function::kGeluTanh) return use(GeluTanh{});
+  if (function == Function::kClamped) return use(Clamped{first, second, third});
+  if (function == Function::kGelu) return use(Gelu{});
+  if (function == Function::kQuickGelu) return use(QuickGelu{});
+  if (function == Function::kRelu) return use(Relu{});
+  if (function == Function::kRelu2) return use(Relu2{});
+  if (function == Function::kSitu) return use(Situ{first, second});
+  if (function == Function::kCappedSilu) return use(CappedSilu{{first, 1.0f, 0.0f}});
   __trap();
 }
 
 // Calls use(gated), where gated(gate, up) gives a value.
 template <class Use>
-__device__ __forceinline__ void with_gate(Activation activation, Use use) {
+__device__ __forceinline__ void with_gate(Activation const& activation, Use use) {
   with_activation(activation, [&](auto kind) {
-    using Kind = decltype(kind);
-    use([](float gate, float up) { return Kind::of_gate(gate) * Kind::of_up(up); });
+    use([kind](float gate, float up) { return kind.of_gate(gate) * kind.of_up(up); });
   });
 }
 

@@ -83,7 +83,7 @@ struct Activate {
   template <class Site>
   __device__ __forceinline__ static void apply(Gemm const& gemm, Site& site) {
     with_activation(gemm.gate.activation, [&](auto kind) {
-      site.for_each([](float& value) { value = decltype(kind)::of_gate(value); });
+      site.for_each([kind](float& value) { value = kind.of_gate(value); });
     });
   }
 };

@@ -18,7 +18,8 @@ struct Tokens {
 struct Routing {
   void const* ids;
   int64_t ids_are_wide;  // int64, or else int32.
-  View weights;          // One per pair, contiguous.
+  View weights;          // One per pair, contiguous, for its result. If absent, they are 1.
+  View input_weights;    // The same for its token.
   alignas(8) int top_k;
   alignas(8) int experts;
 };
@@ -40,6 +41,7 @@ struct Scatter {
   int32_t* ends;    // Of each expert's rows.
   int32_t* places;  // Each pair's row, or -1 if its expert is not here.
   // If not null, each token is put into its own row, and this says which token each sorted row has.
+  // Then tokens have no weights.
   int32_t* token_rows;
 };
 
@@ -73,6 +75,7 @@ struct Direct {
   Routing routing;
   Weights gate_up, down;
   Activation activation;
+  int64_t is_gated;
   Tokens inner;  // A row of bf16 for each pair.
   Tokens out;
 };

@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
   Direct const& job = params.job;
   int channel;
   int const pair = params.units_each.divmod(channel, blockIdx.x * kDirectWarps + threadIdx.y);
-  int const token = pair / job.routing.top_k, rows[] = {channel, job.inner.columns + channel};
+  int const token = pair / job.routing.top_k;
+  int const rows[] = {channel, job.is_gated ? job.inner.columns + channel : channel};
   // In this order, so that the second kernel may read at once all that this one does not write.
   wait_for_preceding_kernel();
   release_following_kernel();
@@ -99,7 +100,8 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
   if (expert < 0) return;
 
   constexpr int kStep = kWarpThreads * kStripWidth;
-  float sums[2] = {}, biases[2];
+  float sums[2] = {}, biases[2], weight[1];
+  gather(job.routing.input_weights, 1.0f, weight, [&](int) { return pair; });
   load_biases(biases, job.gate_up.bias, expert, rows);
   for (int first = threadIdx.x * kStripWidth; first < job.x.columns;
        first += kStripsAtOnce * kStep) {
@@ -111,13 +113,14 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
     }
 #pragma unroll
     for (int i = 0; i < kStripsAtOnce; ++i) {
-      if (exists(i)) strips[i].add_to<Element>(sums, job.x, token, first + i * kStep, 1.0f);
+      if (exists(i)) strips[i].add_to<Element>(sums, job.x, token, first + i * kStep, weight[0]);
     }
   }
   float const gate = sum_of_warp(sums[0]) + biases[0], up = sum_of_warp(sums[1]) + biases[1];
   if (threadIdx.x != 0) return;
-  epilogue::with_gate(job.activation, [&](auto gated) {
-    static_cast<__nv_bfloat16*>(job.inner.data)[pair * job.inner.pitch + channel] = gated(gate, up);
+  epilogue::with_activation(job.activation, [&](auto kind) {
+    static_cast<__nv_bfloat16*>(job.inner.data)[pair * job.inner.pitch + channel] =
+        kind.of_gate(gate) * (job.is_gated ? kind.of_up(up) : 1.0f);
   });
 }
 
@@ -136,7 +139,7 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpThreads)
   int const own_pair = token * top_k + threadIdx.x;
   int const own_expert = threadIdx.x < top_k ? expert_of(job.routing, own_pair) : -1;
   float own_weight[1], sums[2] = {};
-  gather(job.routing.weights, 0.0f, own_weight,
+  gather(job.routing.weights, 1.0f, own_weight,
          [&](int) { return own_expert >= 0 ? own_pair : -1; });
   if (own_expert >= 0 && threadIdx.y == 0) {
     load_biases(sums, job.down.bias, own_expert, rows);

@@ -9,6 +9,7 @@
 
 #include "common/dependent_launch.cuh"
 #include "common/launch.cuh"
+#include "common/view.cuh"
 #include "experts/strip.cuh"
 
 namespace fp8gemm::experts {
@@ -124,7 +125,15 @@ __global__ void __launch_bounds__(kScatterThreads)
     } else if (column < job.x.columns) {
       for (int slot = 0; slot < top_k; ++slot) {
         int const row = router[(token - first_token) * top_k + slot];
-        if (row >= 0) packed.store(job.out, row, column);
+        if (row < 0) continue;
+        if (job.routing.input_weights.data == nullptr) {
+          packed.store(job.out, row, column);
+        } else {
+          float weight[1];
+          gather(job.routing.input_weights, 1.0f, weight,
+                 [&](int) { return token * top_k + slot; });
+          packed.times(weight[0]).store(job.out, row, column);
+        }
       }
     }
   }

@@ -85,6 +85,21 @@ class Packed {
     }
   }
 
+  __device__ __forceinline__ Packed times(float factor) const {
+    Packed other = *this;
+    if constexpr (kQuantized) {
+      other.scale_ *= factor;
+    } else {
+      auto* const pairs = reinterpret_cast<__nv_bfloat162*>(other.words_);
+#pragma unroll
+      for (int i = 0; i < kStripWidth / 2; ++i) {
+        float2 const pair = __bfloat1622float2(pairs[i]);
+        pairs[i] = __floats2bfloat162_rn(pair.x * factor, pair.y * factor);
+      }
+    }
+    return other;
+  }
+
  private:
   static constexpr int kWords = kQuantized ? 1 : 2;
 

@@ -47,7 +47,7 @@ class ModelOpt(CheckpointFormat):
     def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
         layers = settings.get("quantized_layers") or {}
         own = next((layers[name] for name in names if name in layers), settings)
-        return _TOKEN_BITS.get(own.get("quant_algo"))
+        return _TOKEN_BITS.get(str(own.get("quant_algo")))
 
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
         if not any(entry.is_expert and self.can_hold(entry) for entry in entries):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..._formats.activations import BY_ACTIVATION
+from ..._formats.activations import FUNCTIONS, parts_of
 from ..._formats.elements import DTYPES
 from ..._formats.granularities import BY_NAME
 
@@ -26,7 +26,7 @@ CLUSTER_TOO_LARGE = b"this context cannot hold a cluster of that size"
 _ENUMS = {
     "DataType": "kFloat32 kFloat16 kBFloat16",
     "Raster": "kAlongM kAlongN",
-    "Activation": " ".join(each.cpp_name for each in BY_ACTIVATION.values()),
+    "Function": " ".join(each.cpp_name for each in FUNCTIONS.values()),
     "quantize::Granularity": "kTensor kRow kSegment kBlock kMx kNvfp4",
     "quantize::Format": "kE4m3 kE5m2 kE2m1 kE2m3 kE3m2",
     "quantize::Rounding": "kFloor kCeil kEven kRatioCeil",
@@ -41,7 +41,7 @@ DATA_TYPES = _codes(
     "DataType", {torch.float32: "kFloat32", torch.float16: "kFloat16", torch.bfloat16: "kBFloat16"}
 )
 RASTERS = _codes("Raster", {"m": "kAlongM", "n": "kAlongN"})
-ACTIVATIONS = _codes("Activation", {name: each.cpp_name for name, each in BY_ACTIVATION.items()})
+FUNCTION_CODES = _codes("Function", {name: each.cpp_name for name, each in FUNCTIONS.items()})
 GRANULARITIES = _codes(
     "quantize::Granularity", {name: each.cpp_name for name, each in BY_NAME.items()}
 )
@@ -86,7 +86,10 @@ Output = _struct(
 Scaling = _struct(
     "Scaling", scale=_POINTER, given_scale=_POINTER, scale_pitch="int64_t", largest_amax="float"
 )
-Gate = _struct("Gate", up=Operand, up_bias=View, activation="Activation")
+Activation = _struct(
+    "Activation", function="Function", first="float", second="float", third="float"
+)
+Gate = _struct("Gate", up=Operand, up_bias=View, activation=Activation)
 Gemm = _struct(
     "Gemm",
     a=Operand,
@@ -161,7 +164,7 @@ GateJob = _struct(
     gate=QuantizerJob,
     up=QuantizerJob,
     factors=_POINTER,
-    activation="Activation",
+    activation=Activation,
 )
 GateGradientJob = _struct("quantize::GateGradientJob", forward=GateJob, of_factors=_POINTER)
 
@@ -173,6 +176,7 @@ Routing = _struct(
     ids=_POINTER,
     ids_are_wide="int64_t",
     weights=View,
+    input_weights=View,
     top_k="int",
     experts="int",
 )
@@ -194,7 +198,7 @@ Activate = _struct(
     "experts::Activate",
     both=Tokens,
     end=_POINTER,
-    activation="Activation",
+    activation=Activation,
     out=Rows,
     is_gated="int64_t",
 )
@@ -205,10 +209,16 @@ Direct = _struct(
     routing=Routing,
     gate_up=Weights,
     down=Weights,
-    activation="Activation",
+    activation=Activation,
+    is_gated="int64_t",
     inner=Tokens,
     out=Tokens,
 )
+
+
+def activation(word: str) -> Struct:
+    name, numbers = parts_of(word)
+    return Activation(FUNCTION_CODES[name], *map(real, numbers))
 
 
 def real(number: float) -> int:

@@ -110,7 +110,8 @@ class Op(ABC, Generic[_Checked]):
         """Calls an op that has no scalars. What is not named has its default."""
         if is_dynamo_compiling():
             given = self.defaults | arguments
-            return self(*(tuple(given[name] for name in names) for names in self.name_groups))
+            groups: list[Any] = [tuple(given[name] for name in each) for each in self.name_groups]
+            return self(*groups)
         own = self.narrowed.get(names := tuple(arguments)) or self.taking(*names)
         return own(own._groups_in[0](arguments), own._groups_in[1](arguments))
 

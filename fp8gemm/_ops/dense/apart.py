@@ -36,7 +36,7 @@ def step_by_step(layer: DenseLayer) -> Tensor:
             inner = torch.cat([as_rows(layer.beside).float(), inner], dim=1)
         result = _project(inner, layer.down, layer.dtype, fast)
     result = like(layer.x, result)
-    if layer.gate is not None:
+    if layer.gate is not None and layer.residual is not None:
         return torch.addcmul(layer.residual, result, layer.gate).to(layer.dtype)
     return result if layer.residual is None else result + layer.residual
 

@@ -62,10 +62,9 @@ def linear(
     """
     tensors = autocast(x), weight, weight_scale, bias, input_scale, global_scale
     options = amax_cap, scale_rounding, use_fast_accum, activations, weight_dtype
-    result: Tensor
     if norm is not None or isinstance(residual, Residual):
         around = _around(norm, norm_weight, norm_eps, residual)
-        result = LINEAR.by_name(BARE_LINEAR.arguments(tensors, options) | around)
+        result: Tensor = LINEAR.by_name(BARE_LINEAR.arguments(tensors, options) | around)
     elif norm_weight is None and residual is None:
         result = BARE_LINEAR(tensors, options)
     else:
@@ -148,7 +147,8 @@ def gated_mlp(
         x: (..., H) in bf16, fp16 or fp32, which is also the result's type; bf16 with microscales.
         gate_up: (2 I, H), with the gate's rows first. FP8, or microscaled.
         down: (N, I). Both scales are as `quantize` returns them.
-        activation: One of `mlp`'s, or "swiglu_oai", which is gpt-oss's clamped gate.
+        activation: One of `mlp`'s, or a gate with limits: "clamped(limit, rate, offset)",
+            "swiglu_oai", "capped_silu(limit)" or "situ(limit, up_limit)". docs/experts.md has them.
         norm, norm_weight, norm_eps, residual: As in `linear`.
         use_fast_accum: Permits faster, less precise sums. It has no effect with block scales.
         biases, global_scales, input_scales: Pairs of what `linear` takes, for the two products.

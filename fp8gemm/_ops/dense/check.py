@@ -1,5 +1,5 @@
-"""Checks the call of a dense layer: some products of the same tokens, and perhaps an activation and a
-further product after them."""
+"""Checks the call of a dense layer: some products of the same tokens, and perhaps an activation
+and a further product after them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._formats.activations import ACTIVATIONS, UNGATED
+from ..._formats.activations import check_activation
 from ..._formats.elements import FP8_DTYPES, WIDE_DTYPES, depth, holds_fp6
 from ..._formats.granularities import MICRO_BLOCKS
 from ..._formats.inference import operand_of
@@ -16,7 +16,6 @@ from ..._formats.recipe import FEW_TOKENS, TokenRule
 from ..._support import settings
 from ..._support.checks import check_dtype, check_elements
 from ..._support.layout import Array, Result
-from ..._support.words import parse_word
 from ..matmul.check import Projection
 from ..norm.check import Norm, check_by_sample, check_norm
 
@@ -66,7 +65,7 @@ def check_depths(x: Array, weight: Array, name: str = "weight") -> None:
 
 
 def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> DenseLayer:
-    """An op has only some of the arguments. The weights that follow an activation are named down."""
+    """An op has only some of the arguments. The weights after an activation are named down."""
     x, get = arguments["x"], arguments.get
     names = [name for name in first_names if arguments[name] is not None]
     for name in names:
@@ -80,7 +79,7 @@ def check_dense(first_names: tuple[str, ...], arguments: dict[str, Any]) -> Dens
         get("x_scale"),
         check_norm(x, arguments),
         first,
-        parse_word("activation", get("activation", "silu"), ACTIVATIONS if is_gated else UNGATED),
+        check_activation(get("activation", "silu"), is_gated),
         is_gated,
         get("beside"),
         None if get("down") is None else _down(first, is_gated, arguments),

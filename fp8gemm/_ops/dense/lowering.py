@@ -130,7 +130,10 @@ class _Lowering:
             if (gate := gate.as_rows()) is None or settings.current.batch_invariant:
                 raise Evaluate
             product = _by_sample(product, gate.shape[0])
-            out, residual = (each.unflatten(0, product.out_shape[:2]) for each in (out, residual))
+            out, residual = (
+                each.unflatten(0, (product.batches, product.out_shape[1]))
+                for each in (out, residual)
+            )
         problem, config = lowering.choose_for(program, product)
         if not lowering.can_store(program, config, out):
             raise Evaluate
@@ -173,7 +176,7 @@ class _Lowering:
         return inner
 
     def _in_epilogue(self, tokens: Quantized, out: Layout, scaling: abi.Struct) -> bool:
-        """Has the first product activate and quantise its results, if the tables say that it pays."""
+        """Has the first product activate and quantise its results, where that pays."""
         if len(self._first) != 1:
             return False
         program, width, is_gated = self._program, out.shape[1], self._layer.is_gated
@@ -189,7 +192,7 @@ class _Lowering:
         if not pays:
             return False
         gemm = lowering.describe_inner(product.a, self._first[0], None, is_gated)
-        gemm.gate.activation = abi.ACTIVATIONS[self._layer.activation]
+        gemm.gate.activation = abi.activation(self._layer.activation)
         gemm.out, gemm.scaling = steps.describe_output(out), scaling
         self._append(gemm, product, problem, dispatch.choose(problem, program.target).config)
         return True

@@ -40,7 +40,7 @@ class DenseOp(RegisteredOp[DenseLayer]):
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Tensor:
         layer = self.check(arguments)
-        if layer.gate is None or gpu.device_of(layer.x) is None:
+        if layer.gate is None or layer.residual is None or gpu.device_of(layer.x) is None:
             return step_by_step(layer)
         # No kernel takes this gate, but they take all that comes before it.
         result = self.by_name(arguments | {"residual": None, "residual_gate": None})
@@ -75,7 +75,7 @@ _ROUNDING = (
     Option("use_fast_accum", "bool", False, keyword_only=True),
 )
 _ACTIVATIONS = Option("activations", "str?", keyword_only=True)
-_AROUND = (
+_AROUND: tuple[Any, ...] = (
     *(_X_SCALE, NORM_WEIGHT, *OTHER_NORM_INPUTS, _RESIDUAL),
     Input("residual_gate", WIDE_DTYPES, optional=True),
     *(*NORM_OPTIONS, *_ROUNDING, Option("out_dtype", "ScalarType?", keyword_only=True)),

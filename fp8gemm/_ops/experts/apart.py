@@ -36,12 +36,16 @@ def run_routed(
     alignment: int,
     projections: tuple[Project, Project],
     gate: Gate,
+    weighs_inputs: bool = False,
 ) -> Tensor:
     if x.numel() == 0:
         return x * shares.sum().to(x.dtype)
     routing = Routing.of(ids, experts, alignment)
     places = routing.places
     rows = Take.apply(as_rows(x), routing.tokens, places)
+    if weighs_inputs:
+        factors = Take.apply(shares.reshape(-1, 1), routing.pairs, places.reshape(-1, 1))
+        rows, shares = (rows * factors).to(rows.dtype), torch.ones_like(shares)
     results = projections[1](gate(projections[0](rows, routing)), routing)
     by_pair = Take.apply(results, places.flatten(), routing.pairs[:, None])
     weights = shares.reshape(places.shape).where(places >= 0, 0).float()
@@ -59,11 +63,18 @@ def run_frozen(layer: ExpertLayer, gate: Gate) -> Tensor:
 
     projections = project(layer.gate_up), project(layer.down)
     x = as_constants(layer.x, *layer.gate_up.weights[:2], *layer.down.weights[:2])
-    return run_routed(x, layer.ids, layer.shares, layer.sizes[0], 1, projections, gate)
+    return run_routed(
+        x, layer.ids, layer.shares, layer.sizes[0], 1, projections, gate, layer.weighs_inputs
+    )
 
 
 def run_wide(
-    x: Tensor, ids: Tensor, shares: Tensor, weights: Sequence[WideProjection], gate: Gate
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    weights: Sequence[WideProjection],
+    gate: Gate,
+    weighs_inputs: bool,
 ) -> Tensor:
     """With nothing quantised, for weights that an adapter has changed."""
 
@@ -74,7 +85,7 @@ def run_wide(
         return run
 
     projections = project(*weights[0]), project(*weights[1])
-    return run_routed(x, ids, shares, len(weights[0][0]), 1, projections, gate)
+    return run_routed(x, ids, shares, len(weights[0][0]), 1, projections, gate, weighs_inputs)
 
 
 def _multiply_wide(rows: Tensor, matrices: Tensor, routing: Routing) -> Tensor:

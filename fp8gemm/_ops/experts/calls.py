@@ -13,7 +13,7 @@ from ..._core.runtime.gradients import wants_gradient
 from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program, Replace
 from ..._core.runtime.registry import RegisteredOp
-from ..._formats.activations import gated
+from ..._formats.activations import activated
 from ..._formats.elements import ANY_SCALE_DTYPES, PACKED_DTYPES, WIDE_DTYPES
 from ..._support.layout import is_row_major
 from ..pairs import Pair, by_name, paired_inputs
@@ -41,6 +41,8 @@ def moe(
     amax_cap: float | None = None,
     scale_rounding: str | None = None,
     activations: str | None = None,
+    gated: bool = True,
+    weigh_inputs: bool = False,
 ) -> Tensor:
     """A whole layer of gated experts, from wide tokens to the weighted sum of their results.
     `x`, `expert_weights` and the biases have gradients.
@@ -54,7 +56,7 @@ def moe(
         down: (E, H, I). Both scales are as `quantize` returns them, stacked.
         expert_ids: (T, top-k), int32 or int64. An id outside 0 to E - 1 contributes nothing.
         expert_weights: (T, top-k).
-        activation: "silu", "gelu", "gelu_tanh", or "swiglu_oai", which is gpt-oss's clamped gate.
+        activation: As in `gated_mlp`.
         use_fast_accum: Permits faster, less precise sums, which no kernel uses at present.
         biases: (E, 2 I) and (E, H).
         global_scales: For microscaled weights: one each, (E,), or one for every row.
@@ -63,13 +65,16 @@ def moe(
         scale_rounding: "rceil" rounds the scales of those inputs up to powers of two.
         activations: "fp8" lets MXFP4 weights take those inputs in FP8, wherever that is faster.
             "wide" leaves them in bf16, whatever the weights are.
+        gated: Without a gate, `gate_up` is (E, I, H), and `activation` is one of `mlp`'s.
+        weigh_inputs: `expert_weights` multiply x[t] in place of the results, as in Llama 4.
     """
     extras = by_name(biases, global_scales, input_scales)
     tensors = MOE.Inputs(
         autocast(x), gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, **extras
     )
     result: Tensor = MOE(
-        tensors, (activation, use_fast_accum, amax_cap, scale_rounding, activations)
+        tensors,
+        (activation, use_fast_accum, amax_cap, scale_rounding, activations, gated, weigh_inputs),
     )
     return result
 
@@ -108,7 +113,7 @@ class _RegisteredMoeOp(_MoeOp, RegisteredOp[ExpertLayer]):
 
 
 def _in_separate_calls(layer: ExpertLayer) -> Tensor:
-    return run_frozen(layer, lambda both: gated(both.float(), layer.activation))
+    return run_frozen(layer, lambda both: activated(both.float(), layer.activation, layer.is_gated))
 
 
 MOE = _RegisteredMoeOp(
@@ -126,6 +131,8 @@ MOE = _RegisteredMoeOp(
     Option("amax_cap", "float?", keyword_only=True),
     Option("scale_rounding", "str?", keyword_only=True),
     Option("activations", "str?", keyword_only=True),
+    Option("gated", "bool", True, keyword_only=True),
+    Option("weigh_inputs", "bool", False, keyword_only=True),
 )
 # For engines that bring a buffer for the result.
 MOE_INTO = _MoeOp("moe", *MOE.parameters, Input("out", WIDE_DTYPES, written=True))

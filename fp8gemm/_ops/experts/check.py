@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ..._formats.activations import ACTIVATIONS
+from ..._formats.activations import check_activation
 from ..._formats.elements import depth
 from ..._support.checks import check_rank
 from ..._support.layout import Array, Result
-from ..._support.words import parse_word
+from ..._support.words import parse_flag, parse_word
 from ..matmul.check import Projection
 
 MAX_EXPERTS = 1024
@@ -25,6 +25,8 @@ class ExpertLayer(NamedTuple):
     gate_up: Projection
     down: Projection
     activation: str
+    is_gated: bool
+    weighs_inputs: bool
 
     @property
     def results(self) -> tuple[Result]:
@@ -46,15 +48,18 @@ def check_experts(arguments: dict[str, Any], any_gate: bool = False) -> ExpertLa
     # Both products' tokens are quantised tile by tile, whatever the weights have.
     gate_up, down = (Projection.checked(name, arguments, True) for name in ("gate_up", "down"))
     x, expert_ids, expert_weights = (arguments[n] for n in ("x", "expert_ids", "expert_weights"))
-    activation = parse_word("activation", arguments["activation"], ACTIVATIONS)
-    layer = ExpertLayer(x, expert_ids, expert_weights, gate_up, down, activation)
+    is_gated, weighs_inputs = (parse_flag(n, arguments[n]) for n in ("gated", "weigh_inputs"))
+    activation = check_activation(arguments["activation"], is_gated)
+    layer = ExpertLayer(
+        x, expert_ids, expert_weights, gate_up, down, activation, is_gated, weighs_inputs
+    )
     experts, hidden, width = layer.sizes
     first = gate_up.weights.data
-    rows = first.shape[1] if any_gate else 2 * width
+    rows = first.shape[1] if any_gate else (1 + is_gated) * width
     if (*first.shape[:2], depth(first)) != (experts, rows, hidden) or 0 in layer.sizes:
         raise ValueError(
             f"gate_up is {tuple(first.shape)} and down {tuple(down.weights.data.shape)}; "
-            "use (experts, 2 I, H) and (experts, H, I), none of them 0"
+            f"use (experts, {'2 ' * is_gated}I, H) and (experts, H, I), none of them 0"
         )
     if experts > MAX_EXPERTS:
         raise ValueError(f"gate_up has {experts} experts; the limit is {MAX_EXPERTS}")

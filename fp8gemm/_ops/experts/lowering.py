@@ -93,9 +93,10 @@ class _Part:
         def problem(n: int, k: int, variant: Variant) -> Problem:
             return Problem(ceil_div(pairs, experts), n, k, variant, min(experts, pairs))
 
-        first = problem(2 * width, hidden, _variant_for(gate_up))
+        channels = (1 + layer.is_gated) * width
+        first = problem(channels, hidden, _variant_for(gate_up))
         # The tables say from how many rows on the gate is fused.
-        may_fuse = down.tokens.granularity and down.tokens.scale_rounding is None
+        may_fuse = layer.is_gated and down.tokens.granularity and down.tokens.scale_rounding is None
         if may_fuse and (gated := fused_variant(first.variant, gate_up.weights.format, width)):
             fused = problem(width, hidden, gated)
             first = fused if dispatch.is_served(fused, program.target) else first
@@ -109,14 +110,14 @@ class _Part:
         self._ends = program.scratch(Result.contiguous((experts,), torch.int32))
         self._places = program.scratch(Result.contiguous((pairs,), torch.int32))
         self._sorted_rows, self._token_rows = rows, None
-        if self._first.gathers(program):
+        if self._first.gathers(program) and not layer.weighs_inputs:
             self._token_rows = program.scratch(Result.contiguous((rows,), torch.int32))
             self._gathered = self._rows(
                 round_up(tokens, _WARP_ROWS), round_up(hidden, BLOCK), gate_up
             )
         else:
             self._gathered = self._rows(rows, hidden, gate_up)
-        self._both = None if first.variant.chain.quantizes else self._wide(rows, 2 * width)
+        self._both = None if first.variant.chain.quantizes else self._wide(rows, channels)
         self._inner = self._rows(rows, width, down)
         self._products = self._wide(rows, hidden)
 
@@ -125,7 +126,7 @@ class _Part:
         routing = _describe_routing(layer, first_token)
         gathered = self._describe_rows(self._gathered, layer.gate_up)
         inner = self._describe_rows(self._inner, layer.down)
-        activation = abi.ACTIVATIONS[layer.activation]
+        activation = abi.activation(layer.activation)
         token_rows = steps.word_of(self._token_rows)
         words = (ends.word, places.word, token_rows)
         self._append(
@@ -147,18 +148,21 @@ class _Part:
         rows = steps.describe_tokens(self._products)
         self._append("combine", abi.Combine(rows, routing, places.word, steps.describe_tokens(out)))
 
-    def _gate_for_second(self, both: Layout, activation: int, inner: abi.Struct) -> abi.Struct:
+    def _gate_for_second(
+        self, both: Layout, activation: abi.Struct, inner: abi.Struct
+    ) -> abi.Struct:
         """Describes the second product. One that gathers its tokens can also gate them; any other
         gets a kernel before it."""
         down, ends, width = self._layer.down, self._ends, self._layer.sizes[2]
-        if self._second.gathers(self._program) and width * 2 % ALIGNMENT == 0:
+        is_gated = self._layer.is_gated
+        if is_gated and self._second.gathers(self._program) and width * 2 % ALIGNMENT == 0:
             gate, up = (both.narrow(1, start, width) for start in (0, width))
             gemm = describe_projection(Quantized(gate, None, WIDE).batched(), down, ends)
             gemm.up_tokens, gemm.gate.activation = up.word, activation
             return gemm
         end = ends.narrow(0, ends.shape[0] - 1, 1)
         tokens = steps.describe_tokens(both)
-        self._append("activate", abi.Activate(tokens, end.word, activation, inner, True))
+        self._append("activate", abi.Activate(tokens, end.word, activation, inner, is_gated))
         return describe_projection(self._inner.batched(), down, ends)
 
     def _append(self, step: str, arguments: abi.Struct) -> None:
@@ -202,7 +206,8 @@ def _describe_routing(layer: ExpertLayer, first_token: int = 0) -> abi.Struct:
         for array in (layer.ids, layer.shares)
     )
     wide = ids.dtype == torch.int64
-    return abi.Routing(ids.word, wide, steps.describe_view(shares), top_k, layer.sizes[0])
+    views = (steps.describe_view(shares), abi.View())[:: -1 if layer.weighs_inputs else 1]
+    return abi.Routing(ids.word, wide, *views, top_k, layer.sizes[0])
 
 
 def _is_direct(layer: ExpertLayer, x: Layout) -> bool:
@@ -235,7 +240,8 @@ def _append_direct(program: Program, layer: ExpertLayer, x: Layout, out: Layout)
     inner = program.scratch(Result.aligned((layer.ids.numel(), layer.sizes[2]), torch.bfloat16))
     arguments = abi.Direct(
         *(steps.describe_tokens(x), _describe_routing(layer)),
-        *(describe(layer.gate_up), describe(layer.down), abi.ACTIVATIONS[layer.activation]),
+        *(describe(layer.gate_up), describe(layer.down), abi.activation(layer.activation)),
+        layer.is_gated,
         *(steps.describe_tokens(inner), steps.describe_tokens(out)),
     )
     steps.append_simple(program, ExpertKernels(program.target.arch), "direct", arguments)

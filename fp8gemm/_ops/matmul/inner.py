@@ -42,7 +42,7 @@ def append_activation(
     """The kernel for what no epilogue has done. It is a gate if it halves the width."""
     rows = abi.Rows(out.word, out.strides[0], scaling, rounds_up)
     is_gated = wide.shape[1] != out.shape[1]
-    job = abi.Activate(steps.describe_tokens(wide), 0, abi.ACTIVATIONS[activation], rows, is_gated)
+    job = abi.Activate(steps.describe_tokens(wide), 0, abi.activation(activation), rows, is_gated)
     steps.append_simple(program, ExpertKernels(program.target.arch), "activate", job, _set_rows)
 
 
@@ -88,7 +88,7 @@ class _InnerOp(Op[_Inner]):
         problem = replace(problem, n=data.shape[1])
         projection = Projection(product.b, None, TokenRule(None))
         gemm = describe_inner(product.a, projection, product.groups, epilogue == "gated")
-        gemm.gate.activation = abi.ACTIVATIONS[activation]
+        gemm.gate.activation = abi.activation(activation)
         gemm.out, gemm.scaling = steps.describe_output(data), scaling
         config = dispatch.choose(problem, target, arguments["config"]).config
         steps.append_product(program, gemm, problem, config)

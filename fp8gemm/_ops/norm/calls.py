@@ -30,7 +30,7 @@ from .lowering import LONGEST_ROW, append_norm, copies_for
 def normalize(
     x: Tensor, norm: Norm, granularity: str | None = None, *, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Adds `residual`, normalises and quantises, in one pass. Returns `(data, scale, x + residual)`.
+    """Adds `residual`, normalises and quantises at once. Returns `(data, scale, x + residual)`.
 
     Args:
         x: (..., K) in bf16, fp16 or fp32.
@@ -120,7 +120,9 @@ NORMALIZE = _NormalizeOp(
     "normalize",
     Input("x", WIDE_DTYPES),
     Input("addend", WIDE_DTYPES, copies.ROWS, optional=True),
-    *(NORM_WEIGHT, *OTHER_NORM_INPUTS, *NORM_OPTIONS),
+    NORM_WEIGHT,
+    *OTHER_NORM_INPUTS,
+    *NORM_OPTIONS,
     Option("granularity", "str?", keyword_only=True),
     Option("amax_cap", "float?", keyword_only=True),
     Option("scale_rounding", "str?", keyword_only=True),
@@ -135,7 +137,7 @@ class _WideOnly(Normalization):
 
 
 class _WideOp(Op[Normalization]):
-    """NORMALIZE with no other result than the wide one, which spares a block's host two allocations."""
+    """NORMALIZE with only the wide result, which spares the host two allocations."""
 
     def check(self, arguments: dict[str, Any]) -> Normalization:
         return _WideOnly(*NORMALIZE.check(NORMALIZE.defaults | arguments))

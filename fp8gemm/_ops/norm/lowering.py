@@ -34,7 +34,7 @@ def append_norm(
     scale: Layout | None,
     summed: tuple[Layout, Layout] | None = None,
 ) -> None:
-    """Without `scale`, the rows stay wide. `summed` is what is added first, and where that sum goes."""
+    """Without `scale`, rows stay wide. `summed` is what is added first, and where the sum goes."""
 
     def spread(rows: Any, offset: float = 0.0) -> abi.Struct:
         if rows is None:

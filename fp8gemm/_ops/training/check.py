@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.activations import ACTIVATIONS
+from ..._formats.activations import check_activation
 from ..._formats.granularities import BLOCK
 from ..._formats.request import Request
 from ..._support.checks import check_rank, check_single
@@ -120,7 +120,7 @@ def _check_matrix(name: str, matrix: Array, step: int) -> None:
 def _check_inputs(
     job: Gate | GateGradient, name: str, first: Array, scales: dict[str, Array]
 ) -> None:
-    parse_word("activation", job.activation, ACTIVATIONS)
+    check_activation(job.activation)
     check_single("end", job.end)
     _check_matrix(name, first, BLOCK)
     rows, width = first.shape

@@ -50,7 +50,7 @@ def _describe_results(
 
 
 def _describe_gate(job: Gate | GateGradient, *parts: abi.Struct) -> abi.Struct:
-    return abi.GateJob(*parts, word_of(job.factors), abi.ACTIVATIONS[job.activation])
+    return abi.GateJob(*parts, word_of(job.factors), abi.activation(job.activation))
 
 
 def _segments(x: Layout, data: Layout, scale: Layout) -> abi.Struct:
