@@ -7,46 +7,19 @@ fused result is also compared with that of the same model with every block kept 
 import argparse
 import contextlib
 import re
-import resource
-import warnings
 from collections import Counter
 from typing import Any
 
 import torch
-import transformers
+from shrinking import be_quiet_and_modest, shrunk
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import fp8gemm
 
-LARGEST = 40_000_000  # Parameters.
-SIZES = {
-    r"hidden_size|d_model|n_embd|dim|embed_dim|embedding_size|emb_dim": 64,
-    r"intermediate_size|.*ffn_dim|d_ff|n_inner|hidden_dim|.*_intermediate_size|ffn_hidden_size": 96,
-    r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers": 2,
-    r"num_(attention_|key_value_)?heads|n_heads?|(en|de)coder_attention_heads": 2,
-    r"head_dim|d_kv|kv_channels": 32,
-    r"num_(local_)?experts|n_routed_experts": 4,
-    r"num_experts_per_tok": 4,
-}
 QUERIES = re.compile(r"q_proj|query|q|q_lin|wq|to_q|query_proj|q_a_proj")
 LAST_OF_MLP = re.compile(
     r"(down_proj|fc2|wo|w2|dense_4h_to_h|mlp\.c_proj|lin2|fc_out|(?<!attention\.)output\.dense)$"
 )
-
-
-def shrunk(kind: str) -> Any:
-    usual = transformers.AutoConfig.for_model(kind).to_dict()
-    changes = {
-        key: size
-        for pattern, size in SIZES.items()
-        for key, value in usual.items()
-        if re.fullmatch(pattern, key) and type(value) is int
-    }
-    config = transformers.AutoConfig.for_model(kind, **changes)
-    with torch.device("meta"):
-        if transformers.AutoModel.from_config(config).num_parameters() > LARGEST:
-            raise ValueError("it is still too large")
-    return transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def inputs_for(model: Any) -> dict[str, torch.Tensor]:
@@ -81,12 +54,9 @@ def survey(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[dict[str, bool]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(MODEL_MAPPING_NAMES))
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("ignore")
-    resource.setrlimit(resource.RLIMIT_AS, (12 << 30, 12 << 30))  # Some have large buffers.
+    be_quiet_and_modest()
     counts: Counter[tuple[str, bool]] = Counter()
     for kind in parser.parse_args().kinds:
-        torch.manual_seed(0)
         model = None
         with contextlib.suppress(Exception):  # Not every one can be shrunk and run like this.
             inputs = inputs_for(wide := shrunk(kind))

@@ -44,9 +44,31 @@ _KINDS = {
         **{"qk_nope_head_dim": 32, "v_head_dim": 64},
     },
 }
+_ROUTED = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_KINDS |= {
+    "deepseek_v4": {
+        **{**_ROUTED, "num_key_value_heads": 1, "q_lora_rank": 128, "swiglu_limit": 0.5},
+        **{"o_groups": 2, "o_lora_rank": 128, "index_n_heads": 2, "index_head_dim": 64},
+    },
+    "nemotron_h": {
+        **{**_ROUTED, "layers_block_type": ["attention", "moe"], "num_hidden_layers": 2},
+        **{"moe_shared_expert_intermediate_size": 128, "n_group": 1, "topk_group": 1},
+    },
+    "step3p7": {
+        **{**_ROUTED, "share_expert_dim": 128, "swiglu_limits": [0.5]},
+        **{"mlp_layer_types": ["sparse"], "num_sliding_attention_heads": 4, "sliding_window": 8},
+    },
+    "granitemoe": _LOCAL,
+    "minimax_m2": _LOCAL,
+    "qwen3_5_moe_text": {
+        **{**_KINDS["qwen2_moe"], "layer_types": ["linear_attention", "full_attention"]},
+        **{"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    },
+}
 _VISION = {"hidden_size": 32, "intermediate_size": 32}
 _VISION_KINDS = {
     "gemma3": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32},
+    "step3p7": {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56},
     "qwen2_5_vl": {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 256},
 }
 
@@ -80,7 +102,7 @@ def tiny(kind="llama", **changes):
 def logits(model, device=None):
     ids = torch.arange(48, device=device or model.device).view(2, 24)
     with torch.no_grad():
-        return model(ids).logits.double().cpu()
+        return model(ids, use_cache=False).logits.double().cpu()
 
 
 def pretrained(folder, **options):
@@ -175,3 +197,9 @@ def unfused(model):
     for layer in quantised_layers(model).values():
         layer.register_forward_hook(lambda *_: None)
     return model
+
+
+def blank(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, dtype=torch.bfloat16).eval()

@@ -14,7 +14,7 @@ from .._formats.quantized import Quantized
 from .._formats.recipe import Recipe
 from .._formats.swizzle import unswizzle_scales
 from .._support.layout import ceil_div, round_up
-from .files import Files
+from .files import Files, Unserved
 from .stored import Stored, find_stored
 from .tokens import WIDE_BITS, recipe_for, token_bits
 
@@ -24,10 +24,6 @@ _OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
 _BESIDE_WEIGHTS = ("bias", "weight_scale", "weight_scale_2", "input_scale", _MARKER)
 _COMFY_FP8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _COMFY_MICROSCALES = {"mxfp8": (32, torch.float8_e8m0fnu), "nvfp4": (16, torch.float8_e4m3fn)}
-
-
-class Unserved(ValueError):
-    """The file is sound, and another library may have kernels for it."""
 
 
 class Matrix(NamedTuple):

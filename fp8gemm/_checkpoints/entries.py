@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor
 from .._formats.arrangement import Arrangement
 from .._formats.joining import rows_of, stacked
 from .._formats.quantized import Quantized
-from .._fusion.experts import PROJECTIONS, holds_experts
+from .._fusion.experts import holds_experts, is_llama_4s, projections_of
 from .entry import FileEntry
 from .names import wide_state
+from .stacks import PARTS
 
 
 class Publisher:
@@ -35,7 +35,7 @@ class Publisher:
             key: kept[id(tensor)] for key, tensor in outline.items() if id(tensor) in kept
         }
         # By module: the name of each place.
-        self.experts: dict[str, dict[Hashable, str]] = {
+        self.experts: dict[str, dict[Any, str]] = {
             n: {} for n, m in modules.items() if holds_experts(m)
         }
         self._find_experts(modules)
@@ -51,8 +51,8 @@ class Publisher:
         places: list[tuple[str, str, tuple[int, int]]] = []
         markers = {}
         for name in self.experts:
-            for projection, parts in zip(PROJECTIONS, ((0, 1), (2,)), strict=True):
-                count, first = len(modules[name].down_proj), len(places)
+            for projection in projections_of(modules[name]):
+                parts, count, first = PARTS[projection], len(modules[name].down_proj), len(places)
                 places += (
                     (name, projection, place) for place in itertools.product(range(count), parts)
                 )
@@ -62,8 +62,10 @@ class Publisher:
             name, projection, place = places[int(marker.flatten()[0])]
             if marker.numel() == 1 and key.endswith(".weight"):
                 self.experts[name][place] = key
-            elif key.endswith(projection):
+            elif marker.numel() == markers[f"{name}.{projection}"].numel():
                 self.experts[name][projection] = key
+            else:
+                self.experts[name][None, place[1]] = key
 
     def entries(self, name: str, layer: Any, state: dict[str, Tensor]) -> list[FileEntry]:
         """None, if the checkpoint has no place where they could go as they are."""
@@ -77,29 +79,46 @@ class Publisher:
             static = None if recipe.format.is_microscaled else state.get(f"{name}.input_scale")
             return [FileEntry(key, name, "weight", weights["weight"], static, recipe)]
         places, has_bias = self.experts[name], f"{name}.down_proj_bias" in state
-        if places.keys() == {*PROJECTIONS}:
-            stacks = {p: _in_models_order(weights[p], layer.arrangements[p]) for p in PROJECTIONS}
-            return [
-                FileEntry(places[p], name, p, stacks[p], None, recipe, has_bias)
-                for p in PROJECTIONS
-            ]
-        if (
-            has_bias
-            or len(places) != 3 * layer.num_experts
-            or any(a.interleaved for a in layer.arrangements.values())
-        ):
-            return []
-        entries = []
-        for expert, part in itertools.product(range(layer.num_experts), range(3)):
-            matrix = weights[PROJECTIONS[part // 2]].matrix(expert)
-            if part < 2:
-                matrix = rows_of(
-                    matrix, torch.arange(len(matrix.data), device="cpu").chunk(2)[part]
-                )
+        was_stacked = layer.origin is not None and "down_proj" in layer.origin.spellings
+        is_separated = is_llama_4s(layer.wide_class) and not was_stacked
+        if is_separated:
+            places = separate_places(places["down_proj"], layer.num_experts)
+        entries, is_interleaved = [], any(a.interleaved for a in layer.arrangements.values())
+        for place, key in places.items():
+            if isinstance(place, str):
+                matrix = _in_models_order(weights[place], layer.arrangements[place])
+            elif has_bias or is_interleaved:
+                return []
+            else:
+                matrix = _part_of(weights, *place)
             entries.append(
-                FileEntry(places[expert, part], name, (expert, part), matrix, None, recipe)
+                FileEntry(key, name, place, matrix, None, recipe, has_bias, is_separated)
             )
         return entries
+
+
+def separate_places(down_key: str, experts: int) -> dict[Any, str]:
+    """In compressed-tensors' format, transformers gives Llama 4 an MLP for each expert."""
+    owner = down_key.rpartition(".")[0]
+    return {
+        (expert, number): f"{owner}.{expert}.{part}_proj.weight"
+        for expert in range(experts)
+        for number, part in enumerate(("gate", "up", "down"))
+    }
+
+
+def _part_of(weights: dict[str, Quantized], expert: int | None, part: int) -> Quantized:
+    """One expert's codes are a view, so that saving needs no memory for them."""
+    projection = next(name for name in weights if part in PARTS[name])
+    stack, parts = weights[projection], PARTS[projection]
+    if expert is None:
+        return stacked([_part_of(weights, each, part) for each in range(len(stack.data))])
+    matrix, rows = stack.matrix(expert), stack.shape[1] // len(parts)
+    if len(parts) == 1:
+        return matrix
+    index = torch.arange(part * rows, (part + 1) * rows, device="cpu")
+    outline = rows_of(matrix._replace(data=matrix.data.to("meta")), index)
+    return outline._replace(data=matrix.data[part * rows :][:rows])
 
 
 def _in_models_order(stack: Quantized, arrangement: Arrangement) -> Quantized:

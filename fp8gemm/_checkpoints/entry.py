@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._formats.elements import as_bytes
 from .._formats.granularities import Format
 from .._formats.joining import Mismatch
 from .._formats.quantized import Quantized
 from .._formats.recipe import Recipe
+from .._support.torch_internals import with_own_storage
 
 
 class FileEntry(NamedTuple):
@@ -19,15 +21,20 @@ class FileEntry(NamedTuple):
 
     name: str  # What its tensor is called where it is wide.
     layer: str  # The module that holds it.
-    place: Hashable  # Within that: its weight's name, or an expert's number and part.
+    place: Hashable  # Within that: its weight's name, or an expert (None for all) and a part.
     weights: Quantized
     input_scale: Tensor | None
     recipe: Recipe
     has_bias: bool = False  # For experts.
+    is_separated: bool = False  # Whether readers make a linear layer of each expert's matrix.
 
     @property
     def is_expert(self) -> bool:
-        return self.place != "weight"
+        return self.place != "weight" and not self.is_separated
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.weights.shape) == 3
 
     @property
     def fills_blocks(self) -> bool:
@@ -102,7 +109,10 @@ def _coarsened(weights: Quantized, form: Format) -> Tensor:
         return scale
     step = form.block_rows or scale.shape[-2]
     coarse = scale[..., ::step, :]
-    if not torch.equal(coarse.repeat_interleave(step, -2)[..., : scale.shape[-2], :], scale):
+    again = as_bytes(lambda rows: rows.repeat_interleave(step, -2), coarse)[
+        ..., : scale.shape[-2], :
+    ]
+    if not torch.equal(again.float(), scale.float()):
         raise Mismatch("its scales differ from row to row")
     return coarse
 
@@ -114,6 +124,9 @@ def _stored_as(example: Tensor, tensor: Tensor) -> Tensor:
     if tensor.itemsize != 1:
         narrow = tensor.to(torch.float8_e8m0fnu if example.itemsize == 1 else example.dtype)
         tensor = narrow if torch.equal(narrow.to(tensor.dtype), tensor) else tensor
-    if tensor.itemsize == 1:
-        return tensor.view(torch.uint8).reshape(example.shape).contiguous().view(example.dtype)
+    if tensor.itemsize == 1 and example.itemsize == 1:
+        # A part of a stack would be taken for a tied weight, and copied.
+        own = with_own_storage(tensor.view(torch.uint8).contiguous().flatten())
+        return own.view(example.shape).view(example.dtype)
+    tensor = tensor.to(example.dtype) if tensor.itemsize == 1 else tensor
     return tensor.reshape(example.shape).clone(memory_format=torch.contiguous_format)

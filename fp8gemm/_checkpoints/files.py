@@ -14,6 +14,10 @@ from .._support.files import read_text
 _INDEX = "model.safetensors.index.json"
 
 
+class Unserved(ValueError):
+    """The checkpoint is sound, and another library may be able to run it."""
+
+
 class Files:
     def __init__(self, folder: Path, paths: Iterable[Path] | None = None) -> None:
         """Without `paths`, they are those that the folder's index names."""
@@ -54,8 +58,8 @@ class Files:
         self.stale, self._places = set(), {}
         return self
 
-    def error(self, key: str, problem: str) -> ValueError:
-        return ValueError(f"{self._places.get(key, self.source)}: {key} {problem}")
+    def error(self, key: str, problem: str, kind: type[ValueError] = ValueError) -> ValueError:
+        return kind(f"{self._places.get(key, self.source)}: {key} {problem}")
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .._formats.joining import Mismatch, by_row
-from .._fusion.experts import PROJECTIONS
+from .._fusion.experts import is_llama_4s
 from .._fusion.roles import joined_groups, sensitive_layers
 from .._support.files import write_text
-from .entries import Publisher
+from .entries import Publisher, separate_places
 from .entry import FileEntry
 from .formats import BY_METHOD, FORMATS
 
@@ -113,6 +113,8 @@ def _anew(model: Any, layers: dict[str, Any], entries: dict[str, list[FileEntry]
             "no format has these layers' mix of e5m2, amax_cap and scale_rounding; "
             "save the model's state dict instead"
         )
+    if not form.can_be_read_into(model):
+        return _Written((), {}, None, {})
     held = {name for name, own in entries.items() if own and all(map(form.can_hold, own))}
     kept = _joinable(model, entries, held)
     every = [entry for name, own in entries.items() if name in kept for entry in own]
@@ -125,7 +127,7 @@ def _as_engines_take_it(entry: FileEntry) -> FileEntry:
     is_tensorwise = entry.is_expert and entry.weights.format.granularity == "tensorwise"
     return (
         entry._replace(weights=by_row(entry.weights))
-        if is_tensorwise and entry.place not in PROJECTIONS
+        if is_tensorwise and not entry.is_stack
         else entry
     )
 
@@ -165,7 +167,7 @@ def _take_out(state: dict[str, Tensor], name: str, layer: Any, stays_quantized: 
     for key in layer.state_dict():
         if not key.endswith("bias") and "." not in key:
             state.pop(prefix + key, None)
-    state |= {f"{name}.{key}": tensor.contiguous() for key, tensor in wide.items()}
+    state |= {f"{name}.{key}": tensor.contiguous().cpu() for key, tensor in wide.items()}
 
 
 def _with_wide_layers(
@@ -176,10 +178,11 @@ def _with_wide_layers(
         return None
     form, layers, experts = BY_METHOD[written.settings["quant_method"]], [], []
     for name, module in model.named_modules():
-        is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(
-            module, torch.nn.Embedding
-        )
-        if name in written.layers or not (is_matrix or name in publisher.experts):
+        is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+        is_matrix &= not isinstance(module, torch.nn.Embedding)
+        if name in written.layers or not (
+            is_matrix or name in publisher.experts or was_quantized(module)
+        ):
             continue
         if (
             written.is_as_loaded
@@ -192,8 +195,9 @@ def _with_wide_layers(
             if name in publisher.experts
             else [publisher.names.get(f"{name}.weight", f"{name}.weight")]
         )
-        if type(module).__name__ == "Llama4TextExperts" and "compressed-tensors" in form.methods:
-            keys = _separate_experts(state, name, keys[0].rpartition(".")[0])
+        kind = getattr(module, "wide_class", type(module))
+        if is_llama_4s(kind) and "compressed-tensors" in form.methods:
+            keys = _separate_experts(state, name, keys[0])
         layers += [
             name,
             *(
@@ -210,15 +214,11 @@ def _with_wide_layers(
 
 
 def _separate_experts(state: dict[str, Tensor], name: str, published: str) -> list[str]:
-    """In this format, transformers gives Llama 4 an MLP for each expert. Returns their keys."""
+    """Gives each of Llama 4's wide experts its own matrices, and returns their published keys."""
     stacks = (*state.pop(f"{name}.gate_up_proj").chunk(2, 2), state.pop(f"{name}.down_proj"))
-    own = {
-        f"{expert}.{part}_proj.weight": matrix.t().contiguous()
-        for part, stack in zip(("gate", "up", "down"), stacks, strict=True)
-        for expert, matrix in enumerate(stack)
-    }
-    state |= {f"{name}.{key}": matrix for key, matrix in own.items()}
-    return [f"{published}.{key}" for key in own]
+    for (expert, part), key in separate_places(f"{name}.down_proj", len(stacks[0])).items():
+        state[key] = stacks[part][expert].t().contiguous()
+    return list(separate_places(published, len(stacks[0])).values())
 
 
 def was_quantized(module: Any) -> bool:

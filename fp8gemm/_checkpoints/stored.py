@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,13 @@ from .._formats.inference import scale_blocks
 from .._formats.quantized import Quantized
 from .._support.layout import ceil_div
 from .entry import Spelling, key_of
-from .files import Files
+from .files import Files, Unserved
 from .formats import FORMATS
 
 Read = Callable[[str], Tensor]  # Gives the tensor for a key, on the device where it belongs.
 
 _E8M0, _E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
+_SQUARE = 32
 _BYTES = (torch.uint8, torch.int8)
 # Those of all formats, since files borrow each other's.
 _SUFFIXES = {
@@ -35,9 +36,10 @@ class Stored(NamedTuple):
     name: str  # That which it would have if it were wide.
     keys: dict[str, str]  # By their role.
     has_blocks: bool  # As the settings say. A matrix of one block would not show it.
+    parts: tuple[int, ...] = ()  # If layers were joined into it, their shares of its rows.
 
-    def error(self, role: str, problem: str) -> ValueError:
-        return self.files.error(self.keys.get(role) or min(self.keys.values()), problem)
+    def error(self, role: str, problem: str, kind: type[ValueError] = ValueError) -> ValueError:
+        return self.files.error(self.keys.get(role) or min(self.keys.values()), problem, kind)
 
     def matrices(self, read: Read, rank: int, transposed: bool = False) -> list[Quantized]:
         """`transposed` says that they are stored as (K, N)."""
@@ -46,28 +48,33 @@ class Stored(NamedTuple):
             raise self.error("data", "has no scale")
         for role in ("zero_point", "input_zero_point"):
             if role in self.keys and read(self.keys[role]).float().any():
-                raise self.error(role, "is not zero; only symmetric quantisation is supported")
+                raise self.error(
+                    role, "is not zero; only symmetric quantisation is supported", Unserved
+                )
         scale, factor = read(self.keys["scale"]), self._global_scale(read)
         if data.dtype in _BYTES:
             data = data.view(FP4)
+        scale = self._by_row(scale, data, transposed)
+        factor = None if factor is None else self._by_row(factor, data, transposed=False)
         if (micro := _as_microscales(data, scale)) is not None and not transposed:
             scale, form = micro, Format(DTYPE_NAMES[data.dtype], 1, BLOCKS[micro.dtype])
         elif data.dtype == FP4:
-            raise self.error("data", "holds bytes, and its scale is not that of MXFP4 or NVFP4")
+            raise self.error(
+                "data", "holds bytes, and its scale is not that of MXFP4 or NVFP4", Unserved
+            )
         else:
             data, scale, form = self._with_float_scales(data, scale, transposed)
         if not scale.float().isfinite().all():
             raise self.error("scale", "is not finite")
-        if factor is not None and (scale.dtype != _E4M3 or factor.numel() not in (1, len(data))):
+        counts = 1, len(data), data.shape[:-1].numel()
+        if factor is not None and (scale.dtype != _E4M3 or factor.numel() not in counts):
             raise self.error("data", "has a global scale that does not fit its format")
         if rank == 2:
             factor = None if factor is None else factor.reshape(-1, 1)
             return [Quantized.from_plain(data, scale, form, factor)]
-        factors = (
-            [None] * len(data)
-            if factor is None
-            else factor.reshape(-1, 1, 1).expand(len(data), 1, 1)
-        )
+        factors: Any = [None] * len(data)
+        if factor is not None:
+            factors = factor.reshape(min(len(data), factor.numel()), -1, 1).expand(len(data), -1, 1)
         return [Quantized.from_plain(data[e], scale[e], form, factors[e]) for e in range(len(data))]
 
     def spelling(self, form: Format, transposed: bool = False) -> Spelling:
@@ -80,7 +87,15 @@ class Stored(NamedTuple):
             role: tensors[key].to("meta" if role in ("data", "scale") else "cpu", copy=True)
             for role, key in self.keys.items()
         }
+        rows = examples["data"].shape[-3 if self.keys["data"].endswith("_blocks") else -2]
+        if form.is_microscaled and examples["scale"].shape[-2] != rows:
+            form = form._replace(block_rows=_SQUARE)
         return Spelling(suffixes, examples, form, transposed)
+
+    def check_shape(self, given: tuple[int, ...], own: tuple[int, ...]) -> None:
+        if tuple(given) != tuple(own):
+            shapes = f"{tuple(given)} in the checkpoint, and {tuple(own)} in the model"
+            raise self.error("data", f"has shape {shapes}")
 
     def data(self, read: Read, rank: int) -> Tensor:
         data = read(key := self.keys["data"])
@@ -95,9 +110,23 @@ class Stored(NamedTuple):
         if "input_scale" not in self.keys:
             return None
         scale = self._positive(read, "input_scale")
-        if scale.numel() != 1:
+        if scale.numel() not in (1, len(self.parts)):
             raise self.error("input_scale", f"has {scale.numel()} elements; it takes one")
-        return scale.reshape(1, 1)
+        return scale.amax().reshape(1, 1)
+
+    def token_global_scale(self, read: Read) -> Tensor | None:
+        """For tokens in NVFP4. compressed-tensors stores its inverse."""
+        if "input_global_scale" not in self.keys:
+            return self.input_scale(read)
+        return self._positive(read, "input_global_scale").amin().reciprocal().reshape(1, 1)
+
+    def _by_row(self, scale: Tensor, data: Tensor, transposed: bool) -> Tensor:
+        """If it has one value for each part."""
+        rows, whole = data.shape[-1 if transposed else -2], sum(self.parts)
+        if scale.shape != (*data.shape[:-2], len(self.parts)) or not whole or rows % whole:
+            return scale
+        counts = torch.tensor(self.parts, device=scale.device) * (rows // whole)
+        return scale.repeat_interleave(counts, -1).unsqueeze(-2 if transposed else -1)
 
     def _with_float_scales(
         self, data: Tensor, scale: Tensor, transposed: bool
@@ -182,6 +211,12 @@ def _keys_of(name: str, files: Files) -> dict[str, str]:
 
 
 def _as_microscales(data: Tensor, scale: Tensor) -> Tensor | None:
+    """Squares of 32 with powers of two become MXFP8, with each scale repeated over its rows."""
+    *stack, rows, k = data.shape
+    if scale.shape == (*stack, ceil_div(rows, _SQUARE), ceil_div(k, _SQUARE)) and k > _SQUARE:
+        powers = scale if scale.itemsize == 1 else scale.to(_E8M0)
+        if data.dtype != FP4 and (powers is scale or torch.equal(powers.float(), scale.float())):
+            scale = powers.view(torch.uint8).repeat_interleave(_SQUARE, -2)[..., :rows, :]
     is_nvfp4 = scale.dtype == _E4M3 and data.dtype == FP4
     if not is_nvfp4 and scale.dtype not in (torch.uint8, _E8M0):
         return None

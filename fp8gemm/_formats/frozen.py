@@ -6,6 +6,7 @@ its codes for values. Reading it decodes it, and a write that would be lost rais
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -161,11 +162,22 @@ class FrozenWeight(_Decoded):
         if operator is _aten.copy_.default:
             self._assign(args[0])
             return self
+        if operator.overloadpacket in (_aten.mul_, _aten.div_) and len(args) == 1 and not kwargs:
+            return self._rescaled(operator, args[0])
         # FSDP2 starts a shard so.
         if operator is _aten.new_zeros.default and kwargs.get("dtype") in (None, self.dtype):
             is_rows = len(args[0]) == self.dim() and tuple(args[0][1:]) == self.shape[1:]
             return Shard.blank(self, args[0][0]) if is_rows else NotImplemented
         return NotImplemented
+
+    def _rescaled(self, operator: Any, number: Any) -> Any:
+        """RWKV divides its weights in place. An FP32 scale can take that with no loss."""
+        scale = self.global_scale if self.format.is_microscaled else self.scale
+        if scale is None or type(number) not in (int, float) or not 0 < number < math.inf:
+            return NotImplemented
+        with torch.inference_mode(scale.is_inference()):
+            operator(scale, number)
+        return self
 
     def _assign(self, source: Tensor) -> None:
         """Wide values are rounded to its format, as a copy into any narrower type would do."""

@@ -128,7 +128,9 @@ class Deferring(Scope, Evaluator):
 
     def linear(self, layer: Any, x: Any) -> Tensor | None:
         if type(x) in _TRACKED and x.scope is self and self.is_usual():
-            known = self.from_its_group(layer, x.node, lambda call: self.run(call, x.node))
+            known: Tensor | None = self.from_its_group(
+                layer, x.node, lambda call: self.run(call, x.node)
+            )
             if known is not None:
                 return known
         return None if (call := layer.as_call()) is None else self.product(call, x)

@@ -33,12 +33,14 @@ def mlp_in(
     return Finding(facts)
 
 
-def gate_of_experts(module: torch.nn.Module, kind: Any) -> Finding:
-    """What `kind._apply_gate` does, as transformers' classes of experts have it."""
+def gate_in(module: torch.nn.Module, kind: type, function: Any, is_gated: bool) -> Finding:
+    """Which activation `function(module, values)` is. A gate's values lie beside the others."""
     facts, both = Facts(kind), _input()
     with contextlib.suppress(Untraceable, Exception):
-        watched = Watched(module, facts, lambda _: False)
-        result = checked(kind._apply_gate, module)(watched, both).node
+        result = checked(function, module)(Watched(module, facts, lambda _: False), both).node
+        if not is_gated:
+            found = activation_of(result, lambda node: node is both.node)
+            return Finding(facts, found[0] if found else None, is_gated=False)
         found = activation_of(result, lambda node: node.op in (*HALVES, *TURNS))
         if found and all(part.args[0] is both.node for part in found[1]):
             if (parts := tuple(part.op for part in found[1])) in (HALVES, TURNS):

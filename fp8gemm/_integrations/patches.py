@@ -59,10 +59,12 @@ def _release() -> None:
                 owner.save_pretrained = _originals.pop(owner)
 
 
-def wrap_classmethod(owner: type, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """`around` gets the original function first. It returns what undoes this."""
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """For a module's function or a class method. `around` gets the original function first. It
+    returns what undoes this."""
     original = vars(owner)[name]
-    setattr(owner, name, classmethod(_wrapped(original.__func__, around)))
+    wrapper = _wrapped(getattr(original, "__func__", original), around)
+    setattr(owner, name, classmethod(wrapper) if isinstance(original, classmethod) else wrapper)
     return lambda: setattr(owner, name, original)
 
 

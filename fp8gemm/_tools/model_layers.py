@@ -136,7 +136,7 @@ def _experts(path: str, module: Any, config: Any, ranks: int) -> Iterator[Weight
         down = arrangements["down_proj"].to_kernels(module.down_proj)
         hidden, width, *_ = _share(path, Weight(*down.shape[1:]), module, ranks)
         top_k = next((v for name in _TOP_K if isinstance(v := getattr(config, name, None), int)), 1)
-        yield Weight(hidden, hidden, width, len(down), top_k)
+        yield Weight(hidden, hidden, width, len(down), top_k, "gate_up_proj" in arrangements)
 
 
 def _share(path: str, weight: Weight, owner: Any, ranks: int) -> Weight:

@@ -120,9 +120,9 @@ def layer_for(weight: Weight, variant: Variant) -> torch.nn.Module | None:
     )
     if not weight.experts:
         return convert(_Mlp(weight), recipe, filter=lambda *_: True)
-    sizes = (2 * weight.width, weight.k), (weight.n, weight.width)
+    sizes = ((1 + weight.is_gated) * weight.width, weight.k), (weight.n, weight.width)
     gate_up, down = (torch.empty(weight.experts, *size, device="meta") for size in sizes)
-    return Experts.quantized(gate_up, down, recipe)
+    return Experts.quantized(gate_up, down, recipe, gated=weight.is_gated)
 
 
 def _tokens_dtype(variant: Variant) -> torch.dtype:

@@ -12,9 +12,10 @@ from diffusers.loaders.single_file_model import FromOriginalModelMixin
 from diffusers.loaders.single_file_utils import load_single_file_checkpoint
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from .._checkpoints.diffusion import Published, Unserved
+from .._checkpoints.diffusion import Published
+from .._checkpoints.files import Unserved
 from .._checkpoints.settings import check_settings
-from .._integrations.patches import ConfigReader, wrap_classmethod
+from .._integrations.patches import ConfigReader, wrap
 from ._quantizer import AsStored
 
 _log = logging.getLogger("fp8gemm")
@@ -27,7 +28,7 @@ def install() -> None:
         configs: dict[str, Any] = AUTO_QUANTIZATION_CONFIG_MAPPING
         configs["modelopt"] = ConfigReader(original := configs["modelopt"], _read_modelopt)
         _undoings.append(lambda: configs.update(modelopt=original))
-        _undoings.append(wrap_classmethod(FromOriginalModelMixin, "from_single_file", _single_file))
+        _undoings.append(wrap(FromOriginalModelMixin, "from_single_file", _single_file))
 
 
 def uninstall() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +16,9 @@ from .._checkpoints.files import Files
 from .._checkpoints.names import Destination, Names, wide_state
 from .._checkpoints.plan import Contents, Plan, copied
 from .._checkpoints.settings import check_settings, find_settings
+from .._checkpoints.stacks import has_separate_wide_experts
 from .._formats.quantized import Quantized
-from .._formats.recipe import Recipe
+from .._fusion.experts import is_llama_4s
 from .._support.files import StrPath
 from ._convert import adopt
 from ._fusion import fuse
@@ -42,9 +42,9 @@ def load_checkpoint(model: _Model, path: StrPath) -> _Model:
     files, generation = Files(folder), _generation_config(model, folder)
     with _with_separate_experts(model, files):
         names = Names(model)
-        plan = Plan(model, files, names, settings)
+        plan = Plan(model, files, names, settings, options)
         sources, ties = _plan_wide(model, files, names, plan)
-        checkpoint = plan.origin_of(model, settings, folder)
+        checkpoint = plan.origin_of(model, folder)
 
     _fill_computed_buffers(model)
     own = wide_state(model)
@@ -55,16 +55,16 @@ def load_checkpoint(model: _Model, path: StrPath) -> _Model:
         for name, values in names.convert(targets, files.tensors).items():
             _fill(own[name], values)
     for batch, outline in zip(plan.batches, plan.outline, strict=True):
+        contents = batch.build(files.tensors.__getitem__)
+        if plan.is_wide(outline):
+            for name, values in contents.items():
+                _fill(own[name], values)
+            continue
         device = own[next(iter(outline))].device
         for name in outline:
-            own.pop(name, None)
-        place(
-            model,
-            copied(
-                batch.build(files.tensors.__getitem__), "cpu" if device.type == "meta" else device
-            ),
-        )
-    finish_layers(model, plan, options, checkpoint)
+            own.pop(name, None)  # So that the wide weights are freed.
+        place(model, copied(contents, "cpu" if device.type == "meta" else device))
+    finish_layers(model, plan, checkpoint)
     fuse(model)
     vars(model).update(generation)
     return model
@@ -84,15 +84,13 @@ def place(model: torch.nn.Module, contents: Contents) -> None:
             layer.hold(name, value)
 
 
-def finish_layers(
-    model: torch.nn.Module, plan: Plan, options: dict[str, Any], checkpoint: Checkpoint
-) -> None:
+def finish_layers(model: torch.nn.Module, plan: Plan, checkpoint: Checkpoint) -> None:
     """Gives them the recipes that the checkpoint's settings ask for, and their origins."""
-    for name in plan.layers:
+    for name, reason in plan.widened.items():
+        vars(model.get_submodule(name)).update(_had_fp8gemm=True, _fp8gemm_left=reason)
+    for name, recipe in plan.recipes.items():
         layer: Any = model.get_submodule(name)
-        recipe = Recipe(layer.recipe.weights, static=layer.recipe.static)
-        has_micro = any(weight.format.is_microscaled for weight in layer.frozen_weights().values())
-        layer.recipe = recipe if recipe.static or has_micro else replace(recipe, **options)
+        layer.recipe = recipe.with_weights(layer.frozen_weights()[layer.weight_names[0]].format)
         layer.origin = Origin(checkpoint, layer.recipe, plan.spellings.get(name, {}))
 
 
@@ -113,6 +111,7 @@ def _plan_wide(
         for name, tensor in outline.items():
             _check_fit(files, min(targets), tensor, own[name])
             given.add(name)
+    given |= {name for tensors in plan.outline if plan.is_wide(tensors) for name in tensors}
     tied = getattr(model, "all_tied_weights_keys", {}).items()
     quantized = {name for tensors in plan.outline for name in tensors}
     ties = {k: s for k, s in tied if k in own and s in given and k not in given | quantized}
@@ -171,9 +170,9 @@ def _generation_config(model: Any, folder: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _with_separate_experts(model: Any, files: Files) -> Iterator[None]:
-    """Llama 4's quantised experts are separate MLPs, as in transformers. An error undoes that."""
-    old = {n: m for n, m in model.named_modules() if type(m).__name__ == "Llama4TextExperts"}
-    if not old or not any(".experts.0.down_proj.weight" in key for key in files.tensors):
+    """Llama 4's experts become MLPs if the files have wide ones so. An error undoes that."""
+    old = {n: m for n, m in model.named_modules() if is_llama_4s(type(m))}
+    if not old or not has_separate_wide_experts(files):
         yield
         return
     from transformers.quantizers.base import SequentialLlama4TextExperts as Separate

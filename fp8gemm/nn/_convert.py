@@ -14,7 +14,8 @@ from torch import Tensor
 from .._formats.elements import WIDE_DTYPES
 from .._formats.granularities import nvfp4_global_scale
 from .._formats.recipe import Recipe
-from .._fusion.experts import PROJECTIONS, arrangements_of, holds_experts
+from .._fusion.experts import GATED, arrangements_of, holds_experts, is_transposed, projections_of
+from .._fusion.linears import computes_linear, is_conv1d, is_grouped
 from .._fusion.roles import joined_groups, sensitive_layers
 from .._integrations import accelerate
 from .._ops.experts.check import MAX_EXPERTS
@@ -103,16 +104,8 @@ def _shared_global_scale(layers: list[Any]) -> Tensor:
     return torch.stack([scale.to(scales[0].device) for scale in scales]).amax(0)
 
 
-def is_conv1d(module: object) -> bool:
-    """GPT-2's linear layer, whose weights are (K, N)."""
-    return (type(module).__name__, type(module).__module__) == (
-        "Conv1D",
-        "transformers.pytorch_utils",
-    )
-
-
 def weights_of(layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    names = PROJECTIONS if holds_experts(layer) else ("weight",)
+    names = projections_of(layer) if holds_experts(layer) else ("weight",)
     return ((name, getattr(layer, name)) for name in names if hasattr(layer, name))
 
 
@@ -189,20 +182,23 @@ def sizes_of(layer: Any) -> tuple[int, int] | None:
     if is_conv1d(layer):
         return layer.weight.shape[0], layer.weight.shape[1]
     if not holds_experts(layer):
-        return None
-    hidden, width = layer.down_proj.shape[1:][
-        :: -1 if getattr(layer, "is_transposed", False) else 1
-    ]
-    return hidden, 2 * width
+        stack = layer._parameters.get("weight")
+        is_stack = stack is not None and stack.dim() == 3 and not hasattr(layer, "kernel_size")
+        return (stack.shape[2], stack.shape[1]) if is_stack else None
+    hidden, width = layer.down_proj.shape[1:][:: -1 if is_transposed(layer) else 1]
+    return hidden, (1 + (projections_of(layer) == GATED)) * width
 
 
-def _depths(layer: torch.nn.Module, sizes: tuple[int, int]) -> tuple[int, ...]:
-    return (sizes[0], sizes[1] // 2) if hasattr(layer, "down_proj") else sizes[:1]
+def _depths(layer: Any, sizes: tuple[int, int]) -> Any:
+    return layer.down_proj.shape[1:] if holds_experts(layer) else sizes[:1]
 
 
 def _is_known(layer: torch.nn.Module, training: bool) -> bool:
-    if type(layer) is torch.nn.Linear or is_conv1d(layer):
-        return not training or not is_conv1d(layer)  # An optimiser may hold the old weights.
+    if isinstance(layer, torch.nn.Linear):
+        kind: Any = type(layer)
+        return computes_linear(kind) or (is_grouped(kind) and not training)
+    if is_conv1d(layer):
+        return not training  # An optimiser may hold the old weights.
     is_split = any(hasattr(weight, "placements") for _, weight in weights_of(layer))
     return arrangements_of(layer) is not None and not is_split
 

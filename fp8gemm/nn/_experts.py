@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.activations import check_activation, gated
+from .._formats.activations import activated, check_activation
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked, values_in
@@ -18,9 +18,15 @@ from .._formats.granularities import MICRO_BLOCKS
 from .._formats.inference import read_quantized
 from .._formats.quantized import Quantized
 from .._formats.recipe import Recipe
-from .._fusion.experts import PROJECTIONS, arrangements_of
+from .._fusion.experts import (
+    GATED,
+    UNGATED,
+    arrangements_of,
+    gate_function,
+    gate_of_experts,
+    is_llama_4s,
+)
 from .._fusion.facts import Finding
-from .._fusion.modules import gate_of_experts
 from .._integrations import accelerate
 from .._migrations import WideForm as WideForm
 from .._ops.experts.apart import run_frozen, run_wide
@@ -31,18 +37,16 @@ from .._ops.pairs import Pair, by_name
 from .._ops.tokens import autocast
 from .._ops.training.experts import run_trainable
 from .._support.checks import check_rank, check_tensor
+from .._support.words import parse_flag
 from ._layer import Layer, check_recipe
-
-_BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
 
 
 class Experts(Layer):
     """`fp8gemm.moe` as a module. It takes that function's weights and keywords, and holds the
-    tensors as gate_up_proj, down_proj_bias and so on."""
+    tensors as gate_up_proj, or up_proj without a gate, down_proj_bias and so on."""
 
-    weight_names = PROJECTIONS
-    input_scale_names = tuple(f"{name}_input_scale" for name in PROJECTIONS)
-    arrangements = dict.fromkeys(PROJECTIONS, Arrangement())
+    arrangements = dict.fromkeys(GATED, Arrangement())
+    weighs_inputs = False
     gate_up_proj: Tensor
     down_proj: Tensor
     _activation: str | None
@@ -62,13 +66,15 @@ class Experts(Layer):
         amax_cap: float | None = None,
         scale_rounding: str | None = None,
         activations: str | None = None,
+        gated: bool = True,
+        weigh_inputs: bool = False,
     ) -> None:
-        self._begin(gate_up, down, activation)
+        self._begin(gate_up, down, activation, gated, weigh_inputs)
         extras = by_name(biases, global_scales, input_scales)
         for name, data, scale in (("gate_up", gate_up, gate_up_scale), ("down", down, down_scale)):
             factor = extras.get(f"{name}_global_scale")
             weights = read_quantized((name, f"{name}_scale"), unpacked(data), scale, factor)
-            self.take(f"{name}_proj", weights, torch.bfloat16)
+            self.take(self._own_name(name), weights, torch.bfloat16)
         self._set_options(self._recipe, biases, input_scales, amax_cap, scale_rounding, activations)
 
     @classmethod
@@ -81,20 +87,20 @@ class Experts(Layer):
         training: bool = False,
         activation: str = "silu",
         biases: Pair | None = None,
+        gated: bool = True,
+        weigh_inputs: bool = False,
         **options: Any,
     ) -> Experts:
         """From wide (E, 2 I, H) and (E, H, I) weights. `options` are the constructor's other
         keywords. With `training` there are none, and the weights and biases are wide parameters."""
         recipe, self = check_recipe(recipe, training), cls.__new__(cls)
-        self._begin(gate_up, down, activation)
-        for name, stack in zip(PROJECTIONS, (gate_up, down), strict=True):
+        self._begin(gate_up, down, activation, gated, weigh_inputs)
+        for name, stack in zip(self.weight_names, (gate_up, down), strict=True):
             check_tensor(name.removesuffix("_proj"), stack, WIDE_DTYPES)
             self.register_parameter(name, torch.nn.Parameter(stack.detach()))
         experts, hidden, width = down.shape
-        if gate_up.shape != (experts, 2 * width, hidden):
-            raise ValueError(
-                f"gate_up has shape {tuple(gate_up.shape)}; use {(experts, 2 * width, hidden)}"
-            )
+        if gate_up.shape != (wanted := (experts, (1 + gated) * width, hidden)):
+            raise ValueError(f"gate_up has shape {tuple(gate_up.shape)}; use {wanted}")
         if not training:
             self.quantize(recipe)
             self._set_options(recipe, biases, **options)
@@ -102,13 +108,19 @@ class Experts(Layer):
         if options:
             raise TypeError(f"{min(options)} takes effect only without training")
         self.make_trainable(recipe)
-        for name, bias in zip(_BIASES, by_name(biases, None, None).values(), strict=False):
+        for name, bias in by_name(biases, None, None).items():
             if bias is not None:
-                self.register_parameter(name, torch.nn.Parameter(bias.detach()))
+                self.register_parameter(self._own_name(name), torch.nn.Parameter(bias.detach()))
         return self
 
-    def _begin(self, gate_up: Tensor, down: Tensor, activation: str) -> None:
+    def _begin(
+        self, gate_up: Tensor, down: Tensor, activation: str, gated: bool, weighs: bool
+    ) -> None:
         Layer.__init__(self)
+        self.arrangements = dict.fromkeys(
+            GATED if parse_flag("gated", gated) else UNGATED, Arrangement()
+        )
+        self.weighs_inputs = parse_flag("weigh_inputs", weighs)
         for name, stack in (("gate_up", gate_up), ("down", down)):
             check_tensor(name, stack)
             check_rank(name, stack, (3,), "a stack of matrices, one for each expert")
@@ -126,7 +138,18 @@ class Experts(Layer):
         given: Any = {"amax_cap": amax_cap, "scale_rounding": scale_rounding, "tokens": activations}
         self.recipe = replace(recipe, **{k: v for k, v in given.items() if v is not None})
         for name, tensor in by_name(biases, None, input_scales).items():
-            self.hold(name.replace("gate_up", "gate_up_proj").replace("down", "down_proj"), tensor)
+            self.hold(self._own_name(name), tensor)
+
+    def _own_name(self, argument: str) -> str:
+        return argument.replace("gate_up", self._first).replace("down", "down_proj")
+
+    @property
+    def _first(self) -> str:
+        return GATED[0] if self.is_gated else UNGATED[0]
+
+    @property
+    def is_gated(self) -> bool:
+        return GATED[0] in self.arrangements
 
     @staticmethod
     def adopt(module: Any) -> Experts:
@@ -135,6 +158,7 @@ class Experts(Layer):
         if not isinstance(module, Experts):
             module.arrangements, module.wide_class = arrangements_of(module), type(module)
             module.num_experts, module.is_trainable = len(module.down_proj), True
+            module.weighs_inputs = is_llama_4s(type(module))
             accelerate.set_class(module, Experts)
             module.after_adoption()
             module._recognise_gate()
@@ -151,24 +175,30 @@ class Experts(Layer):
             if torch.compiler.is_compiling():
                 return None
             finding = self._recognise_gate()
-        fits = finding.is_interleaved == self.arrangements["gate_up_proj"].interleaved
+        fits = finding.is_interleaved == self.arrangements[self._first].interleaved
         return finding.activation if fits else None
 
     @activation.setter
     def activation(self, name: str) -> None:
-        self._activation, self._finding = check_activation(name), None
+        self._activation, self._finding = check_activation(name, self.is_gated), None
 
     def take(self, name: str, weights: Quantized, dtype: torch.dtype | None = None) -> None:
         """Biases, too, are in the kernels' order once the weights are."""
-        if self.is_trainable and (bias := getattr(self, _BIASES[0], None)) is not None:
+        if self.is_trainable and (bias := getattr(self, f"{self._first}_bias", None)) is not None:
             self.hold(
-                _BIASES[0], self.arrangements["gate_up_proj"].to_kernels(bias.detach()).clone()
+                f"{self._first}_bias",
+                self.arrangements[self._first].to_kernels(bias.detach()).clone(),
             )
         super().take(name, weights, dtype)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None
+    ) -> Tensor:
+        if top_k_index is None and is_llama_4s(self.wide_class):
+            top_k_index, top_k_weights = _in_equal_parts(hidden_states, self.num_experts)
         parameters, buffers, x = self._parameters, self._buffers, autocast(hidden_states)
-        first, second = parameters.get("gate_up_proj"), parameters.get("down_proj")
+        name = self._first
+        first, second = parameters.get(name), parameters.get("down_proj")
         activation = self.activation
         if not (isinstance(first, FrozenWeight) and isinstance(second, FrozenWeight)):
             return self._run_wide(x, top_k_index, top_k_weights, activation).to(hidden_states.dtype)
@@ -182,14 +212,14 @@ class Experts(Layer):
             down_scale=second.scale,
             expert_ids=top_k_index,
             expert_weights=top_k_weights,
-            gate_up_bias=self._bias(_BIASES[0]),
-            down_bias=self._bias(_BIASES[1]),
+            gate_up_bias=self._bias(f"{name}_bias"),
+            down_bias=self._bias("down_proj_bias"),
             gate_up_global_scale=first.global_scale,
             down_global_scale=second.global_scale,
-            gate_up_input_scale=buffers.get("gate_up_proj_input_scale"),
+            gate_up_input_scale=buffers.get(f"{name}_input_scale"),
             down_input_scale=buffers.get("down_proj_input_scale"),
         )
-        options = tuple(MOE.Options(activation or "silu", **self._options))
+        options = (activation or "silu", *self._options, self.is_gated, self.weighs_inputs)
         if activation is not None:
             result: Tensor = MOE(tensors, options)
         else:
@@ -221,15 +251,19 @@ class Experts(Layer):
         check_routing(x, ids, shares, weights[0][0].shape[2])
         gate = functools.partial(self._run_gate, activation=activation)
         if self.is_trainable:
-            return run_trainable(x, ids, shares, weights, gate, activation)
-        return run_wide(x, ids, shares, weights, gate, False)
+            is_usual = self.is_gated and not self.weighs_inputs
+            fusable = activation if is_usual else None
+            return run_trainable(x, ids, shares, weights, gate, fusable, self.weighs_inputs)
+        return run_wide(x, ids, shares, weights, gate, self.weighs_inputs)
 
     def _run_gate(self, both: Tensor, activation: str | None) -> Tensor:
         if activation is not None:
-            return gated(both, activation)
+            return activated(both, activation, self.is_gated)
         kind: Any = self.wide_class
-        gate: Any = self._gate if kind is None else functools.partial(kind._apply_gate, self)
-        inner: Tensor = gate(self.arrangements["gate_up_proj"].to_model(both))
+        gate: Any = (
+            self._gate if kind is None else functools.partial(gate_function(self, kind), self)
+        )
+        inner: Tensor = gate(self.arrangements[self._first].to_model(both))
         return inner
 
     def _recognise_gate(self) -> Finding:
@@ -243,9 +277,12 @@ class Experts(Layer):
     def wide_tensors(
         self, state: Mapping[str, Any], prefix: str, names: Sequence[str]
     ) -> dict[str, Tensor]:
-        tensors, bias = super().wide_tensors(state, prefix, names), state.get(prefix + _BIASES[0])
+        tensors, bias = (
+            super().wide_tensors(state, prefix, names),
+            state.get(prefix + f"{self._first}_bias"),
+        )
         if bias is not None:
-            tensors[_BIASES[0]] = self.arrangements["gate_up_proj"].to_model(bias.detach())
+            tensors[f"{self._first}_bias"] = self.arrangements[self._first].to_model(bias.detach())
         return tensors
 
     def _as_served(self, recipe: Recipe) -> Recipe:
@@ -257,7 +294,8 @@ class Experts(Layer):
         return recipe
 
     def _derive_options(self) -> None:
-        self._options = self._recipe.options
+        """Those between the activation and the last two."""
+        self._options = tuple(MOE.Options(**self._recipe.options))[1:-2]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_finding": None}  # type: ignore[no-untyped-call, no-any-return]
@@ -266,3 +304,9 @@ class Experts(Layer):
         super().__setstate__(state)
         if "_activation" not in vars(self):
             self._recognise_gate()
+
+
+def _in_equal_parts(rows: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The routing of rows that come expert by expert."""
+    ids = torch.arange(experts, device=rows.device).repeat_interleave(len(rows) // experts)[:, None]
+    return ids, torch.ones_like(ids, dtype=rows.dtype)

@@ -17,6 +17,7 @@ from .._formats.elements import WIDE_DTYPES
 from .._formats.granularities import BLOCK
 from .._fusion import deferring, scopes
 from .._fusion.calls import as_mlp
+from .._fusion.experts import is_llama_4s
 from .._fusion.facts import Finding
 from .._fusion.modules import mlp_in, norm_in
 from .._fusion.roles import blocks_of, calls_foreign_code, place_among_joined
@@ -26,6 +27,7 @@ from .._ops.tokens import as_rows, autocast, like
 from .._ops.training.mlp import trainable_mlp
 from .._support import torch_internals as internals
 from .._support.checks import check_tensor
+from ._experts import Experts
 from ._joined_projections import freeze_joined
 from ._linear import Linear
 from ._side_by_side import lay_side_by_side
@@ -201,6 +203,24 @@ class Mlp(Fused):
         return call.op.by_name(call.arguments | {"x": x})
 
 
+class Llama4Moe(Fused):
+    """Its own code gives every expert every token, most of them times zero."""
+
+    experts: Any
+    router: Any
+    shared_expert: Any
+
+    def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        experts = self.experts
+        is_plain = type(experts) is Experts and internals.runs_only_its_forward(experts)
+        if keywords or len(arguments) != 1 or not is_plain:
+            return own(*arguments, **keywords)
+        x = as_rows(arguments[0])
+        scores, logits = self.router(x)
+        shares, ids = scores.topk(self.router.top_k)
+        return self.shared_expert(x) + experts(x, ids, shares), logits
+
+
 GatedMlp, SharedProjections = Mlp, Block  # As earlier pickles name them.
 
 
@@ -225,6 +245,8 @@ def fuse(model: torch.nn.Module) -> None:
 
 def _fusion_for(module: Any, blocks: set[Any], inside: set[Any]) -> type[Fused] | None:
     kind, layers = type(module), sum(isinstance(child, Linear) for child in module.children())
+    if is_llama_4s(kind, "Llama4TextMoe") and isinstance(module.experts, Experts):
+        return Llama4Moe
     if layers >= 2 and _mlp_in(module, kind, training=False).activation:
         return Mlp
     if module in blocks:

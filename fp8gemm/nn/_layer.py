@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _OWN_ATTRIBUTES = (
     *("_recipe", "_options", "needs_bf16", "fused_form", "_finding", "is_trainable", "origin"),
     *("wide_class", "arrangements", "resident_scales", "_keywords", "_rule", "place", "last_call"),
+    "weighs_inputs",
 )
 _CAP, _ROUNDS_UP = "amax_cap", "scales_round_up"
 
@@ -37,14 +38,20 @@ class Layer(torch.nn.Module):
     round again. Or they are wide, and then either trainable in FP8, or used as they are because
     something has replaced them."""
 
-    weight_names: ClassVar[tuple[str, ...]]
-    input_scale_names: ClassVar[tuple[str, ...]]
-    arrangements: dict[str, Arrangement]
+    arrangements: dict[str, Arrangement]  # By the names of its weights.
     _parameters: dict[str, Any]
     is_trainable = False
     origin: Origin | None = None  # If it was loaded from a checkpoint.
     wide_class: type[torch.nn.Module] | None = None  # What it was before it was converted.
     _recipe = Recipe()
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        return tuple(self.arrangements)
+
+    @property
+    def input_scale_names(self) -> tuple[str, ...]:
+        return tuple(f"{name}_input_scale".removeprefix("weight_") for name in self.arrangements)
 
     @property
     def recipe(self) -> Recipe:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._core.runtime.gradients import wants_gradient
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, unpacked
@@ -16,8 +17,11 @@ from .._formats.granularities import MICRO_BLOCKS
 from .._formats.recipe import Recipe, TokenRule, token_rule
 from .._fusion import scopes
 from .._fusion.calls import Call
+from .._fusion.linears import is_grouped
 from .._integrations import accelerate
 from .._ops.dense.op import BARE_LINEAR, LINEAR
+from .._ops.matmul.calls import scaled_bmm
+from .._ops.quantize.calls import quantize_tokens
 from .._ops.tokens import autocast
 from .._ops.training.linear import trainable_linear
 from .._support.checks import check_tensor
@@ -28,7 +32,6 @@ class Linear(Layer, torch.nn.Linear):
     """`torch.nn.Linear` with a recipe. Its weights are frozen; or with `training` they stay wide,
     and the forward pass and both gradients are quantised on every call."""
 
-    weight_names, input_scale_names = ("weight",), ("input_scale",)
     arrangements = {"weight": Arrangement()}  # noqa: RUF012
     wide_class = torch.nn.Linear
     input_scale: Tensor | None
@@ -58,7 +61,7 @@ class Linear(Layer, torch.nn.Linear):
                 layer.in_features, layer.out_features = layer.weight.shape
                 layer.weight = torch.nn.Parameter(layer.weight.t(), layer.weight.requires_grad)
             layer.wide_class = type(layer)
-            accelerate.set_class(layer, Linear)
+            accelerate.set_class(layer, GroupedLinear if is_grouped(type(layer)) else Linear)
             layer.after_adoption()
         assert isinstance(layer, Linear)
         return layer
@@ -149,3 +152,36 @@ class Linear(Layer, torch.nn.Linear):
         # Layers with equal ones can run in one call. Those calls quantise tokens only to FP8.
         is_usual = recipe.tokens not in MICRO_BLOCKS
         self.fused_form = (recipe.weights, *recipe.options.values()) if is_usual else None
+
+
+class GroupedLinear(Linear):
+    """Tokens are (..., groups, K), and each group meets its own rows of the weights. Where that is
+    no batched FP8 product, the model's own code multiplies by their values."""
+
+    n_groups: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, groups = self._parameters.get("weight"), self.n_groups
+        rows, x = self.out_features // groups, autocast(input)
+        if (
+            not isinstance(weight, FrozenWeight)
+            or self.needs_bf16
+            or rows % (weight.format.block_rows or 1)
+            or wants_gradient(x)
+            or x.numel() == 0
+        ):
+            return self.wide_class.forward(self, input)
+        tokens = quantize_tokens(x.reshape(-1, self.in_features), self.early_rule)
+        data, scale = (_by_group(t, (-1, groups)).transpose(0, 1) for t in tokens[:2])
+        codes, scales = (_by_group(t, (groups, -1)).mT for t in (weight.codes, weight.scale))
+        fast = self._keywords["use_fast_accum"]
+        result = scaled_bmm(data, codes, scale, scales, out_dtype=x.dtype, use_fast_accum=fast)
+        return result.transpose(0, 1).reshape(*x.shape[:-2], groups, rows)
+
+    def as_call(self) -> None:
+        return None
+
+
+def _by_group(matrix: Tensor, sizes: tuple[int, int]) -> Tensor:
+    """One scale stays one."""
+    return matrix[None] if len(matrix) == 1 else torch.unflatten(matrix, 0, sizes)

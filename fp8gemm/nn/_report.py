@@ -66,7 +66,7 @@ def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     layer to find the error that it causes. Frozen weights no longer have their wide values, so
     noise of the size of their rounding stands in for that.
     """
-    layers = {name: module for name, module in model.named_modules() if sizes_of(module)}
+    layers = {name: module for name, module in model.named_modules() if _is_listed(module)}
     errors: dict[Any, tuple[float, float]] = {}
     if inputs or keywords:
         with torch.no_grad():
@@ -99,6 +99,10 @@ def report(model: torch.nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         why = None if fused else _why_apart(layer, owners.get(layer))
         found[name] = Row(name, layer.recipe, fused, why, *errors.get(layer, ()))
     return found
+
+
+def _is_listed(module: Any) -> bool:
+    return bool(sizes_of(module)) or hasattr(module, "_had_fp8gemm")
 
 
 def _fused(layer: Any) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from .._support.checks import check_dtype
 from ._experts import Experts
 from ._fusion import Block, Fused, Mlp
 from ._layer import Layer
-from ._linear import Linear
+from ._linear import GroupedLinear, Linear
 
 
 def warm_up(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -54,7 +54,7 @@ def rehearse(
     parts = list(parts)
     blocks = [part for part in parts if isinstance(part, Block)]
     kinds = {_kind_of(part): part for part in parts if not isinstance(part, Block)}
-    inside = (layer for block in blocks for layer in block.modules() if isinstance(layer, Linear))
+    inside = (layer for block in blocks for layer in block.modules() if type(layer) is Linear)
     with Rehearsal(target) as needs, torch.inference_mode(False):
         for kind in {(x.recipe, x.in_features, x.out_features): 0 for x in inside if x.is_frozen}:
             _run_all_that_a_block_may_fuse(*kind, dtype, token_counts)
@@ -95,6 +95,8 @@ def _inputs_for(part: Any, count: int, dtype: torch.dtype, top_k: int) -> list[T
     if isinstance(part, Experts):
         hidden = part.down_proj.shape[1 + part.arrangements["down_proj"].transposed]
         return [empty(hidden), empty(top_k, dtype=torch.int64), empty(top_k)]
+    if isinstance(part, GroupedLinear):
+        return [empty(part.n_groups, part.in_features)]
     return [
         empty((part if isinstance(part, Layer) else getattr(part, part.layer_names[0])).in_features)
     ]

@@ -12,9 +12,10 @@ from torch import Tensor
 from .._checkpoints.plan import Contents
 from .._formats.granularities import nvfp4_global_scale
 from .._formats.recipe import Recipe
+from .._fusion.linears import is_conv1d
 from .._fusion.roles import joined_groups
 from .._ops.quantize.calls import quantize_weights
-from ._convert import Filter, choose, is_conv1d
+from ._convert import Filter, choose
 from ._experts import Experts
 
 

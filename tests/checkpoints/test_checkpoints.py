@@ -14,7 +14,7 @@ import torch
 from cases import relative_error
 from model_cases import (
     assert_is_the_checkpoint,
-    auto_class,
+    blank,
     edit,
     logits,
     pretrained,
@@ -42,25 +42,6 @@ MXFP4 = {
     "quant_method": "mxfp4",
 }
 O_PROJ = "model.layers.0.self_attn.o_proj"
-
-
-def blank(folder):
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        return auto_class(config).from_config(config, dtype=torch.bfloat16).eval()
-
-
-@pytest.fixture(params=["load_checkpoint", "from_pretrained"])
-def load(request):
-    def through_transformers(folder, device="cpu", **options):
-        fp8gemm.transformers.install()
-        return pretrained(folder, **{"device_map": device, "dtype": torch.bfloat16} | options)
-
-    def into_a_model(folder, device="cpu"):
-        return fp8gemm.nn.load_checkpoint(blank(folder), folder).to(device)
-
-    yield through_transformers if request.param == "from_pretrained" else into_a_model
-    fp8gemm.transformers.uninstall()
 
 
 def assert_loads(load, folder, device="cpu"):
@@ -164,14 +145,6 @@ def test_written_by_modelopt(load, tmp_path, name):
     model = assert_loads(load, tmp_path)
     wide = load_file(tmp_path / "wide_logits.safetensors")["logits"].double()
     assert relative_error(logits(model), wide) < 0.15
-
-
-def test_modelopts_own_file_of_settings(tmp_path):
-    shutil.copytree(DATA / "modelopt_fp8", tmp_path, dirs_exist_ok=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["quantization_config"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_is_the_checkpoint(fp8gemm.nn.load_checkpoint(blank(tmp_path), tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
@@ -315,14 +288,52 @@ ROTATION = {"config_groups": {"r": {"apply": [{"targets": ["Linear"], "location"
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [
+        (replacing(".weight", lambda t: t.view(torch.uint8)), {}, "holds bytes"),
+        (replacing(".weight_zero_point", lambda _: torch.ones(1)), {}, "is not zero"),
+        (replacing(".pre_quant_scale", lambda _: torch.ones(256)), {}, "would change its layer"),
         (None, {"weight_block_size": [160, 160]}, r"the blocks are \[160, 160\]"),
         (None, {"transform_config": ROTATION}, "transform_config rotates the 'input'"),
         (None, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (None, {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
         (None, {"config_groups": {"W4A16": ["Linear"]}}, "the preset 'W4A16'"),
+    ],
+)
+def test_what_we_do_not_serve_is_left_to_transformers(tmp_path, change, settings, message):
+    def outcome():
+        try:
+            return pretrained(tmp_path).state_dict().keys()
+        except Exception as error:
+            return type(error)
+
+    fine_grained(tmp_path)
+    edit(tmp_path, change, **settings)
+    with pytest.raises(ValueError, match=message):
+        fp8gemm.nn.load_checkpoint(blank(tmp_path), tmp_path)
+    before = outcome()
+    fp8gemm.transformers.install()
+    try:
+        with pytest.warns(UserWarning, match=f"leaves this model to transformers: .*{message}"):
+            assert outcome() == before
+    finally:
+        fp8gemm.transformers.uninstall()
+
+
+@pytest.mark.parametrize("load", ["from_pretrained"], indirect=True)
+def test_the_report_says_that_transformers_runs_it(load, tmp_path):
+    fine_grained(tmp_path)
+    edit(tmp_path, replacing(".pre_quant_scale", lambda _: torch.ones(256)))
+    with pytest.warns(UserWarning, match="leaves this model"):
+        assert "transformers runs it" in fp8gemm.nn.report(load(tmp_path))[O_PROJ].left
+    edit(tmp_path, quant_method="modelopt")  # It has no reader for that, and would take the codes.
+    with pytest.raises(ValueError, match="would change its layer"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
         (replacing(".weight", lambda t: t[1:]), {}, r"has shape \(255, 256\) in the checkpoint"),
         (replacing(".weight", lambda t: t.bfloat16()), {}, "dtype torch.bfloat16"),
-        (replacing(".weight", lambda t: t.view(torch.uint8)), {}, "holds bytes"),
         (
             replacing(".weight", lambda t: t.flatten()),
             {},
@@ -332,12 +343,10 @@ ROTATION = {"config_groups": {"r": {"apply": [{"targets": ["Linear"], "location"
         (replacing(".weight_scale_inv", lambda t: t * torch.nan), {}, "_inv is not finite"),
         (replacing(".weight_scale_inv", lambda t: t.repeat(2, 1)), {}, r"_inv has shape \(4, 2\)"),
         (replacing(".input_scale", lambda _: torch.zeros(1)), {}, "input_scale must be finite"),
-        (replacing(".weight_zero_point", lambda _: torch.ones(1)), {}, "is not zero"),
-        (replacing(".pre_quant_scale", lambda _: torch.ones(256)), {}, "would change its layer"),
         (lambda tensors: tensors.pop(f"{O_PROJ}.weight_scale_inv"), {}, "has no scale"),
     ],
 )
-def test_what_would_change_the_maths_is_refused(load, tmp_path, change, settings, message):
+def test_a_damaged_checkpoint_is_refused(load, tmp_path, change, settings, message):
     fine_grained(tmp_path)
     edit(tmp_path, change, **settings)
     with pytest.raises(ValueError, match=message):
@@ -370,15 +379,16 @@ def test_a_refused_checkpoint_leaves_the_model_alone(tmp_path, settings, model, 
     assert torch.equal(logits(model), before)
 
 
-def test_a_layer_with_a_forward_of_its_own_is_refused(tmp_path):
+def test_a_layer_with_a_forward_of_its_own_keeps_it(tmp_path):
     class Doubling(torch.nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
     model = fine_grained(tmp_path)
     model.model.layers[0].mlp.up_proj.__class__ = Doubling
-    with pytest.raises(ValueError, match=r"up_proj\.weight is FP8"):
-        fp8gemm.nn.load_checkpoint(model, tmp_path)
+    expected = logits(model)
+    assert relative_error(logits(fp8gemm.nn.load_checkpoint(model, tmp_path)), expected) < 0.1
+    assert type(model.model.layers[0].mlp.up_proj) is Doubling
 
 
 def test_an_index_cannot_lead_out_of_its_folder(tmp_path):

@@ -115,7 +115,11 @@ def test_loading_and_saving_keeps_every_tensor_and_setting(tmp_path, kind, way):
     model = pretrained(first)
     if way == "load_checkpoint":
         model = fp8gemm.nn.load_checkpoint(fp8gemm.nn.restore(model), first)
-    model.save_pretrained(second := tmp_path / "second")
+    assert_saved_as_loaded(model, first, tmp_path / "second")
+
+
+def assert_saved_as_loaded(model, first, second):
+    model.save_pretrained(second)
     before, after = (load_file(folder / "model.safetensors") for folder in (first, second))
     assert before.keys() == after.keys()
     for key, tensor in before.items():

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ..._formats.elements import FP4
 from ..._formats.granularities import BLOCK, Format
-from ..._fusion.experts import PROJECTIONS
 from ..entry import FileEntry, Spelling
 
-_BLOCKS = ([1, BLOCK], [BLOCK, BLOCK], [1, 32], [1, 16])
+_BLOCKS = ([1, BLOCK], [BLOCK, BLOCK], [32, 32], [1, 32], [1, 16])
 
 
 class CheckpointFormat:
@@ -40,9 +39,12 @@ class CheckpointFormat:
         """None unless it is a format for just these."""
         return None
 
+    def can_be_read_into(self, model: Any) -> bool:
+        return True
+
     def can_hold(self, entry: FileEntry) -> bool:
         """So that other programs read it rightly."""
-        return entry.fills_blocks and entry.place not in PROJECTIONS
+        return entry.fills_blocks and not entry.is_stack
 
     def spelling(self, entry: FileEntry) -> Spelling:
         data, _, form, _ = weights = entry.weights
@@ -70,7 +72,7 @@ class CheckpointFormat:
 def check_block(block: Any) -> None:
     """The shape of a scale cannot tell all block sizes apart."""
     if block is not None and list(block) not in _BLOCKS:
-        raise ValueError(f"the blocks are {block}; use 128x128, 1x128, 1x32 or 1x16")
+        raise ValueError(f"the blocks are {block}; use 128x128, 1x128, 32x32, 1x32 or 1x16")
 
 
 def word(value: object) -> object:

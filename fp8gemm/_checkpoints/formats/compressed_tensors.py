@@ -53,8 +53,17 @@ class CompressedTensors(CheckpointFormat):
         if settings.get("moe_sparsity_config"):
             raise ValueError("moe_sparsity_config is not supported")
 
+    def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
+        """A preset's name says it."""
+        presets = [
+            n.upper() for n, s in settings.get("config_groups", {}).items() if type(s) is list
+        ]
+        if not presets:
+            return None
+        return 16 if presets[0].endswith("A16") else 4 if "FP4" in presets[0] else 8
+
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
-        by_scheme: dict[tuple[Format, bool], list[FileEntry]] = {}
+        by_scheme: dict[tuple[Format, bool, bool], list[FileEntry]] = {}
         for entry in entries:
             recipe, form = entry.recipe, entry.weights.format
             if (
@@ -63,7 +72,8 @@ class CompressedTensors(CheckpointFormat):
                 or (recipe.scale_rounding and not form.is_microscaled)
             ):
                 return None
-            by_scheme.setdefault((form, entry.input_scale is not None), []).append(entry)
+            scheme = form, entry.input_scale is not None, recipe.tokens == "wide"
+            by_scheme.setdefault(scheme, []).append(entry)
         groups = [scheme_of(*scheme) for scheme in by_scheme]
         for group, own in zip(groups, by_scheme.values(), strict=True) if groups[1:] else ():
             names = (name for e in own for name in (e.name.removesuffix(".weight"), e.layer))
@@ -75,6 +85,15 @@ class CompressedTensors(CheckpointFormat):
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         }
+
+    def can_be_read_into(self, model: Any) -> bool:
+        """transformers raises for this format if it has to split any of the model's weights, or
+        takes our scales for something that the model keeps in FP32."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        if any(name in "weight_scale" for name in model._keep_in_fp32_modules_strict or ()):
+            return False
+        return all(len(each.target_patterns) == 1 for each in get_model_conversion_mapping(model))
 
     def can_hold(self, entry: FileEntry) -> bool:
         """transformers misreads the scales of experts with blocks, and those of MXFP8 and NVFP4."""
@@ -93,7 +112,7 @@ class CompressedTensors(CheckpointFormat):
         return super().leaving_wide(settings, [*layers, *experts], [])
 
 
-def scheme_of(form: Format, static: bool) -> dict[str, Any]:
+def scheme_of(form: Format, static: bool, has_wide_tokens: bool = False) -> dict[str, Any]:
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
     group: dict[str, Any] = {"targets": ["Linear"], "format": "float-quantized"}
     if form.is_microscaled:
@@ -114,6 +133,8 @@ def scheme_of(form: Format, static: bool) -> dict[str, Any]:
         (1, 0): {"strategy": "channel"},
         (1, BLOCK): segments,
     }.get(form[1:], {"strategy": "block", "block_structure": [BLOCK, BLOCK]})
+    if has_wide_tokens:
+        return group | {"weights": fp8 | weights, "format": "naive-quantized"}
     found = segments if form.has_blocks else {"strategy": "token"}
     tokens = {"strategy": "tensor"} if static else {**found, "dynamic": True}
     return group | {"weights": fp8 | weights, "input_activations": fp8 | tokens}

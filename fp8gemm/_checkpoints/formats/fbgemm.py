@@ -28,4 +28,4 @@ class Fbgemm(CheckpointFormat):
         return {"quant_method": "fbgemm_fp8", "activation_scale_ub": cap}
 
     def can_hold(self, entry: FileEntry) -> bool:
-        return not entry.is_expert
+        return entry.place == "weight"

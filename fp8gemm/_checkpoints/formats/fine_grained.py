@@ -34,6 +34,8 @@ class FineGrained(CheckpointFormat):
         return 8
 
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
+        if any(entry.is_separated or entry.recipe.tokens == "wide" for entry in entries):
+            return None
         forms = {(e.weights.format, e.recipe.static, e.recipe.amax_cap) for e in entries}
         roundings = {entry.recipe.scale_rounding for entry in entries}
         if forms != {(Format.named("128x128"), False, None)} or len(roundings) != 1:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from ..._fusion.experts import PROJECTIONS
 from ..entry import FileEntry, Spelling
 from .base import CheckpointFormat
 
@@ -17,8 +16,12 @@ class GptOss(CheckpointFormat):
         return {"quant_method": "mxfp4"} if any(map(self.can_hold, entries)) else None
 
     def can_hold(self, entry: FileEntry) -> bool:
-        is_stack = entry.place in PROJECTIONS and entry.has_bias
-        return is_stack and entry.recipe.weights == "mxfp4" and entry.fills_blocks
+        return (
+            entry.is_stack
+            and entry.has_bias
+            and entry.recipe.weights == "mxfp4"
+            and entry.fills_blocks
+        )
 
     def spelling(self, entry: FileEntry) -> Spelling:
         spelling = super().spelling(entry)

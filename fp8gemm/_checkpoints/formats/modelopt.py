@@ -22,7 +22,7 @@ class ModelOpt(CheckpointFormat):
     """It is written for NVFP4 experts. In compressed-tensors' format, transformers would read those
     without their global scales; in this one it finds that their shapes differ, and raises."""
 
-    methods = ("modelopt",)
+    methods = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
     lists = ("ignore", "exclude_modules")
     keys = (
         "quant_algo",
@@ -40,9 +40,9 @@ class ModelOpt(CheckpointFormat):
     }
 
     def check(self, settings: dict[str, Any]) -> None:
-        for each in (settings, *(settings.get("quantized_layers") or {}).values()):
-            if each.get("quant_algo") not in _ALGORITHMS:
-                raise ValueError(f"quant_algo is {each['quant_algo']!r}, which is not supported")
+        """Each layer of a mix shows its format in its tensors, if the model has any use for it."""
+        if (algorithm := settings.get("quant_algo")) not in _ALGORITHMS:
+            raise ValueError(f"quant_algo is {algorithm!r}, which is not supported")
 
     def token_bits(self, settings: dict[str, Any], names: list[str], weights: Format) -> int | None:
         layers = settings.get("quantized_layers") or {}
@@ -56,3 +56,11 @@ class ModelOpt(CheckpointFormat):
 
     def can_hold(self, entry: FileEntry) -> bool:
         return entry.recipe.weights == "nvfp4" and super().can_hold(entry)
+
+    def leaving_wide(
+        self, settings: dict[str, Any], layers: list[str], experts: list[str]
+    ) -> dict[str, Any]:
+        settings = super().leaving_wide(settings, layers, experts)
+        if mixed := settings.get("quantized_layers"):
+            settings["quantized_layers"] = {k: v for k, v in mixed.items() if k not in layers}
+        return settings

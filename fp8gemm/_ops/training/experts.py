@@ -22,6 +22,7 @@ def run_trainable(
     weights: Sequence[WideProjection],
     gate: Gate,
     activation: str | None,
+    weighs_inputs: bool,
 ) -> Tensor:
     """`weights` are both projections' wide (experts, N, K) matrices, each with its bias.
     `activation` is the gate's name, if kernels have it."""
@@ -35,7 +36,7 @@ def run_trainable(
         )
 
     projections = project(*weights[0]), project(*weights[1])
-    return run_routed(x, ids, shares, len(weights[0][0]), BLOCK, projections, gate)
+    return run_routed(x, ids, shares, len(weights[0][0]), BLOCK, projections, gate, weighs_inputs)
 
 
 def _run_fused(
