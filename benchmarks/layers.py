@@ -97,6 +97,21 @@ def linear_rows(timer: Timer, sizes: Sizes, tokens: Sequence[int]) -> Rows:
             yield f"{n}x{k}", count, race(timer, contenders)
 
 
+def wide_token_rows(timer: Timer, sizes: Sizes, tokens: Sequence[int]) -> Rows:
+    wide = functools.partial(fp8gemm.linear, activations="wide")
+    hidden, projected = sizes.hidden, 128 * (sizes.heads + 2 * sizes.kv_heads)
+    for n, k in ((projected, hidden), (2 * sizes.width, hidden), (hidden, sizes.width)):
+        weights = copies((n, k))
+        for count in tokens:
+            x = normal(count, k)
+            contenders = {
+                "fp8gemm wide": bound(wide, weights["rowwise"], x),
+                "fp8gemm rowwise": bound(fp8gemm.linear, weights["rowwise"], x),
+                "bf16": bound(functional.linear, weights["bf16"], x),
+            }
+            yield f"{n}x{k}", count, race(timer, contenders)
+
+
 def mlp_rows(timer: Timer, sizes: Sizes, tokens: Sequence[int]) -> Rows:
     def apart(linear: Any, x: Tensor, norm: Tensor, *weights: Tensor) -> Tensor:
         half = len(weights) // 2
@@ -179,6 +194,7 @@ def generate_rows(_: Timer, sizes: Sizes, __: Sequence[int]) -> Rows:
 
 SUITES = {
     "linear": linear_rows,
+    "wide-tokens": wide_token_rows,
     "mlp": mlp_rows,
     "decoder": decoder_rows,
     "generate": generate_rows,

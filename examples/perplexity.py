@@ -1,4 +1,4 @@
-"""Compares a pretrained model's perplexity in bf16 and in FP8, on Python's language reference.
+"""Compares a pretrained model's perplexity in bf16 and in each recipe, on Python's reference.
 
 It needs transformers, and downloads the model that is named on the command line.
 """
@@ -14,6 +14,8 @@ import fp8gemm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WINDOWS, LENGTH = 16, 512
+FP8 = ("tensorwise", "rowwise", "blockwise", fp8gemm.Recipe("rowwise", "wide"))
+RECIPES = (*FP8, "mxfp8", "mxfp4", "nvfp4")
 
 
 @torch.no_grad()
@@ -34,11 +36,11 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     windows = torch.tensor(tokens[: WINDOWS * LENGTH], device=DEVICE).view(WINDOWS, 1, LENGTH)
     wide = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
     baseline = perplexity(wide, windows)
-    print(f"{'bf16':10}{baseline:.3f}")
-    for recipe in ("rowwise", "blockwise"):
+    print(f"{'bf16':34}{baseline:.3f}")
+    for recipe in RECIPES:
         model = fp8gemm.nn.convert(copy.deepcopy(wide), recipe)
         fused, unfused = perplexity(model, windows), perplexity(unfuse(model), windows)
-        print(f"{recipe:10}{fused:.3f} ({fused / baseline - 1:+.1%}); unfused {unfused:.3f}")
+        print(f"{recipe!s:34}{fused:.3f} ({fused / baseline - 1:+.1%}); unfused {unfused:.3f}")
 
 
 if __name__ == "__main__":
