@@ -31,6 +31,7 @@ def block(forward, recipe="rowwise", device="cpu"):
     wide.wide = torch.nn.Linear(2 * WIDTH, WIDTH)
     wide.twice = torch.nn.Linear(WIDTH, 2 * WIDTH)
     wide.bare_norm = torch.nn.LayerNorm(WIDTH, elementwise_affine=False)
+    wide.head_norm = torch.nn.RMSNorm(WIDTH // 2, eps=1e-6)
     for vector in wide.layer_norm.parameters():
         torch.nn.init.normal_(vector, 1, 0.3)
     model = fp8gemm.nn.convert(wide.to(device, torch.bfloat16).eval(), recipe)

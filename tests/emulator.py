@@ -215,7 +215,10 @@ def quantize(_, job):
 
 
 def norm(_, job):
-    x, out = input_of(job.job), job.job
+    out = job.job
+    shape = out.rows // job.heads, job.heads * out.columns
+    x = at(out.x, TYPES[out.type], shape, (out.row_stride, out.column_stride))
+    x = x.float().reshape(out.rows, -1)
 
     def rows_of(spread):
         shape = (-(-len(x) // spread.repeats), x.shape[1])

@@ -25,7 +25,7 @@ from .._ops.tokens import as_rows
 from .._support import torch_internals as internals
 from .calls import Call, as_mlp
 from .evaluating import Evaluator
-from .nodes import HALVES, RULES, Node, Unknown, half_at, node_for, part_of
+from .nodes import HALVES, RULES, Node, Unknown, Uses, half_at, node_for, part_of
 from .patterns import inner_of
 from .scopes import Groups, Scope, current
 
@@ -40,6 +40,7 @@ _FRESH = ("cat", "scaled_dot_product_attention")  # They only read, and give new
 _IN_PLACE = {f"{name}_": name for name in RULES}
 _IN_PLACE |= {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv")}
 _ACTIVATING = ("gelu", "silu", "relu", "sigmoid", "tanh", "erf", "pow")
+_PASSING = ("to", "type", "type_as", "float", "dropout", "layer_norm", "rms_norm")
 
 
 class Tracked(Tensor):
@@ -116,11 +117,13 @@ class Deferring(Scope, Evaluator):
             return inputs.get(id(value), value)
 
         try:
-            return super().call(
+            result = super().call(
                 forward, map(tracked, args), {k: tracked(v) for k, v in kwargs.items()}
             )
         finally:
             self.release_all()
+        self._remember_groups()
+        return result
 
     def is_usual(self) -> bool:
         """Whether an operation now would run as one at the block's start."""
@@ -153,7 +156,9 @@ class Deferring(Scope, Evaluator):
         elif node.op not in (None, "norm") and (found := self._as_mlp(call, node)):
             call, node, beside = found
         shape = (*node.shape[:-1], call.layers[-1].out_features)
+        _note_read(node)
         self.may_join(product := Node("call", (node, *beside), shape, node.dtype, call))
+        product.uses = Uses()
         return self._deferred(product)
 
     def norm(self, x: Any, norm: Norm, parameters: Any, dtype: Any) -> Tensor | None:
@@ -215,13 +220,12 @@ class Deferring(Scope, Evaluator):
         for each in [each.node for each in self._alive() if _reaches(each.node, node.base or node)]:
             self.value_of(each)
 
-    def on_joined(self, nodes: list[Node]) -> None:
-        """The next call can join them at once, unless a pattern goes on from one."""
-        views = [each.node for each in self._alive() if (each.node.base or each.node) in nodes]
-        are_moved = all(view.is_reordered for view in views)
-        if self._is_hurried or (are_moved and not any(node.is_read for node in nodes)):
-            layers = tuple(node.source.layers[0] for node in nodes)
-            self.groups.update(dict.fromkeys(layers, (layers, are_moved)))
+    def _remember_groups(self) -> None:
+        """The next call runs them at once and stays out of their attention, with the same bits."""
+        for group in self.joined:
+            if self._is_hurried or not any(uses.is_read for uses in group.values()):
+                layers = {layer: uses.needs_contiguous for layer, uses in group.items()}
+                self.groups.update(dict.fromkeys(layers, layers))
 
     def _present_state(self) -> tuple[Any, ...]:
         stream = self._device.type == "cuda" and gpu.current_stream(self._device.index)
@@ -276,8 +280,11 @@ class Deferring(Scope, Evaluator):
             if isinstance(value, Tracked):
                 if (node := self._own(value)).is_reordered:  # No pattern goes on from there.
                     raise Unknown
-                root = node.base or node
-                root.is_read, root.is_taken = True, root.is_taken or name in _ACTIVATING
+                if name in _ACTIVATING:
+                    (node.base or node).is_taken = True
+                elif name in _PASSING:
+                    return node
+                _note_read(node)
                 return node
             if type(value) not in (Tensor, torch.nn.Parameter) or not self._can_read(value):
                 raise Unknown
@@ -303,15 +310,24 @@ class Deferring(Scope, Evaluator):
     def _fresh(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "cat" and args:
             with contextlib.suppress(Unknown):  # It may be what an MLP's last product reads.
-                node = node_for(name, ([*map(self._own, args[0])], *args[1:]), kwargs)
-                if node.args[1].op is not None:
-                    return self._deferred(node)
+                return self._side_by_side(*args, **kwargs)
         plain = [
             [*map(self._plain_value, a)] if type(a) in (list, tuple) else self._plain_value(a)
             for a in args
         ]
         result = function(*plain, **{name: self._plain_value(a) for name, a in kwargs.items()})
         return self.tracked(result) if type(result) is Tensor and self._can_read(result) else result
+
+    def _side_by_side(self, tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+        *others, last = tensors
+        is_plain = [*map(type, others)] == [Tensor] and self._can_read(others[0])
+        nodes = [*map(_leaf if is_plain else self._own, others), self._own(last)]
+        node = node_for("cat", (nodes, *args), kwargs)
+        if nodes[1].op in (None, "view"):
+            raise Unknown
+        if is_plain:  # Its owner may change it.
+            nodes[0].source = nodes[0].source.clone()
+        return self._deferred(node)
 
     def _view(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         x = self._own(args[0] if args else None)
@@ -330,6 +346,9 @@ class Deferring(Scope, Evaluator):
             outline = function(torch.empty(x.shape, dtype=x.dtype, device="meta"), *rest, **kwargs)
             if outline.dtype != x.dtype:
                 raise Unknown
+            keeps_tokens = outline.shape[: len(root.shape) - 1] == root.shape[:-1]
+            if name == "view" and root.op != "norm" and not keeps_tokens:
+                root.uses.needs_contiguous = True  # A slice may allow it only at these sizes.
             nodes = [Node("view", (x,), outline.shape, x.dtype, (function, (x, *rest), kwargs))]
         for node in nodes:
             node.base, node.is_reordered = root, x.is_reordered or name in _SWAPS
@@ -354,10 +373,10 @@ class Deferring(Scope, Evaluator):
                 self._as_at_the_start(stack)
             for node in nodes:
                 root = node.base or node
-                if root.op == "call" or root.is_slice:
-                    value = self.value_of(root)
-                    # Unless it has moved the axes, code may count on a contiguous result.
-                    root.source = value if node.is_reordered else value.contiguous()
+                # Unless it has moved the axes, code may count on a contiguous result.
+                if (root.op == "call" or root.is_slice) and not node.is_reordered:
+                    root.source = self.value_of(root).contiguous()
+                    root.uses.needs_contiguous = True
             values = [self.value_of(node) for node in nodes]
         for tensor, value in zip(tensors, values, strict=True):
             del tensor.node, tensor.scope
@@ -403,6 +422,14 @@ def _half(x: Node, place: int) -> Node:
 
 def _leaf(tensor: Tensor) -> Node:
     return Node(None, (), tensor.shape, tensor.dtype, tensor)
+
+
+def _note_read(node: Node) -> None:
+    """Patterns see through views, casts and norms."""
+    while (node := node.base or node).op in ("to", "norm"):
+        node = node.args[0]
+    if node.op == "call" or node.is_slice:
+        node.uses.is_read = True
 
 
 def _reaches(node: Node, root: Node) -> bool:

@@ -17,13 +17,14 @@ from .._ops.norm.calls import WIDE_NORM
 from .._ops.norm.check import NORM_NAMES, Norm
 from .._ops.norm.lowering import LONGEST_ROW
 from .calls import MOST_JOINED, Call, joined
-from .nodes import Node
+from .nodes import Node, Uses
 from .patterns import norm_of, residual_of
 
 
 class Evaluator:
     def __init__(self) -> None:
         self._products: list[weakref.ref[Node]] = []
+        self.joined: list[dict[Any, Uses]] = []  # For each call that ran several layers.
 
     def may_join(self, product: Node) -> None:
         """It may run with others that read the same tokens, unless it `is_taken` before."""
@@ -49,9 +50,6 @@ class Evaluator:
         note(call, bool(found), "residual" in extras, "residual_gate" in extras)
         arguments = call.arguments | extras | {"x": self.value_of(x), "out_dtype": dtype}
         return call.op.by_name(arguments)  # type: ignore[no-any-return]
-
-    def on_joined(self, nodes: list[Node]) -> None:
-        """For a subclass. Each is now a slice of one result."""
 
     def _compute(self, node: Node) -> Tensor:
         if node.op in ("add", "to") and (found := residual_of(node)) is not None:
@@ -109,7 +107,7 @@ class Evaluator:
             _settle(node, self.run(node.source, *node.args))
             return
         parts = self.run(call, x).split_with_sizes([each.shape[-1] for each in group], -1)
-        self.on_joined(group)
+        self.joined.append({each.source.layers[0]: each.uses for each in group})
         for each, part in zip(group, parts, strict=True):
             _settle(each, part)
             each.is_slice = True
@@ -117,9 +115,10 @@ class Evaluator:
 
 def normalised(x: Tensor, norm: dict[str, Any], dtype: torch.dtype) -> Tensor:
     """As in torch, the result's axes lie in memory in the input's order."""
-    if x.is_contiguous() or "norm_scale" in norm or "norm_shift" in norm:
+    steps = [*x.stride()[:-1]]
+    if steps == sorted(steps, reverse=True) or "norm_scale" in norm or "norm_shift" in norm:
         return _normalised(x, norm, dtype)
-    order = [*sorted(range(x.dim() - 1), key=x.stride().__getitem__, reverse=True), x.dim() - 1]
+    order = [*sorted(range(len(steps)), key=steps.__getitem__, reverse=True), len(steps)]
     return _normalised(x.permute(order), norm, dtype).permute(*map(order.index, range(x.dim())))
 
 

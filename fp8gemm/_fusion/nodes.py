@@ -12,6 +12,13 @@ from .._formats.elements import WIDE_DTYPES
 from .._ops.norm.check import Norm
 
 
+class Uses:
+    """What a block did with a layer's result."""
+
+    is_read = False  # By something that a pattern could go on from.
+    needs_contiguous = False
+
+
 class Node:
     """`op` of some nodes and constants. A leaf has no `op`. A "call" is one of a dense op, and a
     "norm" has its input and the fields of a Norm.
@@ -23,7 +30,7 @@ class Node:
     base: Node | None = None  # Whose memory it is a view of.
     is_reordered = False  # Whether that view has swapped any axes.
     is_viewed = False
-    is_read = False  # By arithmetic.
+    uses: Uses  # Of a call's result.
     is_slice = False  # Of a wider result, so that its rows have gaps between them.
     is_taken = False  # By a pattern, so that no other should compute it.
 

@@ -15,8 +15,8 @@ from .._support.torch_internals import is_any_autocast_enabled, version_of
 from .calls import Call, joined
 from .evaluating import normalised, note
 
-# For a layer: those that read the same tokens, and whether slices of one result will do for them.
-Groups = dict[Any, tuple[tuple[Any, ...], bool]]
+# For a layer: those that read the same tokens, each with whether its result must be contiguous.
+Groups = dict[Any, dict[Any, bool]]
 # Tokens times weights, for a layer that takes a Hopper card as long as deferring it takes the host.
 _LEAST_WORK = 3e10
 
@@ -70,13 +70,13 @@ class Scope:
         if layer not in self.groups:
             return None
         if (layer, tokens) not in self.ready:
-            layers, takes_slices = self.groups[layer]
+            layers = self.groups[layer]
             calls = [each.as_call() for each in layers]
             if not all(calls) or (whole := joined(calls)) is None:
                 return None
             parts = run(whole).split_with_sizes([each.out_features for each in layers], -1)
             for each, part in zip(layers, parts, strict=True):
-                self.ready[each, tokens] = part if takes_slices else part.contiguous()
+                self.ready[each, tokens] = part.contiguous() if layers[each] else part
         return self.ready.pop((layer, tokens))
 
 

@@ -24,6 +24,9 @@ from .symbols import OPERATIONS, Symbol, Untraceable
 _NAMESPACES = (math, torch, torch.nn, torch.nn.functional)
 _HARMLESS = {*OPERATIONS, "nn", "functional", "sqrt", "pi", "getattr", "hasattr", "float", "dtype"}
 _HARMLESS |= {"float32", "float16", "bfloat16"}
+# diffusers' RMSNorm has a branch for another vendor's cards.
+_HARMLESS |= {"torch_npu", "npu_rms_norm"}
+_CONSTANT_FUNCTIONS = {("diffusers.utils.import_utils", "is_torch_npu_available")}
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -62,9 +65,9 @@ class Watched:
         if isinstance(value, MethodType) and value.__self__ is module:
             facts.attributes[name] = MethodType, value.__func__
             return MethodType(checked(value.__func__, module), self)
-        if type(value) in _CONSTANTS or _is_operation(value) or type(value) is FunctionType:
+        if _is_constant(value) or _is_operation(value) or type(value) is FunctionType:
             facts.attributes[name] = type(value), value
-            return value if type(value) in _CONSTANTS else checked(value, module)
+            return value if _is_constant(value) else checked(value, module)
         raise Untraceable(f"it reads its {name}, a {type(value).__name__}")
 
     def __setattr__(self, name: str, _: object) -> None:
@@ -89,7 +92,9 @@ def checked(function: Any, module: object) -> Any:
         if name not in variables:
             is_known = name in _HARMLESS or hasattr(module, name)
         elif name in outside:
-            is_known = _is_operation(outside[name]) or any(outside[name] is n for n in _NAMESPACES)
+            value = outside[name]
+            is_known = _is_operation(value) or any(value is each for each in _NAMESPACES)
+            is_known |= (getattr(value, "__module__", None), name) in _CONSTANT_FUNCTIONS
         else:
             is_known = name in _HARMLESS
         if not is_known:
@@ -97,9 +102,13 @@ def checked(function: Any, module: object) -> Any:
     return function
 
 
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
+
+
 def _is_operation(value: Any) -> bool:
     if isinstance(value, functools.partial):
         constants = (*value.args, *value.keywords.values())
-        return _is_operation(value.func) and all(type(each) in _CONSTANTS for each in constants)
+        return _is_operation(value.func) and _is_constant(constants)
     name = getattr(value, "__name__", None) if callable(value) else None
     return name in OPERATIONS and any(getattr(n, str(name), None) is value for n in _NAMESPACES)

@@ -251,11 +251,9 @@ def _fusion_for(module: Any, blocks: set[Any], inside: set[Any]) -> type[Fused] 
         return Mlp
     if module in blocks:
         return Block
-    if (
-        module in inside
-        and not module._modules
-        and not kind.__module__.startswith(("torch.", "fp8gemm."))
-    ):
+    # torch's RMSNorm is slow on attention's heads.
+    is_foreign = kind is torch.nn.RMSNorm or not kind.__module__.startswith(("torch.", "fp8gemm."))
+    if module in inside and not module._modules and is_foreign:
         first = next(module.parameters(), torch.empty(2, dtype=torch.float32))
         return (
             FusedNorm

@@ -20,6 +20,7 @@ from block_cases import (
     heads,
     inputs,
 )
+from torch.nn import functional
 
 import fp8gemm
 from fp8gemm._fusion import scopes
@@ -74,6 +75,39 @@ def test_a_hurried_block_joins_its_layers_and_repeats_its_bits(anywhere, pace, c
     with torch.inference_mode():
         first, *others = (model(*given) for _ in range(3))
     assert calls == ["qkv_linear"] * 3 and all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("pace", ["gpu"], indirect=True)
+def test_attention_is_left_alone_once_its_layers_are_known(anywhere, pace, calls):
+    def forward(m, x, _):
+        h = m.bare_norm(x)
+        inner = functional.gelu(m.d(h))
+        q, k, v = (layer(h).unflatten(-1, (2, -1)) for layer in (m.a, m.b, m.c))
+        m.saw = type(q)
+        q, k, v = (each.transpose(1, 2) for each in (m.head_norm(q), m.head_norm(k), v))
+        mixed = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        both = torch.cat([mixed, inner], dim=2)
+        if m.erases:
+            mixed.zero_()
+        return x + m.wide(both)
+
+    (model, wide), given = block(forward, device=anywhere), inputs(anywhere, 130)
+    model.erases = wide.erases = False
+    with torch.inference_mode():
+        assert torch.equal(model(*given), model(*given)) and model.saw is torch.Tensor
+    assert calls == 2 * ["qkv_linear+norm", "mlp+norm+residual"]
+    model.erases = wide.erases = True
+    assert_as_written(model, wide, given)
+
+
+def test_a_view_that_a_slice_allows_only_with_one_token(pace):
+    def forward(m, x, _):
+        q, k = (layer(x).view(-1, 1, 64).transpose(1, 2) for layer in (m.a, m.b))
+        return q @ k.mT
+
+    model, wide = block(forward)
+    for tokens in (1, 1, 5):
+        assert_as_written(model, wide, [each[:1] for each in inputs(tokens=tokens)])
 
 
 def test_layers_that_stop_sharing_their_tokens(pace):

@@ -20,6 +20,15 @@ def test_the_longest_rows_and_a_mean_far_from_zero(anywhere, width):
     assert relative_error(fp8gemm.normalize(x, norm)[0], normalised(x.double(), norm)) < 1e-3
 
 
+@pytest.mark.parametrize("width", [8, 40, 64, 128, 136, 256, 600])
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_heads_are_read_where_a_joined_product_left_them(anywhere, width, kind):
+    joined = torch.randn(3, 37, 7, width, device=anywhere).bfloat16()
+    norm = fp8gemm.Norm(torch.randn(width, device=anywhere), kind=kind)
+    for x in (joined[:, :, 2:], joined[:, 1:, 2:], joined[..., 1:4, :].transpose(1, 2)):
+        assert relative_error(fp8gemm.normalize(x, norm)[0], normalised(x.double(), norm)) < 3e-3
+
+
 def test_gradients_and_compiling(device):
     torch._dynamo.reset()
     x, residual, weight = inputs = [

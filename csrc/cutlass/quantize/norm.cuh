@@ -1,5 +1,5 @@
 // A norm, all that goes with it, and quantisation, in one pass. A block holds a row in its
-// registers, or a short row in each of its warps.
+// registers, or several short rows, each in a warp or a part of one.
 #pragma once
 
 #include "common/launch.cuh"
@@ -31,6 +31,7 @@ struct NormJob {
   int64_t is_centred;  // LayerNorm, or else RMSNorm.
   Spread addend, sum;  // Both have the type of x.
   Spread bias, scale, shift;
+  alignas(8) unsigned heads;  // So many rows of x touch, and job.row_stride leads to the next ones.
 };
 
 constexpr int kNormVectors = 2;  // Per thread.
@@ -42,13 +43,13 @@ __device__ __forceinline__ float sum_over_block(float own) {
   auto over_warp = [](float value) {
 #pragma unroll
     for (int distance = kWarpThreads / 2; distance != 0; distance /= 2) {
-      value += __shfl_xor_sync(~0u, value, distance);
+      if (distance < blockDim.x) value += __shfl_xor_sync(~0u, value, distance);
     }
     return value;
   };
   unsigned const lane = lane_index();
   own = over_warp(own);
-  if (blockDim.x == kWarpThreads) return own;
+  if (blockDim.x <= kWarpThreads) return own;
   if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
   __syncthreads();
   return over_warp(lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0.0f);
@@ -65,7 +66,7 @@ class NormalisedRow {
   __device__ __forceinline__ void load() {
     Vector<Element> x[kNormVectors];
     Vector<Weight> weight[kNormVectors];
-    read(x, static_cast<Element const*>(job_.x) + row_ * job_.row_stride, job_.column_stride);
+    read(x, input_row<Element>(row_), job_.column_stride);
     prefetch_a_later_row<Element>();
     if (kFull && norm_.addend.data != nullptr) add_and_store(x);
     bool const has_weight = !kFull || norm_.weight.data != nullptr;
@@ -144,6 +145,13 @@ class NormalisedRow {
   }
 
   template <class Element>
+  __device__ __forceinline__ Element const* input_row(unsigned row) const {
+    auto const* const x = static_cast<Element const*>(job_.x);
+    if (norm_.heads == 1) return x + row * job_.row_stride;
+    return x + row / norm_.heads * job_.row_stride + int64_t(row % norm_.heads) * job_.columns;
+  }
+
+  template <class Element>
   __device__ __forceinline__ Element* row_in(Spread const& spread) const {
     auto* const first = static_cast<Element*>(spread.data);
     return row_ < spread.repeats ? first : first + row_ / spread.repeats * spread.pitch;
@@ -163,9 +171,7 @@ class NormalisedRow {
     int64_t const later = int64_t(row_) + (kThreadsAhead >> (31 - __clz(blockDim.x)));
     int const column = threadIdx.x * kPerLine;
     if (later < job_.rows && column < job_.columns && job_.column_stride == 1) {
-      auto const* const line =
-          static_cast<Element const*>(job_.x) + later * job_.row_stride + column;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(input_row<Element>(later) + column));
     }
   }
 
@@ -250,13 +256,16 @@ auto norm_kernel(NormJob const& norm) {
 }
 
 inline Error launch_norm(NormJob const& norm, Queue queue) {
-  constexpr int kWarpColumns = kWarpThreads * kNormVectors * kWidth;
-  int64_t const threads = (norm.job.columns + kWarpColumns - 1) / kWarpColumns * kWarpThreads;
+  constexpr int kThreadColumns = kNormVectors * kWidth, kBlockThreads = 256;
+  int64_t const needed = (norm.job.columns + kThreadColumns - 1) / kThreadColumns;
+  int64_t threads = (needed + kWarpThreads - 1) / kWarpThreads * kWarpThreads;
+  // An attention head would leave most of a warp idle. The quantisers count on whole warps.
+  while (norm.job.scaling.scale == nullptr && threads > 4 && threads >= 2 * needed) threads /= 2;
   if (threads > kMostThreads) return "the rows are too long to normalise";
   auto* kernel = norm_kernel<float>(norm);
   if (norm.job.type == DataType::kFloat16) kernel = norm_kernel<__half>(norm);
   if (norm.job.type == DataType::kBFloat16) kernel = norm_kernel<__nv_bfloat16>(norm);
-  int const together = threads == kWarpThreads ? 8 : 1;
+  int const together = threads <= kWarpThreads ? kBlockThreads / threads : 1;
   return queue.launch(kernel, norm, (norm.job.rows + together - 1) / together,
                       dim3(threads, together));
 }

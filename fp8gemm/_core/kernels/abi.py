@@ -153,6 +153,7 @@ NormJob = _struct(
     wide_type="DataType",
     is_centred="int64_t",
     **dict.fromkeys(("addend", "sum", "bias", "scale", "shift"), Spread),
+    heads="unsigned",
 )
 BothWays = _struct(
     "quantize::BothWays", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER, end=_POINTER

@@ -50,7 +50,8 @@ def lower_dense(program: Program, layer: DenseLayer) -> None:
 
 
 def _copies_for(layer: DenseLayer) -> copies.Copies:
-    rows, norm, needed = layer.x.as_rows(), layer.norm, copies_for(layer.x, layer.norm)
+    rows, norm = layer.x.as_rows(), layer.norm
+    needed = copies_for(layer.x, norm, is_readable=rows is not None)
     goes_to_product = layer.x_scale is not None or (
         norm is None and layer.first[0].tokens.granularity is None
     )

@@ -24,7 +24,7 @@ from ..quantize.calls import quantize
 from ..quantize.check import Quantization
 from ..tokens import as_rows
 from .check import NORM_OPTIONS, NORM_WEIGHT, OTHER_NORM_INPUTS, Norm, check_norm, norm_arguments
-from .lowering import LONGEST_ROW, append_norm, copies_for
+from .lowering import LONGEST_ROW, append_norm, as_heads, copies_for
 
 
 def normalize(
@@ -92,11 +92,13 @@ class _NormalizeOp(RegisteredOp[Normalization]):
         (x, addend, norm, request, _), (data, *others) = checked, program.results
         if 0 in x.shape or x.shape[-1] > LONGEST_ROW:
             raise Evaluate
-        if needed := copies_for(x, norm):
+        found: Any = as_heads(x)
+        if needed := copies_for(x, norm, is_readable=found is not None):
             raise Replace(needed)
-        job = Quantization(x.as_rows(), None, request or Request("rowwise"))
+        job = Quantization(found[0], None, request or Request("rowwise"))
         rows: Any = data.as_rows()
-        append_norm(program, norm, job, rows, request and others[0], addend and (addend, others[1]))
+        summed = addend and (addend, others[1])
+        append_norm(program, norm, job, rows, request and others[0], summed, heads=found[1])
 
     def differentiate(self, arguments: dict[str, Any], *_: object) -> Any:
         return self._apart(arguments)

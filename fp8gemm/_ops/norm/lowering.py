@@ -19,8 +19,20 @@ from .check import Norm
 LONGEST_ROW = 16384
 
 
-def copies_for(x: Layout, norm: Norm | None) -> copies.Copies:
-    needed: copies.Copies = {} if x.as_rows() else {"x": copies.aligned_copy}
+def as_heads(x: Layout) -> tuple[Layout, int] | None:
+    """Its rows, with the stride from one token to the next, and how many of them a token has.
+    Queries are such a slice of q, k and v."""
+    if (rows := x.as_rows()) is not None:
+        return rows, 1
+    *outer, heads, width = x.shape
+    tokens = x.as_strided((*outer, heads * width), (*x.strides[:-2], 1)).as_rows()
+    if tokens is None or x.strides[-2:] != (width, 1):
+        return None
+    return tokens.as_strided((tokens.shape[0] * heads, width), tokens.strides), heads
+
+
+def copies_for(x: Layout, norm: Norm | None, is_readable: bool) -> copies.Copies:
+    needed: copies.Copies = {} if is_readable else {"x": copies.aligned_copy}
     if norm and norm.weight and norm.weight.dtype not in (x.dtype, torch.float32):
         needed["norm_weight"] = torch.Tensor.float
     return needed
@@ -33,6 +45,7 @@ def append_norm(
     data: Layout,
     scale: Layout | None,
     summed: tuple[Layout, Layout] | None = None,
+    heads: int = 1,
 ) -> None:
     """Without `scale`, rows stay wide. `summed` is what is added first, and where the sum goes."""
 
@@ -49,6 +62,7 @@ def append_norm(
         *(abi.DATA_TYPES.get(data.dtype, 0), norm.kind == "layer"),
         *map(spread, summed or (None, None)),
         *(spread(norm.bias), spread(norm.scale, norm.scale_offset), spread(norm.shift)),
+        heads,
     )
     steps.append_simple(program, NormKernel(program.target.arch), "norm", arguments, _set_rows)
 
