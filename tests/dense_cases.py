@@ -130,10 +130,12 @@ def dense_layer(leading, recipe, device, hidden=272, width=256, gated=True, extr
 def norm_is_right(rng, device):
     shape = (
         *rng.choice(((), (7,), (2, 5), (2, 0), (2, 3, 4))),
-        rng.choice((1, 40, 128, 1303, 4096)),
+        rng.choice((1, 40, 128, 200, 1303, 4096)),
     )
     dtype = rng.choice((torch.bfloat16, torch.float16, torch.float32))
     x, residual = ((torch.randn(shape, device=device) + 1).to(dtype) for _ in range(2))
+    if len(shape) > 2 and rng.random() < 0.5:  # As heads lie in a joined product's result.
+        x = torch.cat([residual, x], dim=-2)[..., shape[-2] :, :]
     residual, norm = rng.choice((None, residual)), random_norm(rng, shape, device)
     granularity = rng.choice((None, "rowwise", "1x128"))
     data, scale, total = fp8gemm.normalize(x, norm, granularity, residual=residual)

@@ -33,5 +33,6 @@ def check_norm_kernels(_: first_use.Subject, device: int) -> first_use.Counts:
         yield first_use.count_far(next(values), next(values), roundings=2)
         yield first_use.count_unequal(found[2], expected[2])
     heads = NORMALIZE.Inputs(x=x[..., :600].reshape(-1, 120).bfloat16())
-    results = first_use.both_results(NORMALIZE, heads, NORMALIZE.Options(norm_eps=0.25), device)
-    yield first_use.count_far(*(each[0].float() for each in results), roundings=2)
+    options = NORMALIZE.Options(norm_eps=0.25)
+    found, expected = first_use.both_results(NORMALIZE, heads, options, device)
+    yield first_use.count_far(found[0].float(), expected[0].float(), roundings=2)
