@@ -90,7 +90,11 @@ def assert_has_the_values(model, reference, allowed=ACTIVATION_ERROR):
     found = fp8gemm.nn.restore(copy.deepcopy(model).cpu()).state_dict()
     for key, expected in reference.state_dict().items():
         assert torch.equal(found[key].bfloat16(), expected.bfloat16()), key
-    assert relative_error(logits(model), logits(reference)) < allowed
+    try:
+        wanted = logits(reference)
+    except RuntimeError:  # transformers 5.17 cannot run DeepSeek V4 with the FP32 norms it loads.
+        model, wanted = copy.deepcopy(model).bfloat16(), logits(reference.bfloat16())
+    assert relative_error(logits(model), wanted) < allowed
 
 
 @pytest.mark.parametrize("kind", GATES)

@@ -45,6 +45,7 @@ def checks(monkeypatch, tmp_path):
 
     monkeypatch.setattr(gpu, "context", unverified_context)
     monkeypatch.setattr(SCALED_MM.plans, "entries", OrderedDict())
+    monkeypatch.setattr(SCALED_MM.templates, "_programs", type(SCALED_MM.templates._programs)())
     monkeypatch.setattr(first_use, "_passed", set())
     monkeypatch.setattr(first_use, "run_once", counted)
     monkeypatch.setattr(_build, "cache_folder", lambda: tmp_path)
@@ -56,6 +57,7 @@ def test_a_kernel_is_checked_once_and_remembered(checks):
     for _ in range(2):
         exact_case(16, 256, 256, device="cuda").check()
         SCALED_MM.plans.entries.clear()
+        SCALED_MM.templates._programs.clear()
         first_use._passed.clear()
     assert len(checks) == 1
 
@@ -137,6 +139,12 @@ def test_a_check_poses_a_product_of_its_kernels_variant(variant, grouping):
 def test_the_self_test():
     command = [sys.executable, "-m", "fp8gemm", "doctor", "--self-test"]
     assert "gave exact results" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("grouping", ["m", "n", "k", "masked"])
+@pytest.mark.parametrize("variant", [FAST, BLOCKWISE], ids=name_of)
+def test_the_reference_takes_each_grouped_case(variant, grouping):
+    assert self_check._exact_case(replace(variant, grouping=grouping))[1].isfinite().all()
 
 
 @pytest.mark.gpu

@@ -38,8 +38,9 @@ def calls(monkeypatch):
     made, by_name = [], DenseOp.by_name
 
     def noting(op, arguments):
-        made.append(describe(op, arguments))
-        return by_name(op, arguments)
+        count, result = len(made), by_name(op, arguments)
+        made[count:] = [describe(op, arguments)]  # Without the calls of which it is composed.
+        return result
 
     monkeypatch.setattr(DenseOp, "by_name", noting)
     return made

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from cases import BLOCKWISE
 
+from fp8gemm import linear
 from fp8gemm._integrations.vllm import admission
 
 PROGRAM = """
@@ -33,7 +33,10 @@ def test_kernels_pass_their_checks_under_the_defaults_that_vllm_builds_models_wi
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.device("cuda"):
-            verdict = admission.admit("layers", lambda: [admission.problem_of(512, 512, BLOCKWISE)])
+            x = torch.empty(8, 512, device="meta")
+            verdict = admission.admit(
+                "layers", lambda: linear(x, *admission.outline("128x128", 512, 512))
+            )
     finally:
         torch.set_default_dtype(torch.float32)
     assert verdict == (True, None)

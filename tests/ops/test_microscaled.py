@@ -343,12 +343,13 @@ def test_a_few_tokens_take_one_launch_and_no_workspace(variant):
 @pytest.mark.parametrize("variant", [NVFP4, WEIGHT_ONLY[0]], ids=name_of)
 def test_a_row_does_not_depend_on_its_batch(variant):
     x, w = (torch.randn(rows, 4096, device="cuda").bfloat16() for rows in (300, 512))
-    weight, scale = fp8gemm.quantize(w, variant.recipe)
+    factor = torch.ones(1, device="cuda") if variant.recipe == "nvfp4" else None
+    weight, scale = fp8gemm.quantize(w, variant.recipe, global_scale=factor)
 
     def last_row(batch):
         if variant.a_dtype == "bf16":
             return fp8gemm.linear(x[-batch:], weight, scale)[-1]
-        a, scale_a = fp8gemm.quantize(x[-batch:], variant.recipe)
+        a, scale_a = fp8gemm.quantize(x[-batch:], variant.recipe, global_scale=factor)
         return fp8gemm.scaled_mm(a, weight.t(), scale_a, scale, out_dtype=torch.bfloat16)[-1]
 
     with fp8gemm.batch_invariant():

@@ -138,8 +138,8 @@ def _exact_case(variant: Variant) -> tuple[_Case, Tensor]:
     return case, reference.evaluate(written, _ALPHA, _BETA).float()
 
 
-def _ends(length: int) -> Tensor:
-    return torch.tensor([length // 3, length], dtype=torch.int32, device="cpu")
+def _ends(length: int, unit: int = 1) -> Tensor:
+    return torch.tensor([length // 3 // unit * unit, length], dtype=torch.int32, device="cpu")
 
 
 def _grouped(case: _Case, variant: Variant) -> _Case:
@@ -156,4 +156,5 @@ def _grouped(case: _Case, variant: Variant) -> _Case:
         changes["scale_a"] = changes["scale_a"][:1]
     if "scale_b" in changes and variant.block_rows[1] == BLOCK:
         changes["scale_b"] = changes["scale_b"][:, :1]
-    return case | changes | {"counts" if variant.grouping == "masked" else "offs": _ends(length)}
+    ends = _ends(length, BLOCK if variant.grouping == "k" else 1)
+    return case | changes | {"counts" if variant.grouping == "masked" else "offs": ends}
