@@ -51,6 +51,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Those libraries are optional, and slow to import."""
-    if name in ("diffusers", "transformers"):
+    if name in ("diffusers", "torchtitan", "transformers"):
         return _importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'fp8gemm' has no attribute {name!r}")

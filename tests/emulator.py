@@ -15,7 +15,7 @@ from expert_cases import ACTIVATIONS, UNGATED, WITH_LIMITS
 from fp8gemm._core.kernels import ARCHITECTURES, abi
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.runtime import first_use, gpu, library, steps
-from fp8gemm._formats.elements import DTYPES, FP4, values_of
+from fp8gemm._formats.elements import DTYPES, FP6_TYPES, OPERAND_BITS, values_of
 from fp8gemm._formats.granularities import MICRO_BLOCKS, SCALE_DTYPES
 from fp8gemm._formats.request import Request
 from fp8gemm._formats.swizzle import swizzled_size, unswizzle_scales
@@ -52,9 +52,9 @@ def viewed(view, shape, absent):
 
 
 def operand(given, k, element, block_rows, micro_block):
-    dtype, rows = DTYPES[element], given.rows
+    dtype, rows = torch.uint8 if element in FP6_TYPES else DTYPES[element], given.rows
     assert (given.data | given.pitch) % 16 == 0
-    shape = (rows, k // 2 if dtype == FP4 else k)
+    shape = (rows, k * OPERAND_BITS[element] // 8 // dtype.itemsize)
     values = values_of(at(given.data, dtype, shape, (given.pitch // dtype.itemsize, 1)), element)
     if block_rows:
         scale = viewed(given.block_scale, (-(-rows // block_rows), -(-k // 128)), 1.0)
@@ -243,7 +243,8 @@ def norm(_, job):
 
 def write_both_ways(both, values):
     assert not both.end
-    write_job(both.job, values)
+    weights = at(both.weights, torch.float32, values.shape[1:], (1,)) if both.weights else 1
+    write_job(both.job, values * weights)
     write_job(both.transposed, values.T)
     if both.sums:
         sums = torch.stack([rows.sum(0) for rows in values.split(128)])
@@ -256,11 +257,19 @@ def both_ways(_, job):
     write_both_ways(job.out, input_of(own, job.source_rows))
 
 
+def weighed(_, job):
+    x, count = input_of(job.job), job.owner_count
+    weights = at(job.weights, torch.float32, (count, x.shape[1]), (x.shape[1], 1))
+    owners = integers(job.owners, len(x), torch.int64) if job.owners else torch.zeros(1).long()
+    write_job(job.job, x * weights[owners.where((owners >= 0) & (owners < count), 0)])
+
+
 def gate(unit, job):
     assert not job.factors
-    for half in (job.gate, job.up):
+    halves = [half for half in (job.gate, job.up) if half.data]
+    for half in halves:
         quantize(unit, half)
-    write_both_ways(job.out, gate_of(job.activation)(input_of(job.gate), input_of(job.up)))
+    write_both_ways(job.out, gate_of(job.activation, len(halves) == 2)(*map(input_of, halves)))
 
 
 def gate_gradient(_, job):
@@ -272,11 +281,36 @@ def gate_gradient(_, job):
 
     forward = job.forward
     assert not forward.factors and not job.of_factors
-    halves = [stored(half).requires_grad_() for half in (forward.gate, forward.up)]
+    halves = [stored(half).requires_grad_() for half in (forward.gate, forward.up) if half.data]
     with torch.enable_grad():
-        gated = gate_of(forward.activation)(*halves)
+        gated = gate_of(forward.activation, len(halves) == 2)(*halves)
     gradients = torch.autograd.grad(gated, halves, input_of(forward.gate))
     write_both_ways(forward.out, torch.cat(gradients, 1))
+
+
+def used_matrices(job):
+    ends = integers(job.ends, job.matrices).tolist() if job.ends else range(1, job.matrices + 1)
+    return [i for i, (begin, end) in enumerate(itertools.pairwise([0, *ends])) if end > begin]
+
+
+def transpose(_, job):
+    shape, out = (job.weights.rows, job.columns), job.out
+    for i in used_matrices(job):
+        codes = at(of_group(job.weights, i).data, torch.uint8, shape, (job.weights.pitch, 1))
+        at(out.data + i * out.batch_stride, torch.uint8, shape, (1, out.row_stride)).copy_(codes)
+
+
+def decode(_, job):
+    element = next(name for name, t in DTYPES.items() if abi.FORMATS.get(t) == job.format)
+    shape, out = (job.weights.rows, job.columns), job.out
+    for i in used_matrices(job):
+        own = of_group(job.weights, i)
+        own.block_scale.data += own.block_scale.data and i * own.block_scale.batch_stride
+        if not job.micro_block:
+            own.block_scale, own.scale = own.scale, abi.View()
+        rows = 0 if job.micro_block else 1 << job.row_shift
+        values = operand(own, job.columns, element, rows, job.micro_block)
+        at(out.data + 2 * i * out.batch_stride, torch.bfloat16, shape, (shape[1], 1)).copy_(values)
 
 
 def write_rows(values, rows):
@@ -301,16 +335,29 @@ def routed(routing, tokens):
     return ids.where((ids >= 0) & (ids < routing.experts), -1), *weights
 
 
+def sorted_pairs(job):
+    """Each row's pair. It writes the places and the ends."""
+    ids, pairs = routed(job.routing, job.x.rows)[0], []
+    places = integers(job.places, len(ids)).fill_(-1)
+    for expert in range(job.routing.experts):
+        for pair in (ids == expert).nonzero()[:, 0].tolist():
+            places[pair] = len(pairs)
+            pairs.append(pair)
+        pairs += [-1] * (-len(pairs) % job.alignment)
+        integers(job.ends, job.routing.experts)[expert] = len(pairs)
+    return pairs
+
+
+def route(_, job):
+    pairs = sorted_pairs(job.scatter)
+    integers(job.scatter.token_rows, job.rows).fill_(-1)[: len(pairs)] = torch.tensor(pairs)
+
+
 def scatter(_, job):
     x, routing = matrix_of(job.x).float(), job.routing
-    (ids, _, factors), sources = routed(routing, len(x)), []
-    places = integers(job.places, len(ids)).fill_(-1)
-    for expert in range(routing.experts):
-        for pair in (ids == expert).nonzero()[:, 0].tolist():
-            places[pair] = len(sources)
-            sources.append(pair // routing.top_k)
-        sources += [-1] * (-len(sources) % job.alignment)
-        integers(job.ends, routing.experts)[expert] = len(sources)
+    sources = [pair // routing.top_k for pair in sorted_pairs(job)]
+    factors = routed(routing, len(x))[2]
+    places = integers(job.places, len(factors))
     if job.token_rows and sources:
         integers(job.token_rows, len(sources)).copy_(torch.tensor(sources))
     write_rows(x if job.token_rows else x[sources], job.out)
@@ -333,10 +380,8 @@ def scatter(_, job):
 
 def combine(_, job):
     out = matrix_of(job.out)
-    places, shares = (
-        integers(job.places, len(out) * job.routing.top_k),
-        routed(job.routing, len(out))[1],
-    )
+    places = integers(job.places, len(out) * job.routing.top_k)
+    shares = routed(job.routing, len(out))[1] if job.routing.ids else torch.ones(len(places))
     rows = (matrix_of(job.rows)[places].float() * shares[:, None]).where(places[:, None] >= 0, 0)
     out.copy_(rows.unflatten(0, (len(out), -1)).sum(1))
 

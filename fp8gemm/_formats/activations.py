@@ -112,10 +112,6 @@ def applied(name: str, numbers: tuple[float, ...], gate: Any, up: Any = None) ->
     return result * (up if function.of_up is None else function.of_up(up, *numbers))
 
 
-def gated(both: Tensor, activation: str) -> Tensor:
-    return activated(both, activation, is_gated=True)
-
-
 def _fits(name: str, number: float) -> bool:
     """FP32 has to hold it, and a limit's inverse."""
     if not name.endswith("limit"):

@@ -35,7 +35,7 @@ _WRITE = (
 )
 
 
-class _Decoded(Tensor):
+class Decoded(Tensor):
     """A tensor with no memory of its own, whose `dequantize` gives its values."""
 
     __torch_function__ = disabled_torch_function
@@ -67,18 +67,18 @@ class _Decoded(Tensor):
         kwargs = kwargs or {}
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if args and isinstance(first := args[0], _Decoded):
+        if args and isinstance(first := args[0], Decoded):
             with torch.inference_mode(first.is_inference()):
                 if (result := first._serve(operator, *args[1:], **kwargs)) is not NotImplemented:
                     return result
                 if operator.is_view:
                     return _view(first, operator, args[1:], kwargs)
         written = [
-            t for t in arguments_written_by(operator, args, kwargs) if isinstance(t, _Decoded)
+            t for t in arguments_written_by(operator, args, kwargs) if isinstance(t, Decoded)
         ]
         if written and operator.__name__ != "broadcast_.default":
             raise RuntimeError(_WRITE.format(operator))
-        plain, kwargs = tree_map_only(_Decoded, lambda t: t.dequantize(), (args, kwargs))
+        plain, kwargs = tree_map_only(Decoded, lambda t: t.dequantize(), (args, kwargs))
         result = operator(*plain, **kwargs)
         if written:  # DistributedDataParallel gives every rank the first one's weights.
             torch.distributed.Work.unbox(result[1]).wait()
@@ -87,7 +87,7 @@ class _Decoded(Tensor):
         return result
 
 
-class FrozenWeight(_Decoded):
+class FrozenWeight(Decoded):
     """Its `codes`, `scale` and `global_scale` are as kernels read them and state dicts hold them.
     FP4 codes are bytes, since torch can do little with its own type for them."""
 
@@ -331,7 +331,7 @@ class Shard(FrozenWeight):
         return gathered, ()
 
 
-class _View(_Decoded):
+class _View(Decoded):
     """Some of a frozen weight's values, which follow it and cannot be written."""
 
     whole: Tensor
@@ -360,7 +360,7 @@ class _View(_Decoded):
         return _View._shaped((shape, strides, offset), whole.dtype, whole.device, whole=whole)
 
 
-def _view(tensor: _Decoded, operator: Any, args: Any, kwargs: Any) -> Any:
+def _view(tensor: Decoded, operator: Any, args: Any, kwargs: Any) -> Any:
     whole = tensor.whole if isinstance(tensor, _View) else tensor
     outline = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
     outline = outline.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -376,7 +376,7 @@ def _view(tensor: _Decoded, operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def values_in(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, _Decoded) else tensor
+    return tensor.dequantize() if isinstance(tensor, Decoded) else tensor
 
 
 def unpacked(codes: Tensor) -> Tensor:

@@ -50,3 +50,4 @@ class Finding(NamedTuple):
     is_interleaved: bool = False
     norm: Norm | None = None
     dtype: torch.dtype | None = None  # Of the norm's result.
+    is_fp32: bool = False  # Whether the norm's code measures its rows in FP32.

@@ -7,6 +7,7 @@ from .matmul.self_check import check_product_kernel
 from .norm.self_check import check_norm_kernels
 from .quantize.self_check import check_quantizers
 from .training.self_check import check_training_quantizers
+from .unpack.self_check import check_unpackers
 
 first_use.CHECKS |= {
     instance.Kernel: check_product_kernel,
@@ -14,6 +15,7 @@ first_use.CHECKS |= {
     instance.NormKernel: check_norm_kernels,
     instance.ExpertKernels: check_expert_kernels,
     instance.TrainingQuantizers: check_training_quantizers,
+    instance.Unpackers: check_unpackers,
 }
 registry.COMPILER_RULES.append(f"{__name__}.quantize.inductor")
 registry.LATE_RULES["torch.distributed.tensor"] = f"{__name__}.sharding"

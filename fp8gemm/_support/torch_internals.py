@@ -252,3 +252,13 @@ def add_inductor_rewrite(
     register_graph_pattern(CallFunctionVarArgs(operator), applies, pass_dict=passes)(
         lambda match, *_, **__: rewrite(match)
     )
+
+
+def fsdp_parameters() -> Iterator[Any]:
+    """FSDP2's record of each parameter that it has sharded."""
+    states = _private("distributed._composable_state._module_state_mapping", {})
+    for reference in [*states.values()]:
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+            yield from getattr(group, "fsdp_params", ())

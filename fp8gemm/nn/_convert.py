@@ -82,13 +82,19 @@ def restore(model: _Model) -> _Model:
         if (hook := vars(module).pop("_fp8gemm_hook", None)) is not None:
             hook.remove()
         vars(module).pop("_fp8gemm_left", None)
-    for module in model.modules() if layers else ():
+    if layers:
+        forget_quantizer(model)
+    return model
+
+
+def forget_quantizer(model: torch.nn.Module) -> None:
+    """Takes back what transformers and diffusers note on a model that they load quantised."""
+    for module in model.modules():
         if hasattr(module, "save_pretrained"):
             for name in ("hf_quantizer", "is_quantized", "quantization_method"):
                 vars(module).pop(name, None)
             for name in ("quantization_config", "_is_quantized") * ("config" in vars(module)):
                 vars(module.config).pop(name, None)
-    return model
 
 
 def adopt(layer: torch.nn.Module) -> Linear | Experts:

@@ -242,7 +242,7 @@ class Experts(Layer):
         for name, arrangement in self.arrangements.items():
             stack, bias = getattr(self, name), self._bias(f"{name}_bias")
             check_tensor(name, stack, WIDE_DTYPES, ("x", x))
-            stack = arrangement.to_kernels(values_in(stack))
+            stack = arrangement.to_kernels(stack if self.is_trainable else values_in(stack))
             check_bias(f"{name}_bias", bias, stack.shape[1], len(stack))
             if bias is not None:
                 bias = arrangement.to_kernels(bias) if self.is_trainable else bias

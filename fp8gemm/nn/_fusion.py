@@ -19,14 +19,16 @@ from .._fusion import deferring, scopes
 from .._fusion.calls import as_mlp
 from .._fusion.experts import is_llama_4s
 from .._fusion.facts import Finding
-from .._fusion.modules import mlp_in, norm_in
+from .._fusion.modules import mlp_in, norm_in, norm_with_gradients
 from .._fusion.roles import blocks_of, calls_foreign_code, place_among_joined
 from .._integrations import accelerate
 from .._ops.dense.check import check_depths
+from .._ops.sharing import is_sharing, sharing_tokens
 from .._ops.tokens import as_rows, autocast, like
 from .._ops.training.mlp import trainable_mlp
 from .._support import torch_internals as internals
 from .._support.checks import check_tensor
+from ._adapters import lora_class, with_lora
 from ._experts import Experts
 from ._joined_projections import freeze_joined
 from ._linear import Linear
@@ -67,7 +69,8 @@ class Fused(torch.nn.Module):
 
 
 class Block(Fused):
-    """Without gradients, its operations are put off and fused: see _fusion/deferring.py."""
+    """Without gradients, its operations are put off and fused: see _fusion/deferring.py. With them,
+    its layers share their tokens."""
 
     _was_hurried = False
     _calls_compiled: list[bool]  # A model's blocks share it, so only one has to find that out.
@@ -88,11 +91,12 @@ class Block(Fused):
                 )
 
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if is_compiling() or scopes.current() is not None:
+            return own(*arguments, **keywords)
+        if torch.is_grad_enabled():
+            return self._with_gradients(own, arguments, keywords)
         if (
-            is_compiling()
-            or scopes.current() is not None
-            or torch.is_grad_enabled()
-            or self._calls_compiled[0]
+            self._calls_compiled[0]
             or internals.is_any_autocast_enabled()
             or internals.is_intercepted()
             or not internals.inner_modules_run_only_their_forward(self)
@@ -118,17 +122,41 @@ class Block(Fused):
         self._calls_compiled[0] |= scope.has_met_compiler
         return result
 
+    def _with_gradients(self, own: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        if is_sharing():
+            return own(*arguments, **keywords)
+        if (kind := lora_class()) is not None:  # Adapters are mostly added after `convert`.
+            for module in self.modules():
+                if type(module) is kind:
+                    accelerate.set_class(module, _combined(Lora, kind))
+        if not internals.inner_modules_run_only_their_forward(self):
+            return own(*arguments, **keywords)
+        with sharing_tokens():
+            return own(*arguments, **keywords)
+
+
+class Lora(Fused):
+    """Compiled, the adapter's sum is Inductor's to fuse."""
+
+    def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        is_usual = not is_compiling() and torch.is_grad_enabled() and len(arguments) == 1
+        result = with_lora(self, *arguments) if is_usual and not keywords else None
+        return own(*arguments, **keywords) if result is None else result
+
 
 class FusedNorm(Fused):
-    """Inside a block it is one node, in place of one for each of its operations."""
+    """Inside a block it is one node, in place of one for each of its operations. With gradients it
+    is one of torch's fused norms."""
 
     def prepare(self) -> None:
         self._findings: dict[tuple[torch.dtype, int], Finding] = {}  # By type and width.
 
     def _fused_forward(self, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        scope = None if is_compiling() else scopes.current()
+        if is_compiling():
+            return own(*arguments, **keywords)
+        scope, has_gradients = scopes.current(), torch.is_grad_enabled()
         if (
-            scope is None
+            (scope is None and not has_gradients)
             or keywords
             or len(arguments) != 1
             or not isinstance(x := arguments[0], Tensor)
@@ -140,7 +168,10 @@ class FusedNorm(Fused):
             finding = self._findings[form] = norm_in(
                 self, self.combined_class().__bases__[1], *form
             )
-        result = finding.norm and scope.norm(x, finding.norm, self._parameters, finding.dtype)
+        if scope is None:
+            result = norm_with_gradients(x, finding, self._parameters)
+        else:
+            result = finding.norm and scope.norm(x, finding.norm, self._parameters, finding.dtype)
         return own(x) if result is None else result
 
 
@@ -193,7 +224,7 @@ class Mlp(Fused):
             any(each is None for each in calls)
             or (call := as_mlp(calls, activation, is_gated)) is None
         ):
-            return _train(layers, x, activation) if is_gated and _can_train(layers, x) else own(x)
+            return _train(layers, x, activation, is_gated) if _can_train(layers, x) else own(x)
         scope = None if is_compiling() else scopes.current()
         if scope is not None and (result := scope.product(call, x)) is not None:
             return result
@@ -284,11 +315,11 @@ def _can_train(layers: list[Any], x: Tensor) -> bool:
     )
 
 
-def _train(layers: list[Any], x: Tensor, activation: str) -> Tensor:
+def _train(layers: list[Any], x: Tensor, activation: str, is_gated: bool) -> Tensor:
     check_tensor("x", x := autocast(x), WIDE_DTYPES)
     check_depths(x, layers[0].weight)
     projections = [(layer.weight, layer.bias) for layer in layers]
-    return like(x, trainable_mlp(as_rows(x), projections, layers[0]._recipe, activation))
+    return like(x, trainable_mlp(as_rows(x), projections, layers[0]._recipe, activation, is_gated))
 
 
 def _combined(fusion: type[Fused], own: type[torch.nn.Module]) -> type[Fused]:

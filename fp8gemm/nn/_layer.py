@@ -16,11 +16,12 @@ from .._checkpoints.plan import copied
 from .._formats.arrangement import Arrangement
 from .._formats.elements import WIDE_DTYPES
 from .._formats.frozen import FrozenWeight, frozen_in, part_names, unpacked, values_in
-from .._formats.granularities import MICRO_BLOCKS
+from .._formats.granularities import MICRO_BLOCKS, Format
 from .._formats.inference import read_quantized
 from .._formats.quantized import Quantized
 from .._formats.recipe import PRESETS, Recipe
 from .._integrations import accelerate, patches
+from .._integrations.fsdp import GathersInFp8
 from .._ops.quantize.calls import quantize_weights
 from .._support.layout import contiguous_strides
 
@@ -33,7 +34,7 @@ _OWN_ATTRIBUTES = (
 _CAP, _ROUNDS_UP = "amax_cap", "scales_round_up"
 
 
-class Layer(torch.nn.Module):
+class Layer(GathersInFp8):
     """Its weights are frozen: parameters of type FrozenWeight, which `model.to(dtype)` does not
     round again. Or they are wide, and then either trainable in FP8, or used as they are because
     something has replaced them."""
@@ -78,6 +79,12 @@ class Layer(torch.nn.Module):
     def frozen_weights(self) -> dict[str, FrozenWeight]:
         found = {name: frozen_in(self._parameters.get(name)) for name in self.weight_names}
         return {name: weight for name, weight in found.items() if weight is not None}
+
+    def gathered_format(self, name: str) -> Format | None:
+        """A block of scales must not hold rows of two experts."""
+        form, shape = self._recipe.format, self._parameters[name].shape
+        is_plain = self.is_trainable and self.arrangements.get(name) == Arrangement()
+        return form if is_plain and (len(shape) == 2 or shape[1] % form.block_rows == 0) else None
 
     def after_adoption(self) -> None:
         self.recipe = self._recipe
@@ -231,7 +238,7 @@ class Layer(torch.nn.Module):
         scales = {id(self._buffers.get(name)) for name in self.input_scale_names}
         self._parameters.update(dict.fromkeys(frozen))
         try:
-            super()._apply(lambda t: keeping_type(t) if id(t) in scales else fn(t), recurse)  # type: ignore[no-untyped-call]
+            super()._apply(lambda t: keeping_type(t) if id(t) in scales else fn(t), recurse)
         finally:
             self._parameters.update(frozen)
         for weight in frozen.values():

@@ -13,7 +13,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints.files import Files
 from .._checkpoints.stored import find_stored
-from ..nn._convert import adopt
+from .._formats.recipe import Recipe
+from ..nn._convert import Filter, adopt, convert, forget_quantizer
+from ..nn._layer import check_recipe
 from ..nn._while_loading import Arrivals, Method, Settings
 from ._base import Quantizer, as_parts
 
@@ -23,8 +25,14 @@ class Config(Settings, QuantizationConfigMixin):
     """A `quantization_config` for `from_pretrained`.
 
     Args:
-        recipe, filter: As `nn.convert` takes them.
+        recipe, training, filter: As `nn.convert` takes them.
     """
+
+    def __init__(
+        self, recipe: Recipe | str, *, training: bool = False, filter: Filter | None = None
+    ) -> None:
+        super().__init__(check_recipe(recipe, training), filter=filter)
+        self.training = training
 
 
 @register_quantizer(Method.FP8GEMM.value)
@@ -38,8 +46,10 @@ class _Quantizing(Quantizer):
                 f"{paths[0].parent}: {next(iter(found))} is quantised already; load it with "
                 "fp8gemm.transformers.install() or fp8gemm.nn.load_checkpoint"
             )
-        self._arrivals = arrivals = Arrivals(model, self.quantization_config)
         self._awaited: dict[str, torch.Size] = {}  # With the shapes that they have when wide.
+        if self.quantization_config.training:
+            return
+        self._arrivals = arrivals = Arrivals(model, self.quantization_config)
         for path, layer in arrivals.layers.items():
             own = dict(layer.named_parameters(recurse=False))
             self._awaited |= {f"{path}.{n}": p.shape for n, p in own.items()}
@@ -59,6 +69,10 @@ class _Quantizing(Quantizer):
         return _Quantize(self)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if (config := self.quantization_config).training:
+            # Its weights are wide, so to transformers it is an ordinary model.
+            forget_quantizer(convert(model, config.recipe, training=True, filter=config.filter))
+            return model
         del model._get_dtype_plan
         if self._awaited:
             raise ValueError(f"the checkpoint lacks {min(self._awaited)}, or it has another shape")

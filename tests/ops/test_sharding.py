@@ -66,12 +66,16 @@ def layers(mesh):
             assert held[0].placements == (Shard(0),)
             assert held[2].placements == (Shard(1),)
             results = [model(x) for model in (sharded, whole)]
-            assert relative_error(*results) < 1e-3
+            # In training, ranks that share a row each find a scale for their part.
+            has_own_scales = training and recipe == "rowwise"
+            assert relative_error(*results) < (0.06 if has_own_scales else 1e-3)
             if training:
                 for result in results:
                     result.square().sum().backward()
                 found = sharded[0].weight.grad.full_tensor()
-                assert relative_error(found, whole[0].weight.grad) < 1e-2
+                assert relative_error(found, whole[0].weight.grad) < (
+                    0.08 if has_own_scales else 1e-2
+                )
 
 
 def reset(module):

@@ -119,7 +119,9 @@ def test_the_gate_and_its_gradient_inside_the_quantisers(device, activation):
     gate, up, given = (4 * torch.randn(3, 203, 256, device=device)).bfloat16()
     factors = torch.rand(203, device=device)
     inner = GATE((gate, up, factors, None), (activation,))
-    *both, sums, of_factors = GATE_GRADIENT((given, *inner[4:], factors, None), (activation, True))
+    *both, sums, of_factors = GATE_GRADIENT(
+        (given, *inner[4:], factors, None, None), (activation, True)
+    )
 
     def values(results, index):
         return fp8gemm.dequantize(*results[2 * index : 2 * index + 2]).double()

@@ -45,6 +45,12 @@ struct Scatter {
   int32_t* token_rows;
 };
 
+// A Scatter with no tokens to move. Its `token_rows` get each row's pair, or -1, up to `rows`.
+struct Route {
+  Scatter scatter;
+  alignas(8) int rows;
+};
+
 // Applies an activation. If it is gated, rows hold the gate's values and then the up projection's.
 struct Activate {
   Tokens both;

@@ -28,7 +28,10 @@ __global__ void __launch_bounds__(kCombineThreads) combine(__grid_constant__ Com
     float weights[kAtOnce];
     quantize::Vector<__nv_bfloat16> values[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) places[i] = first + i < end ? job.places[first + i] : -1;
+    for (int i = 0; i < kAtOnce; ++i) {
+      places[i] = first + i < end ? job.places[first + i] : -1;
+      if (places[i] >= job.rows.rows) places[i] = -1;
+    }
     gather(job.routing.weights, 1.0f, weights,
            [&](int i) { return first + i < end ? first + i : -1; });
 #pragma unroll

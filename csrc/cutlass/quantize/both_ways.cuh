@@ -2,7 +2,7 @@
 // weight both ways.
 #pragma once
 
-#include "quantize/kernels.cuh"
+#include "quantize/weighed.cuh"
 
 namespace fp8gemm::quantize {
 
@@ -14,6 +14,8 @@ struct BothWays {
   // If not null, each tile's sums of columns: a row for every 128 of x's. It needs segments.
   float* sums;
   int32_t const* end;  // If not null, tiles that start at or beyond this row are left unwritten.
+  // If not null, the first job's columns are multiplied by these. It needs segments in both.
+  float const* weights;
 };
 
 struct BothWaysJob {
@@ -142,7 +144,8 @@ __device__ __forceinline__ void store_with_segments(BothWays const& both,
                                                     Square<Element> const& patch,
                                                     Columns& columns) {
   columns.store_as_segments(both, patch);
-  store_segments(both.job, Format::kE4m3, patch.afresh());
+  if (both.weights == nullptr) return store_segments(both.job, Format::kE4m3, patch.afresh());
+  store_weighed_segments(both.job, patch.afresh(), [&](int) { return both.weights; });
 }
 
 // A kernel may call this once.

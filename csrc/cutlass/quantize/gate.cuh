@@ -1,4 +1,4 @@
-// The gate of an MLP that is being trained, and its gradient, each inside a quantiser. The gate's
+// The activation of an MLP that is being trained, and its gradient, each inside a quantiser. Its
 // inputs are kept for the backward pass in FP8.
 #pragma once
 
@@ -11,9 +11,11 @@ namespace fp8gemm::quantize {
 // aligned segments.
 struct GateJob {
   BothWays out;
-  Job gate, up;          // Their wide values, and their copies in FP8.
+  Job gate, up;          // Their wide values, and their copies in FP8. Without `up`, it is 1.
   float const* factors;  // If not null, one for each row of the gated values.
   Activation activation;
+
+  __device__ __forceinline__ bool has_up() const { return up.data != nullptr; }
 };
 
 struct GateGradientJob {
@@ -102,9 +104,10 @@ class StoredHalves {
       auto const* const place = half.data + patch.row * half.pitch + patch.column + i * half.pitch;
       return i < patch.rows_inside(job.gate) ? *reinterpret_cast<uint2 const*>(place) : uint2{};
     };
+    constexpr uint2 kOnes{0x38383838, 0x38383838};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      uint2 const gate = fetch(job.gate, i), up = fetch(job.up, i);
+      uint2 const gate = fetch(job.gate, i), up = job.has_up() ? fetch(job.up, i) : kOnes;
       patch[i] = {{{gate.x, gate.y, up.x, up.y}}};
     }
   }
@@ -136,18 +139,21 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
   WideSquare patch(job.gate, blockIdx.x), up = patch;
   join_chain();
   if (!is_wanted(job.out, patch)) return;
-  up.load_whole(job.up);
+  if (job.has_up()) up.load_whole(job.up);
   patch.load_whole(job.gate);
   ByRow const factors(job.factors, job.gate.rows, patch);
-  ups.put(up);
+  if (job.has_up()) ups.put(up);
   gates.put(patch);
   store_segments(job.gate, Format::kE4m3, patch);
-  ups.take(patch);
-  store_segments(job.up, Format::kE4m3, patch);
+  if (job.has_up()) {
+    ups.take(patch);
+    store_segments(job.up, Format::kE4m3, patch);
+  }
+  constexpr WideRow kOnes{{{0x3F803F80, 0x3F803F80, 0x3F803F80, 0x3F803F80}}};
   epilogue::with_gate(job.activation, [&](auto function) {
 #pragma unroll 2
     for (int i = 0; i < kWidth; ++i) {
-      WideRow const gate = gates[i], up = ups[i];
+      WideRow const gate = gates[i], up = job.has_up() ? ups[i] : kOnes;
       float const factor = factors[i];
       auto const value = [&](int j) { return function(gate[j], up[j]) * factor; };
       gates[i] = row_of([&](int j) { return float2{value(j), value(j + 1)}; });
@@ -207,7 +213,7 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
     }
   });
 #pragma unroll 1
-  for (int half = 0; half < 2; ++half, patch.column += forward.gate.columns) {
+  for (int half = 0; half <= forward.has_up(); ++half, patch.column += forward.gate.columns) {
     shelves[half].take(patch);
     __syncthreads();
     store_with_segments(forward.out, patch, gate_storage().columns);

@@ -156,7 +156,19 @@ NormJob = _struct(
     heads="unsigned",
 )
 BothWays = _struct(
-    "quantize::BothWays", job=QuantizerJob, transposed=QuantizerJob, sums=_POINTER, end=_POINTER
+    "quantize::BothWays",
+    job=QuantizerJob,
+    transposed=QuantizerJob,
+    sums=_POINTER,
+    end=_POINTER,
+    weights=_POINTER,
+)
+WeighedJob = _struct(
+    "quantize::WeighedJob",
+    job=QuantizerJob,
+    weights=_POINTER,
+    owners=_POINTER,
+    owner_count="unsigned",
 )
 BothWaysJob = _struct("quantize::BothWaysJob", out=BothWays, sources=_POINTER, source_rows="int")
 GateJob = _struct(
@@ -168,6 +180,16 @@ GateJob = _struct(
     activation=Activation,
 )
 GateGradientJob = _struct("quantize::GateGradientJob", forward=GateJob, of_factors=_POINTER)
+Unpack = _struct(
+    "quantize::Unpack",
+    weights=Operand,
+    columns="int",
+    matrices="int",
+    ends=_POINTER,
+    out=Output,
+    format="quantize::Format",
+    **_integers("micro_block row_shift"),
+)
 
 Tokens = _struct(
     "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"
@@ -195,6 +217,7 @@ Scatter = _struct(
     places=_POINTER,
     token_rows=_POINTER,
 )
+Route = _struct("experts::Route", scatter=Scatter, rows="int")
 Activate = _struct(
     "experts::Activate",
     both=Tokens,

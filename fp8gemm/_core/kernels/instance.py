@@ -109,7 +109,7 @@ class NormKernel(Unit):
 
 @dataclass(frozen=True)
 class TrainingQuantizers(Unit):
-    """Those that write a matrix and its transpose."""
+    """Those that write a matrix and its transpose, and the one for a frozen layer's gradient."""
 
     @property
     def name(self) -> str:
@@ -125,7 +125,25 @@ class TrainingQuantizers(Unit):
             "both_ways": ("quantize::BothWaysStep", abi.BothWaysJob),
             "gate": ("quantize::GateStep", abi.GateJob),
             "gate_gradient": ("quantize::GateGradientStep", abi.GateGradientJob),
+            "weighed": ("quantize::WeighedStep", abi.WeighedJob),
         }
+
+
+@dataclass(frozen=True)
+class Unpackers(Unit):
+    """They transpose quantised weights, or decode them."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch.name}_unpack"
+
+    @property
+    def declarations(self) -> str:
+        return '#include "quantize/unpack.cuh"\n'
+
+    @property
+    def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
+        return {n: (f"quantize::{n.title()}Step", abi.Unpack) for n in ("transpose", "decode")}
 
 
 @dataclass(frozen=True)
@@ -142,12 +160,12 @@ class ExpertKernels(Unit):
 
     @property
     def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
-        structs = (abi.Scatter, abi.Activate, abi.Combine, abi.Direct)
+        structs = (abi.Scatter, abi.Route, abi.Activate, abi.Combine, abi.Direct)
         return {s.__name__.lower(): (f"{s.cpp_name}Step", s) for s in structs}
 
 
 # All libraries but the products'.
-SMALL_UNITS = (Quantizers, NormKernel, TrainingQuantizers, ExpertKernels)
+SMALL_UNITS = (Quantizers, NormKernel, TrainingQuantizers, Unpackers, ExpertKernels)
 
 
 @dataclass(frozen=True)

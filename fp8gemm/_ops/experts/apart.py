@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from ..._core.runtime.gradients import as_constants, refuse_second_order
-from ..._formats.granularities import BLOCK
-from ..._formats.quantized import Quantized
-from ..matmul.calls import multiply, scaled_grouped_mm
+from ..matmul.calls import multiply
 from ..matmul.check import Projection
-from ..quantize.calls import quantize, quantize_tokens
+from ..quantize.calls import quantize_tokens
 from ..tokens import as_rows
+from ..training import backward
+from ..training.quantizers import quantize_gradient
+from ..unpack.calls import decoded
 from .check import ExpertLayer
 from .routing import Routing, Take
 
@@ -89,11 +90,11 @@ def run_wide(
 
 
 def _multiply_wide(rows: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
-    """torch's kernel takes whole vectors, and has to write all rows."""
+    """torch's kernel takes whole vectors."""
     _, n, k = matrices.shape
     padded = pad(matrices, (0, -k % 8, 0, -n % 8)) if (n | k) % 8 else matrices
-    ends = pad(routing.ends[:-1], (0, 1), value=len(rows))
-    return grouped_mm(pad(rows, (0, -k % 8)).to(padded.dtype), padded.mT, offs=ends)[:, :n]
+    rows = pad(rows, (0, -k % 8)).to(padded.dtype)
+    return grouped_mm(rows, padded.mT, offs=routing.ends_of_all)[:, :n]
 
 
 def by_expert(bias: Tensor, count: int) -> Tensor:
@@ -111,14 +112,14 @@ def with_bias(rows: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
 
 
 class _Frozen(torch.autograd.Function):
-    """The gradient is an FP8 product too."""
+    """The gradient is FP8 where the tokens are. It reads only the experts that have rows."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, routing: Routing, projection: Projection) -> Tensor:
         weights, _, rule = projection
-        ctx.routing, ctx.weights = routing, weights
+        ctx.routing, ctx.weights, ctx.is_wide = routing, weights, rule.granularity is None
         if rule.granularity is None and not weights.format.is_microscaled:
-            return _multiply_wide(rows, weights.values_as(torch.bfloat16), routing)
+            return _multiply_wide(rows, decoded(weights, routing.ends_of_all), routing)
         result = multiply(quantize_tokens(rows, rule), weights, ends=routing.ends)
         if weights.global_scale is None:
             return result
@@ -128,27 +129,18 @@ class _Frozen(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("a layer of experts")
         routing, weights = ctx.routing, ctx.weights
-        if weights.format.block_depth == 0:  # A channel's scale goes to its gradient.
-            grad = grad * _by_row(weights.scale, routing)
-            data, scale = weights.data, grad.new_ones(1, 1, 1, dtype=torch.float32)
-        elif weights.format.block_rows == BLOCK:
-            data, scale = weights.data, weights.scale
-        else:
-            data, scale = _in_square_blocks(weights)
-        rows, row_scale = quantize(grad, "1x128")
-        return scaled_grouped_mm(rows, data, row_scale, scale, routing.ends), None, None
+        if ctx.is_wide or not backward.can_transpose(weights):
+            return (
+                _multiply_wide(grad, decoded(weights, routing.ends_of_all).mT, routing),
+                None,
+                None,
+            )
+        factors = backward.channel_weights(weights)
+        rows = quantize_gradient(grad, factors, None if factors is None else routing.experts)
+        result = multiply(rows, backward.transposed(weights, routing.ends), ends=routing.ends)
+        return result, None, None
 
 
 def _by_row(scale: Tensor, routing: Routing) -> Tensor:
     """From a scale for each expert, or for each of its channels."""
     return scale[..., 0].expand(len(routing.ends), -1)[routing.experts]
-
-
-def _in_square_blocks(weights: Quantized) -> tuple[Tensor, Tensor]:
-    """Scales that run along K cannot serve the transposed product, so these are rounded again."""
-    each = (
-        quantize(weights.matrix(expert).values().t(), "128x128")
-        for expert in range(len(weights.data))
-    )
-    data, scales = zip(*each, strict=True)
-    return torch.stack(data).mT, torch.stack(scales).mT

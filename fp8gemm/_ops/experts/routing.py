@@ -1,4 +1,4 @@
-"""Sorts tokens by expert and back in PyTorch, with no synchronisation and no atomic sums."""
+"""Sorts tokens by expert and back, with gradients, no synchronisation and no atomic sums."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from ..tokens import as_rows
+from .sorting import SORT, SUM, taken
 
 
 class Routing(NamedTuple):
@@ -13,48 +17,35 @@ class Routing(NamedTuple):
 
     places: Tensor  # (tokens, top-k): each pair's row.
     pairs: Tensor  # Each row's pair.
-    experts: Tensor  # Each row's expert, and the last one's for rows that no product writes.
     ends: Tensor  # Of each expert's rows.
+
+    @classmethod
+    def of(cls, ids: Tensor, experts: int, alignment: int = 1) -> Routing:
+        return cls(*SORT((as_rows(ids),), (experts, alignment)))
 
     @property
     def tokens(self) -> Tensor:
         """Each row's token."""
-        return self.pairs // self.places.shape[1]
+        return self.pairs.long() // self.places.shape[1]
 
-    @classmethod
-    def of(cls, ids: Tensor, experts: int, alignment: int = 1) -> Routing:
-        flat, count = ids.flatten().long(), ids.numel()
-        keys = flat.where((flat >= 0) & (flat < experts), experts)
-        # A sort takes a pass for each byte.
-        keys, order = keys.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
-        keys = keys.long()
-        bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
-        sizes = bounds[1:] - bounds[:-1]
-        padded = (sizes + alignment - 1) // alignment * alignment
-        ends = padded.cumsum(0)
-        shifts = ends - padded - bounds[:-1]
-        sorted_places = torch.arange(count, device=ids.device) + shifts[keys.clamp(max=experts - 1)]
-        places = torch.empty_like(flat).scatter(0, order, sorted_places.where(keys < experts, -1))
+    @property
+    def ends_of_all(self) -> Tensor:
+        """With the rows that have no expert given to the last, for kernels that must write all."""
+        return pad(self.ends[:-1], (0, 1), value=len(self.pairs))
 
-        # At least two blocks, since a single one's scales would read as rowwise ones.
-        most = (count + (alignment - 1) * (experts + 2)) // alignment * alignment
-        rows = torch.arange(most, device=ids.device)
-        owners = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
-        ranks = rows - shifts[owners]
-        pairs = order[ranks.clamp(max=count - 1)].where(ranks < bounds[owners + 1], -1)
-        return cls(places.view(-1, ids.shape[-1]), pairs, owners, ends.int())
-
-
-def _taken(x: Tensor, index: Tensor) -> Tensor:
-    return x[index.clamp(min=0)].where(index[..., None] >= 0, 0)
+    @property
+    def experts(self) -> Tensor:
+        """Each row's expert, by those ends."""
+        rows = torch.arange(len(self.pairs), device=self.ends.device, dtype=self.ends.dtype)
+        return torch.searchsorted(self.ends_of_all, rows, right=True)
 
 
 def summed(rows: Tensor, places: Tensor) -> Tensor:
     """For each row of `places`, the sum of the rows that it names."""
-    total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
-    for column in places.unbind(1):  # Inductor's kernel for `sum` is four times slower.
-        total += _taken(rows, column)
-    return total.to(rows.dtype)
+    if places.shape[1] == 1:
+        return taken(rows, places[:, 0])
+    result: Tensor = SUM((rows, places), ())
+    return result
 
 
 class Take(torch.autograd.Function):
@@ -63,7 +54,7 @@ class Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, takers: Tensor) -> Tensor:
         ctx.save_for_backward(takers)
-        return _taken(x, index)
+        return taken(x, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._core.runtime import first_use
 from .calls import MOE
+from .sorting import SORT
 
 _EXPERTS, _HIDDEN, _WIDTH, _TOP_K = 5, 272, 144, 2
 _TOKENS = (1, 70)  # For the direct kernels, and for the others.
@@ -27,3 +28,5 @@ def check_expert_kernels(_: first_use.Subject, device: int) -> first_use.Counts:
         found, expected = first_use.both_results(MOE, tensors, MOE.Options(), device)
         errors = (found.cpu().float() - expected).norm(dim=1)
         yield int((~(errors < _TOLERANCE * expected.float().norm(dim=1))).sum()), tokens
+        sorts = first_use.both_results(SORT, SORT.Inputs(ids), (_EXPERTS - 1, 8), device)
+        yield from map(first_use.count_unequal, *sorts)

@@ -20,6 +20,7 @@ from ..._formats.elements import ANY_SCALE_DTYPES, OUTPUT_DTYPES, PACKED_DTYPES,
 from ..._formats.granularities import ROUNDABLE
 from ..._formats.quantized import Quantized
 from ..._migrations import stored_config
+from ..unpack.calls import decoded
 from . import reference
 from .check import Product, check_batched, check_product
 from .check_groups import check_grouped, check_masked
@@ -276,10 +277,8 @@ def multiply(
     """`tokens @ weights.mT`, in any formats. `ends` are those of groups, and `onto` is added to."""
     a, b, is_micro = tokens.data, weights.data.mT, weights.format.is_microscaled
     if tokens.scale is None and not is_micro:  # Only the layers' own calls have a kernel for this.
-        values = weights.values_as(a.dtype)
-        return torch.nn.functional.linear(
-            a, values, bias if bias is None else bias.flatten().to(a.dtype)
-        ).to(dtype)
+        wide_bias = bias if bias is None else bias.flatten().to(a.dtype)
+        return torch.nn.functional.linear(a, decoded(weights), wide_bias).to(dtype)
     scale_a = a.new_empty(0) if tokens.scale is None else tokens.scale
     scale_b = weights.scale if is_micro else weights.scale.mT
     if ends is not None:

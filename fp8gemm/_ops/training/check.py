@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class BothWays(NamedTuple):
     form: str = "gradient"
     sources: Array | None = None  # The row of x that each row is. Any other number gives zeros.
     end: Array | None = None  # Blocks of rows from this one on may be left unwritten.
+    weights: Array | None = None  # As in Weighed, for the matrix but not for its transpose.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,20 +51,55 @@ class BothWays(NamedTuple):
     def results(self) -> tuple[Result, ...]:
         return (*_both_ways(self.form, *self.shape), _partial_sums(self.with_sums, *self.shape))
 
+    def checked(self) -> BothWays:
+        _check_matrix("x", self.x, VECTOR)
+        check_single("end", self.end)
+        _check_shapes(weights=(self.weights, (1, self.x.shape[1])))
+        is_gradient = parse_word("form", self.form, tuple(FORMS)) == "gradient"
+        if not is_gradient and (self.with_sums or self.weights is not None):
+            raise ValueError("with_sums and weights take effect only for the form 'gradient'")
+        if self.sources is not None:
+            check_rank("sources", self.sources, (1,), "a vector")
+        return self
+
+
+class Weighed(NamedTuple):
+    """Segments of a matrix whose columns are first multiplied by `weights`."""
+
+    x: Array
+    weights: Array  # A row of them for each owner.
+    owners: Array | None = None  # Of each row. Any other number means the first.
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return SEGMENTS.results(*self.x.shape)
+
+    def checked(self) -> Weighed:
+        _check_matrix("x", self.x, 1)
+        (rows, columns), count = self.x.shape, max((*self.weights.shape[:1], 1))
+        _check_shapes(weights=(self.weights, (count, columns)), owners=(self.owners, (rows,)))
+        return self
+
 
 class Gate(NamedTuple):
-    """Its results are the gated values both ways, and then its two inputs in FP8."""
+    """Its results are the activation's values both ways, and then its two inputs in FP8. Without
+    `up`, that copy is empty."""
 
     gate: Array
-    up: Array
+    up: Array | None
     activation: str
-    factors: Array | None = None  # One for each row of the gated values.
+    factors: Array | None = None  # One for each row of the activation's values.
     end: Array | None = None
 
     @property
     def results(self) -> tuple[Result, ...]:
-        shape = self.gate.shape
-        return (*_both_ways("activation", *shape), *SEGMENTS.results(*shape) * 2)
+        rows, width = self.gate.shape
+        copies = (SEGMENTS.results(count, width) for count in (rows, rows * (self.up is not None)))
+        return (*_both_ways("activation", rows, width), *itertools.chain(*copies))
+
+    def checked(self) -> Gate:
+        _check_inputs(self, "gate", self.gate)
+        return self
 
 
 class GateGradient(NamedTuple):
@@ -72,43 +109,35 @@ class GateGradient(NamedTuple):
     gradient: Array
     gate: Array
     gate_scale: Array
-    up: Array
-    up_scale: Array
+    up: Array | None
+    up_scale: Array | None
     activation: str
     with_sums: bool
     factors: Array | None = None
     end: Array | None = None
+    weights: Array | None = None  # As in BothWays.
+
+    @property
+    def columns(self) -> int:
+        return self.gradient.shape[1] * (1 + (self.up is not None))  # type: ignore[no-any-return]
 
     @property
     def results(self) -> tuple[Result, ...]:
         rows, width = self.gradient.shape
         return (
-            *_both_ways("gradient", rows, 2 * width),
-            _partial_sums(self.with_sums, rows, 2 * width),
+            *_both_ways("gradient", rows, self.columns),
+            _partial_sums(self.with_sums, rows, self.columns),
             _partial_sums(self.factors is not None, width, rows),
         )
 
-
-def check_both_ways(job: BothWays) -> BothWays:
-    _check_matrix("x", job.x, VECTOR)
-    check_single("end", job.end)
-    if parse_word("form", job.form, tuple(FORMS)) != "gradient" and job.with_sums:
-        raise ValueError("with_sums takes effect only for the form 'gradient'")
-    if job.sources is not None:
-        check_rank("sources", job.sources, (1,), "a vector")
-    return job
-
-
-def check_gate(job: Gate) -> Gate:
-    _check_inputs(job, "gate", job.gate, {})
-    return job
-
-
-def check_gate_gradient(job: GateGradient) -> GateGradient:
-    _check_inputs(
-        job, "gradient", job.gradient, {"gate_scale": job.gate_scale, "up_scale": job.up_scale}
-    )
-    return job
+    def checked(self) -> GateGradient:
+        _check_inputs(self, "gradient", self.gradient)
+        if (self.up is None) != (self.up_scale is None):
+            raise ValueError("up and up_scale go together")
+        scales = self.gradient.shape[0], self.gradient.shape[1] // BLOCK
+        _check_shapes(gate_scale=(self.gate_scale, scales), up_scale=(self.up_scale, scales))
+        _check_shapes(weights=(self.weights, (1, self.columns)))
+        return self
 
 
 def _check_matrix(name: str, matrix: Array, step: int) -> None:
@@ -117,18 +146,15 @@ def _check_matrix(name: str, matrix: Array, step: int) -> None:
         raise ValueError(f"{name} has {matrix.shape[1]} columns; use a multiple of {step}")
 
 
-def _check_inputs(
-    job: Gate | GateGradient, name: str, first: Array, scales: dict[str, Array]
-) -> None:
-    check_activation(job.activation)
+def _check_inputs(job: Gate | GateGradient, name: str, first: Array) -> None:
+    check_activation(job.activation, job.up is not None)
     check_single("end", job.end)
     _check_matrix(name, first, BLOCK)
-    rows, width = first.shape
-    expected = [
-        *(("gate", job.gate, (rows, width)), ("up", job.up, (rows, width))),
-        ("factors", job.factors, (rows,)),
-        *((key, scale, (rows, width // BLOCK)) for key, scale in scales.items()),
-    ]
-    for key, array, shape in expected:
+    shape = tuple(first.shape)
+    _check_shapes(gate=(job.gate, shape), up=(job.up, shape), factors=(job.factors, shape[:1]))
+
+
+def _check_shapes(**expected: tuple[Array | None, tuple[int, ...]]) -> None:
+    for name, (array, shape) in expected.items():
         if array is not None and tuple(array.shape) != shape:
-            raise ValueError(f"{key} has shape {tuple(array.shape)}; use {shape}")
+            raise ValueError(f"{name} has shape {tuple(array.shape)}; use {shape}")

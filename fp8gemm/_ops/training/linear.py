@@ -1,11 +1,12 @@
 """Products whose weights stay wide, so that they can be trained. All three run in FP8.
 
 The forward pass saves its input in FP8, transposed, which is how the weights' gradient reads it.
-The backward pass has block scales in every recipe, since those take one pass in either layout.
+Gradients have block scales in every recipe, since those take one pass in either layout.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from torch.nn.functional import pad
 
 from ..._core.runtime.gradients import refuse_second_order, wants_gradient
 from ..._formats.elements import WIDE_DTYPES
+from ..._formats.gathered import Gathered
 from ..._formats.granularities import BLOCK, Format
 from ..._formats.quantized import Quantized
 from ..._formats.recipe import Recipe, token_rule
@@ -23,11 +25,13 @@ from ..._support.torch_internals import running_gradient
 from ..dense.check import check_depths
 from ..matmul.calls import multiply
 from ..quantize.calls import quantize, quantize_tokens
+from ..sharing import shared
 from ..tokens import as_rows, autocast, like
-from . import micro_batches
-from .quantizers import quantize_both_ways, quantized
+from . import backward, micro_batches
+from .parallel import on_shards
+from .quantizers import quantize_both_ways, quantize_gradient, quantized
 
-Kept = tuple[Tensor | None, Tensor | None]  # Data and scale, in the form that autograd saves.
+Columns = tuple[Tensor | None, Tensor | None]  # Data and scale, in the form that autograd saves.
 BLOCKWISE = Recipe("blockwise")
 _Layouts = TypeVar("_Layouts")
 SQUARES = Format.named("128x128")
@@ -36,6 +40,8 @@ SQUARES = Format.named("128x128")
 def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
     check_tensor("x", x, WIDE_DTYPES)
     check_depths(x, weight)
+    if hasattr(weight, "placements") or hasattr(x, "placements"):
+        return on_shards(functools.partial(trainable_linear, recipe=recipe), x, weight, bias)
     return like(x, _apply(as_rows(autocast(x)), weight, bias, None, recipe))
 
 
@@ -69,6 +75,14 @@ class Use(NamedTuple):
         return cls(recipe, wants_gradient(weight), wants_gradient(*inputs))
 
 
+class Kept(NamedTuple):
+    """What a forward pass leaves for the input's gradient."""
+
+    data: Tensor | None = None  # The transposed weights, if the backward pass should not make them.
+    scale: Tensor | None = None
+    channel_weights: Tensor | None = None
+
+
 class Products(NamedTuple):
     """The three of one weight: a matrix, or with `ends` one for each group of rows."""
 
@@ -79,14 +93,13 @@ class Products(NamedTuple):
     def forward(
         self, rows: Quantized, bias: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Kept]:
-        """Also returns the transposed weights, if the backward pass should not make them."""
-        kept: Kept = (None, None)
         # Experts have few rows to a weight, so reading the weights twice would cost the most.
-        if self.ends is not None and self.use.passes_gradient:
+        if self.ends is not None and self.use.passes_gradient and not self._is_gathered:
             weights, transposed = self._both_layouts()
-            kept = transposed.data, transposed.scale
+            kept = Kept(transposed.data, transposed.scale)
         else:
-            weights = self._one_layout(transposed=False)
+            weights = self._codes()
+            kept = Kept(None, None, backward.channel_weights(weights))
         if self.ends is not None:
             weights = weights.map(lambda part: part.unflatten(0, (len(self.weight), -1)))
         fast = self.use.recipe.accumulation == "fast"
@@ -95,9 +108,8 @@ class Products(NamedTuple):
     def input_gradient(
         self, rows: Quantized, kept: Kept, dtype: torch.dtype, onto: Tensor | None = None
     ) -> Tensor:
-        weights = (
-            self._one_layout(transposed=True) if kept[0] is None else Quantized(*kept, SQUARES)
-        )
+        """`rows` have been multiplied by the channels' weights."""
+        weights = self._transposed() if kept.data is None else Quantized(*kept[:2], SQUARES)
         if self.ends is not None:
             count = len(self.weight)
             weights = weights.map(lambda part: part.unflatten(1, (count, -1)).transpose(0, 1))
@@ -112,18 +124,31 @@ class Products(NamedTuple):
         result = multiply(columns, inputs, None, self.weight.dtype, ends=self.ends, onto=onto)
         return result if onto is None else None
 
+    @property
+    def _is_gathered(self) -> bool:
+        return isinstance(self.weight, Gathered) and self.weight.format == self.use.recipe.format
+
     def _both_layouts(self) -> tuple[Quantized, Quantized]:
         return self._kept(
             "both", lambda: quantize_both_ways(self.weight.flatten(0, -2), "weights")[:2]
         )
 
-    def _one_layout(self, transposed: bool) -> Quantized:
-        matrix, granularity = self.weight.flatten(0, -2), self.use.recipe.format.granularity
+    def _codes(self) -> Quantized:
+        granularity = self.use.recipe.format.granularity
+        if self._is_gathered:
+            return self.weight.quantized  # type: ignore[attr-defined, no-any-return]
         if granularity == "128x128" and micro_batches.covers(self.weight):
-            return self._both_layouts()[transposed]
-        if transposed:
-            return self._kept("transposed", lambda: quantized(matrix.t(), "128x128"))
-        return self._kept(granularity, lambda: quantized(matrix, granularity))
+            return self._both_layouts()[0]
+        return self._kept(granularity, lambda: quantized(self.weight.flatten(0, -2), granularity))
+
+    def _transposed(self) -> Quantized:
+        """The forward pass's codes. Square blocks come out the same in either layout."""
+        if self._is_gathered or not self.use.recipe.format.has_blocks:
+            layout = f"{self.use.recipe.weights}, transposed"
+            return self._kept(layout, lambda: backward.transposed(self._codes()))
+        if micro_batches.covers(self.weight):
+            return self._both_layouts()[1]
+        return quantized(self.weight.flatten(0, -2).t(), "128x128")
 
     def _kept(self, layout: str, make: Callable[[], _Layouts]) -> _Layouts:
         if micro_batches.covers(self.weight):
@@ -137,14 +162,14 @@ def quantize_input(
     learns: bool,
     sources: Tensor | None = None,
     end: Tensor | None = None,
-) -> tuple[Quantized, Kept]:
+) -> tuple[Quantized, Columns]:
     """For the forward pass, and if weights learn from it, for their gradient."""
     rule = token_rule(recipe.format)
     if rule.granularity == "1x128" and (learns or sources is not None):
         rows, columns, _ = quantize_both_ways(x, "activation", False, sources, end)
         return rows, (columns.data, columns.scale) if learns else (None, None)
     # A whole row's scale is not known within a tile.
-    kept: Kept = quantize(x.t(), "128x128") if learns else (None, None)
+    kept: Columns = quantize(x.t(), "128x128") if learns else (None, None)
     return quantize_tokens(x, rule), kept
 
 
@@ -159,7 +184,8 @@ class _Trainable(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None, use: Use
     ) -> Tensor:
-        rows, columns = quantize_input(x, use.recipe, use.learns)
+        rule = use.recipe.weights, use.learns
+        rows, columns = shared(x, rule, lambda: quantize_input(x, use.recipe, use.learns))
         result, kept = Products(weight, ends, use).forward(rows, bias, x.dtype)
         ctx.use, ctx.dtype, ctx.leaf = use, x.dtype, leaf_of(weight)
         ctx.save_for_backward(weight, ends, *columns, *kept)
@@ -168,19 +194,18 @@ class _Trainable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("a layer with training=True")
-        weight, ends, data, scale, *kept = ctx.saved_tensors
-        products, (for_x, for_weight, for_bias) = (
-            Products(weight, ends, ctx.use),
-            ctx.needs_input_grad[:3],
-        )
+        weight, ends, data, scale, *rest = ctx.saved_tensors
+        products, kept = Products(weight, ends, ctx.use), Kept(*rest)
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_x = grad_weight = None
         if for_weight and data is not None:
-            rows, columns, sums = quantize_both_ways(grad, "gradient", for_bias)
-            grad_weight = products.weight_gradient(
-                columns, Quantized(data, scale, SQUARES), ctx.leaf
+            rows, columns, sums = quantize_both_ways(
+                grad, "gradient", for_bias, weights=kept.channel_weights
             )
+            inputs = Quantized(data, scale, SQUARES)
+            grad_weight = products.weight_gradient(columns, inputs, ctx.leaf)
         else:
-            rows, sums = quantized(grad, "1x128"), grad
+            rows, sums = quantize_gradient(grad, kept.channel_weights), grad
         if for_x:
-            grad_x = products.input_gradient(rows, (kept[0], kept[1]), ctx.dtype)
+            grad_x = products.input_gradient(rows, kept, ctx.dtype)
         return grad_x, grad_weight, sums.sum(0) if for_bias else None, None, None

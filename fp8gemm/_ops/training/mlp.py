@@ -1,5 +1,5 @@
-"""A gated MLP or a layer of experts as one step of autograd. The gate and its derivative run inside
-quantisers, and all that is saved is FP8."""
+"""An MLP or a layer of experts as one step of autograd. The activation and its derivative run
+inside quantisers, and all that is saved is FP8."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..._formats.recipe import Recipe
 from ..experts.apart import WideProjection
 from ..experts.routing import Routing, summed
 from .check import SEGMENTS
-from .linear import SQUARES, Products, Use, leaf_of, quantize_input
+from .linear import SQUARES, Kept, Products, Use, leaf_of, quantize_input
 from .quantizers import GATE, GATE_GRADIENT, quantize_both_ways
 
 
@@ -25,12 +25,13 @@ def trainable_mlp(
     projections: Sequence[WideProjection],
     recipe: Recipe,
     activation: str,
+    is_gated: bool = True,
     routing: Routing | None = None,
     factors: Tensor | None = None,
 ) -> Tensor:
-    """`projections` are the gate's, the up and the down one, or have the first two as one. Their
-    inner width is a multiple of 128. With `routing` they are experts' and the last has no bias;
-    each row is then multiplied by its factor."""
+    """`projections` are the gate's, the up and the down one, or have the first two as one, or
+    have no gate. Their inner width is a multiple of 128. With `routing` they are experts' and the
+    last has no bias; each row is then multiplied by its factor."""
     *first, (down, _) = projections
     inputs = (x, factors, *(tensor for projection in first for tensor in projection))
     uses = (*(Use.of(weight, recipe, x) for weight, _ in first), Use.of(down, recipe, *inputs))
@@ -39,7 +40,7 @@ def trainable_mlp(
         (None, None, None) if routing is None else (routing.tokens, routing.places, routing.ends)
     )
     result: Tensor = _TrainableMlp.apply(
-        x, factors, *gate, *up, *projections[-1], *places, _Step(uses, activation)
+        x, factors, *gate, *up, *projections[-1], *places, _Step(uses, activation, is_gated)
     )
     return result
 
@@ -47,6 +48,7 @@ def trainable_mlp(
 class _Step(NamedTuple):
     uses: tuple[Use, ...]
     activation: str
+    is_gated: bool
 
 
 class _TrainableMlp(torch.autograd.Function):
@@ -71,23 +73,24 @@ class _TrainableMlp(torch.autograd.Function):
         end = None if ends is None else ends[-1:]
         learns = any(use.learns for use in uses[:-1])
         rows, columns = quantize_input(x, uses[0].recipe, learns, sources, end)
-        halves: list[Tensor] = []
+        halves: list[Any] = []
         kept: list[Tensor | None] = []
         for products, bias in zip(first, (gate_bias, up_bias), strict=False):
-            half, transposed = products.forward(rows, bias, torch.bfloat16)
+            half, own = products.forward(rows, bias, torch.bfloat16)
             halves.append(half)
-            kept += transposed
+            kept += own
         del rows, half
         if up is None:
-            halves = list(halves[0].chunk(2, 1))
+            halves = [*halves[0].chunk(2, 1)] if options.is_gated else [halves[0], None]
         inner = GATE((*halves, factors, end), (options.activation,))
         del halves
-        result, transposed = last.forward(
+        inner = inner if options.is_gated else (*inner[:6], None, None)
+        result, own = last.forward(
             Quantized(inner[0], inner[1], SEGMENTS.format), down_bias, x.dtype
         )
         ctx.options, ctx.dtype, ctx.leaves = options, x.dtype, [leaf_of(w) for w in weights]
         ctx.save_for_backward(
-            *(factors, sources, places, ends, *columns, *inner[2:], *weights, *kept, *transposed)
+            *(factors, sources, places, ends, *columns, *inner[2:], *weights, *kept, *own)
         )
         return result if places is None else summed(result, places)
 
@@ -95,24 +98,31 @@ class _TrainableMlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("a layer with training=True")
         factors, sources, places, ends, *saved = ctx.saved_tensors
-        (uses, activation), needs = ctx.options, ctx.needs_input_grad
+        (uses, activation, _), needs = ctx.options, ctx.needs_input_grad
         inputs, inner = (Quantized(saved[i], saved[i + 1], SQUARES) for i in (0, 2))
-        weights, kept = saved[8 : 8 + len(uses)], saved[8 + len(uses) :]
+        weights, rest = saved[8 : 8 + len(uses)], saved[8 + len(uses) :]
+        kept = [Kept(*rest[3 * i : 3 * i + 3]) for i in range(len(uses))]
         *first, last = (Products(w, ends, use) for w, use in zip(weights, uses, strict=True))
         end = None if ends is None else ends[-1:]
         found: list[Tensor | None] = [None] * len(needs)
 
-        rows, columns, sums = quantize_both_ways(grad, "gradient", needs[7], sources, end)
+        rows, columns, sums = quantize_both_ways(
+            grad, "gradient", needs[7], sources, end, kept[-1].channel_weights
+        )
         if needs[6]:
             found[6] = last.weight_gradient(columns, inner, ctx.leaves[-1])
         if needs[7]:
             found[7] = sums.sum(0)
         if not any(needs[:6]):
             return tuple(found)
-        given = last.input_gradient(rows, (kept[-2], kept[-1]), torch.bfloat16)
+        given = last.input_gradient(rows, kept[-1], torch.bfloat16)
         del rows, columns
+        by_channel = [
+            each.channel_weights for each in kept[:-1] if each.channel_weights is not None
+        ]
+        joined = torch.cat(by_channel, 1) if by_channel else None
         *both, sums, of_factors = GATE_GRADIENT(
-            (given, *saved[4:8], factors, end), (activation, needs[3] or needs[5])
+            (given, *saved[4:8], factors, end, joined), (activation, needs[3] or needs[5])
         )
         del given
         if needs[1]:
@@ -123,9 +133,8 @@ class _TrainableMlp(torch.autograd.Function):
         all_columns = zip(both[2].chunk(parts), both[3].chunk(parts), strict=True)
         for i, (own_rows, own_columns) in enumerate(zip(all_rows, all_columns, strict=True)):
             if needs[0]:
-                transposed = kept[2 * i], kept[2 * i + 1]
                 found[0] = first[i].input_gradient(
-                    Quantized(*own_rows, SEGMENTS.format), transposed, ctx.dtype, found[0]
+                    Quantized(*own_rows, SEGMENTS.format), kept[i], ctx.dtype, found[0]
                 )
             if needs[2 + 2 * i]:
                 found[2 + 2 * i] = first[i].weight_gradient(

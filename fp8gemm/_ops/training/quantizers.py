@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..._core.runtime import copies
-from ..._core.runtime.declaration import Input, Need, Option, Parameter
-from ..._core.runtime.program import Evaluate, Program
-from ..._core.runtime.registry import RegisteredOp
+from ..._core.runtime.declaration import Input, Need, Option
 from ..._formats.elements import WIDE_DTYPES
 from ..._formats.granularities import Format
 from ..._formats.quantized import Quantized
-from ..._support.layout import Result
+from ..._support.layout import ALIGNMENT, Result
 from ..quantize.calls import quantize
+from ..simple import SimpleOp
 from . import reference
-from .check import (
-    FORMS,
-    VECTOR,
-    BothWays,
-    Gate,
-    GateGradient,
-    check_both_ways,
-    check_gate,
-    check_gate_gradient,
-)
-from .lowering import append_both_ways, append_gate, append_gate_gradient
+from .check import FORMS, SEGMENTS, VECTOR, BothWays, Gate, GateGradient, Weighed
+from .lowering import append_both_ways, append_gate, append_gate_gradient, append_weighed
 
 
 def quantized(x: Tensor, granularity: str) -> Quantized:
     return Quantized(*quantize(x, granularity), Format.named(granularity))
+
+
+def quantize_gradient(x: Tensor, weights: Tensor | None, owners: Tensor | None = None) -> Quantized:
+    """For the input's gradient alone. The arguments are the fields of Weighed."""
+    if weights is None:
+        return quantized(x, "1x128")
+    data, scale = WEIGHED((x.detach(), weights, owners), ())
+    return Quantized(data, scale, SEGMENTS.format)
 
 
 def quantize_both_ways(
@@ -41,14 +36,16 @@ def quantize_both_ways(
     with_sums: bool = False,
     sources: Tensor | None = None,
     end: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[Quantized, Quantized, Tensor]:
     """The matrix, its transpose, and perhaps the sums of its columns in parts. The arguments are
     the fields of BothWays."""
     own, transposed = FORMS[form]
-    if hasattr(x, "placements") or x.shape[1] % VECTOR:
+    if x.shape[1] % VECTOR:
         sums = x.sum(0, keepdim=True, dtype=torch.float32) if with_sums else x[:0]
-        return quantized(x, own.granularity), quantized(x.t(), transposed.granularity), sums
-    found = BOTH_WAYS((x.detach(), sources, end), (with_sums, form))
+        rows = quantized(x, own.granularity) if weights is None else quantize_gradient(x, weights)
+        return rows, quantized(x.t(), transposed.granularity), sums
+    found = BOTH_WAYS((x.detach(), sources, end, weights), (with_sums, form))
     rows, columns = (
         Quantized(found[0], found[1], own.format),
         Quantized(found[2], found[3], transposed.format),
@@ -56,71 +53,40 @@ def quantize_both_ways(
     return rows, columns, found[4]
 
 
-class _TrainingOp(RegisteredOp[Any]):
-    def __init__(
-        self,
-        name: str,
-        result_count: int,
-        check: Callable[[dict[str, Any]], Any],
-        reference: Callable[[Any], Any],
-        append: Callable[[Program, Any], None],
-        *parameters: Parameter,
-    ) -> None:
-        self.result_count = result_count
-        self._check, self._reference, self._append = check, reference, append
-        super().__init__(name, *parameters)
-
-    def check(self, arguments: dict[str, Any]) -> Any:
-        return self._check(arguments)
-
-    def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
-        with torch.no_grad():
-            return self._reference(self.check(arguments))
-
-    def lower(self, checked: Any, arguments: dict[str, Any], program: Program) -> None:
-        if 0 in program.results[0].shape:
-            raise Evaluate
-        self._append(program, checked)
-
-
 def _by_columns(scale: Tensor) -> Tensor:
     return Result(scale.shape, (1, len(scale)), scale.dtype).like(scale).copy_(scale)
 
 
-def _stored(name: str) -> tuple[Input, Input]:
+def _stored(name: str, optional: bool = False) -> tuple[Input, Input]:
     need = Need(lambda scale: scale.stride()[0] == 1, _by_columns)
-    data = Input(name, (torch.float8_e4m3fn,), copies.K_LAST)
-    return data, Input(f"{name}_scale", (torch.float32,), need)
+    data = Input(name, (torch.float8_e4m3fn,), copies.K_LAST, optional)
+    return data, Input(f"{name}_scale", (torch.float32,), need, optional)
 
 
+_X = Input("x", WIDE_DTYPES, copies.K_LAST)
 _WIDE = (torch.bfloat16,), copies.K_LAST
+_VECTORS = Need(lambda a: a.is_contiguous() and a.data_ptr() % ALIGNMENT == 0, copies.materialised)
 _ACTIVATION, _WITH_SUMS = Option("activation", "str", "silu"), Option("with_sums", "bool", False)
 _FACTORS = Input("factors", (torch.float32,), copies.CONTIGUOUS, optional=True)
 _END = Input("end", (torch.int32,), optional=True)
+_WEIGHTS = Input("weights", (torch.float32,), _VECTORS, optional=True)
 
-BOTH_WAYS = _TrainingOp(
-    "quantize_both_ways",
-    5,
-    lambda arguments: check_both_ways(BothWays(**arguments)),
-    reference.both_ways,
-    append_both_ways,
-    *(Input("x", WIDE_DTYPES, copies.K_LAST), _WITH_SUMS, Option("form", "str", "gradient")),
-    *(Input("sources", (torch.int64,), copies.CONTIGUOUS, optional=True), _END),
+BOTH_WAYS = SimpleOp(
+    *("quantize_both_ways", 5, BothWays, reference.both_ways, append_both_ways),
+    *(_X, _WITH_SUMS, Option("form", "str", "gradient")),
+    *(Input("sources", (torch.int64,), copies.CONTIGUOUS, optional=True), _END, _WEIGHTS),
 )
-GATE = _TrainingOp(
-    "quantize_gate",
-    8,
-    lambda arguments: check_gate(Gate(**arguments)),
-    reference.gate,
-    append_gate,
-    *(Input("gate", *_WIDE), Input("up", *_WIDE), _ACTIVATION, _FACTORS, _END),
+WEIGHED = SimpleOp(
+    *("quantize_weighed", 2, Weighed, reference.weighed, append_weighed),
+    *(_X, Input("weights", (torch.float32,), _VECTORS)),
+    Input("owners", (torch.int64,), copies.CONTIGUOUS, optional=True),
 )
-GATE_GRADIENT = _TrainingOp(
-    "quantize_gate_gradient",
-    6,
-    lambda arguments: check_gate_gradient(GateGradient(**arguments)),
-    reference.gate_gradient,
-    append_gate_gradient,
-    *(Input("gradient", *_WIDE), *_stored("gate"), *_stored("up")),
-    *(_ACTIVATION, _WITH_SUMS, _FACTORS, _END),
+GATE = SimpleOp(
+    *("quantize_gate", 8, Gate, reference.gate, append_gate),
+    *(Input("gate", *_WIDE), Input("up", *_WIDE, optional=True), _ACTIVATION, _FACTORS, _END),
+)
+GATE_GRADIENT = SimpleOp(
+    *("quantize_gate_gradient", 6, GateGradient, reference.gate_gradient, append_gate_gradient),
+    *(Input("gradient", *_WIDE), *_stored("gate"), *_stored("up", optional=True)),
+    *(_ACTIVATION, _WITH_SUMS, _FACTORS, _END, _WEIGHTS),
 )

@@ -11,7 +11,7 @@ from ..._formats.elements import WIDE_DTYPES
 from ..._formats.granularities import BLOCK
 from ..quantize.calls import dequantize
 from .check import FORMS
-from .quantizers import BOTH_WAYS, GATE, GATE_GRADIENT
+from .quantizers import BOTH_WAYS, GATE, GATE_GRADIENT, WEIGHED
 
 _ROWS = 203
 
@@ -19,9 +19,16 @@ _ROWS = 203
 def check_training_quantizers(_: first_use.Subject, device: int) -> first_use.Counts:
     """Every value has to be the reference's, or near it after a gate."""
     values = (40 * first_use.normal(_ROWS, 328)).round().clamp(-99, 99)
+    weights = first_use.normal(3, 328, seed=1).round().exp2()
     for dtype, form in zip(WIDE_DTYPES, FORMS, strict=True):
+        tensors = WEIGHED.Inputs(values.to(dtype), weights, (values[:, 0] // 20).long())
+        yield from map(
+            first_use.count_unequal, *first_use.both_results(WEIGHED, tensors, (), device)
+        )
         sources = values[:, 0].long() if form == "activation" else None
-        tensors = BOTH_WAYS.Inputs(x=values.to(dtype), sources=sources)
+        tensors = BOTH_WAYS.Inputs(
+            x=values.to(dtype), sources=sources, weights=weights[:1] if form == "gradient" else None
+        )
         options = BOTH_WAYS.Options(with_sums=form == "gradient", form=form)
         for found, expected in zip(
             *first_use.both_results(BOTH_WAYS, tensors, options, device), strict=True

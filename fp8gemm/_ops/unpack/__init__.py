@@ -1,0 +1,1 @@
+"""Quantised weights transposed, or decoded to bf16."""
