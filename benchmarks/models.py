@@ -89,6 +89,15 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
+def built(name: str) -> Case:
+    torch.manual_seed(0)
+    torch.set_default_dtype(BF16)
+    with torch.device("cuda"):
+        model, run = CASES[name]()
+    torch.set_default_dtype(torch.float32)
+    return Case(model.to(BF16).eval(), run)
+
+
 def blocks_of(model: Any) -> Sequence[Any]:
     stacks = (
         stack
@@ -166,12 +175,8 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 256
     print("gpu,model,contender,ms,error")
     for name in options.models:
-        torch.manual_seed(0)
-        torch.set_default_dtype(BF16)
-        with torch.device("cuda"):
-            wide, run = CASES[name]()
-        torch.set_default_dtype(torch.float32)
-        expected = run(wide.to(BF16).eval()).float()
+        wide, run = built(name)
+        expected = run(wide).float()
         models = {each: CONTENDERS[each](copy.deepcopy(wide)) for each in options.contenders}
         errors = {n: float((run(m) - expected).norm() / expected.norm()) for n, m in models.items()}
         assert max(errors.values()) < TOLERANCE, errors

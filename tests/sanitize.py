@@ -20,7 +20,8 @@ from microscaled_cases import (
     micro_case,
     quantized,
 )
-from ops import test_dense, test_training
+from nn import test_training_blocks
+from ops import test_dense, test_frozen_gradients, test_training
 from ops.test_activations import WIDE_TILE, rounding_mm
 from ops.test_grouped import SIZES, Experts
 
@@ -121,7 +122,16 @@ def main():
         launches += 1
     test_training.test_it_gathers_rows_and_takes_any_other_index_for_zeros("cuda")
     test_training.test_the_gate_and_its_gradient_inside_the_quantisers("cuda", "silu")
-    launches += 3
+    test_training_blocks.test_an_mlp_without_a_gate_trains_in_one_step("cuda", "rowwise", "GELU")
+    frozen = test_frozen_gradients
+    for name, element in frozen.FORMATS:
+        frozen.test_decoding_gives_the_values_of_the_used_matrices(
+            "cuda", name, element, (136, 416)
+        )
+    frozen.test_transposing_moves_every_byte("cuda", (136, 408))
+    frozen.test_a_gradient_is_weighed_before_it_is_quantised("cuda", torch.bfloat16, (203, 392))
+    frozen.test_pairs_are_sorted_by_expert_and_their_rows_summed("cuda", 700, 3, 128)
+    launches += 7 + len(frozen.FORMATS)
     for recipe in ("rowwise", "blockwise", *["mxfp4"] * bool(microscaled)):
         for tokens in (1, 11, 100, 400):
             layer = expert_layer(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .._core.runtime.gradients import wants_gradient
 from .._formats.arrangement import Arrangement
@@ -76,21 +76,16 @@ class Linear(Layer, torch.nn.Linear):
             return torch.nn.functional.linear(input, self.weight, self.bias)
         if weight.requires_grad and torch.is_grad_enabled():
             self._refuse_gradient()
-        if not is_compiling() and (scope := scopes.current()) is not None:
+        if not is_dynamo_compiling() and (scope := scopes.current()) is not None:
             if (known := scope.linear(self, input)) is not None:
                 return known
         x = given = autocast(input)
         if self.needs_bf16 and getattr(x, "dtype", None) in (torch.float16, torch.float32):
             x = x.bfloat16()
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        tensors = BARE_LINEAR.Inputs(
-            x=x,
-            weight=unpacked(weight.codes),
-            weight_scale=weight.scale,
-            bias=bias,
-            input_scale=self._buffers["input_scale"],
-            global_scale=weight.global_scale,
-        )
+        # In the order of BARE_LINEAR.Inputs, whose keywords would cost 3% of a call's host time.
+        codes, input_scale = unpacked(weight.codes), self._buffers["input_scale"]
+        tensors = x, codes, weight.scale, bias, input_scale, weight.global_scale
         result: Tensor = BARE_LINEAR(tensors, self._options)
         return result if x is given else result.to(given.dtype)
 

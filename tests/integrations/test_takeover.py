@@ -283,3 +283,30 @@ def test_a_prior_serves_only_what_torch_lacks_unless_trusted():
             for case in (rowwise, blockwise):
                 case.assert_gives(stock(case))
         assert calls.handed_back == handed_back
+
+
+@pytest.mark.gpu
+def test_the_operators_of_asynchronous_tensor_parallelism_are_served(monkeypatch):
+    """With one rank, and so without their overlap."""
+    from torch.distributed import _symmetric_memory
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    case, ops = exact_case(64, 256, 512, ACCURATE, "cuda").but(bias=None), torch.ops.symm_mem
+    a, b, scale_a, scale_b = case.arguments[:4]
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        group, dtype = torch.distributed.group.WORLD.group_name, case.out_dtype
+        with Counting(trust_priors=True) as counts, _symmetric_memory._test_mode():
+            _, (gathered,) = ops.fused_all_gather_scaled_matmul(
+                a, [b], scale_a, [scale_b], 0, group, [None], [None], [dtype], [False]
+            )
+            scattered = ops.fused_scaled_matmul_reduce_scatter(
+                a, b, scale_a, scale_b, "sum", 0, 0, group, [64, 256], out_dtype=dtype
+            )
+        case.assert_gives(gathered)
+        case.assert_gives(scattered)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counts.served == 2
