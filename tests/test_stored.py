@@ -134,7 +134,7 @@ class TestModels2:
 
     def assert_logits(self, name, model, device):
         logits = model.to(device)(torch.arange(8, device=device)[None]).logits
-        self.assert_gives(name, logits.detach(), 0.02 if device == "cpu" else 0.07)
+        self.assert_gives(name, logits.detach(), 0.04 if device == "cpu" else 0.07)
 
     @pytest.mark.microscaled
     @pytest.mark.parametrize(

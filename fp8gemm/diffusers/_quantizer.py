@@ -64,6 +64,11 @@ class _Quantizer(DiffusersQuantizer):
     _arrivals: Arrivals | None = None
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if getattr(self.quantization_config, "training", False):
+            raise ValueError(
+                "diffusers would save a model that is loaded so as a quantised one; load it wide, "
+                "and then call fp8gemm.nn.convert(model, recipe, training=True)"
+            )
         if self._published and "disk" in dict(device_map or {}).values():
             raise ValueError("quantised weights cannot be offloaded to disk while they load")
 

@@ -17,6 +17,7 @@ from .._fusion.roles import joined_groups
 from .._ops.quantize.calls import quantize_weights
 from ._convert import Filter, choose
 from ._experts import Experts
+from ._layer import check_recipe
 
 
 class Method(StrEnum):
@@ -28,9 +29,11 @@ class Method(StrEnum):
 class Settings:
     """What the `Config` of each library holds."""
 
-    def __init__(self, recipe: Recipe | str, *, filter: Filter | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe | str, *, training: bool = False, filter: Filter | None = None
+    ) -> None:
         self.quant_method: Any = Method.FP8GEMM
-        self.recipe, self.filter = Recipe.of(recipe), filter
+        self.recipe, self.training, self.filter = check_recipe(recipe, training), training, filter
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> Self:

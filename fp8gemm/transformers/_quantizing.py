@@ -13,9 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoints.files import Files
 from .._checkpoints.stored import find_stored
-from .._formats.recipe import Recipe
-from ..nn._convert import Filter, adopt, convert, forget_quantizer
-from ..nn._layer import check_recipe
+from ..nn._convert import adopt, convert, forget_quantizer
 from ..nn._while_loading import Arrivals, Method, Settings
 from ._base import Quantizer, as_parts
 
@@ -27,12 +25,6 @@ class Config(Settings, QuantizationConfigMixin):
     Args:
         recipe, training, filter: As `nn.convert` takes them.
     """
-
-    def __init__(
-        self, recipe: Recipe | str, *, training: bool = False, filter: Filter | None = None
-    ) -> None:
-        super().__init__(check_recipe(recipe, training), filter=filter)
-        self.training = training
 
 
 @register_quantizer(Method.FP8GEMM.value)

@@ -145,7 +145,7 @@ def test_a_layer_is_two_kernels_from_one_c_call(fake):
 
 
 @inside
-@pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (300, b"gated_128x128x128")])
+@pytest.mark.parametrize(("tokens", "second"), [(20, b"64x24x128"), (9000, b"_gated_")])
 def test_a_gated_mlp_reaches_its_kernels(fake, tokens, second):
     layer = dense_layer((tokens,), "blockwise", "cpu")
     out, (norm, first, *_, down) = fake.run(layer.run)

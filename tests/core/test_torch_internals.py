@@ -11,7 +11,7 @@ from fp8gemm._support import torch_internals
 HOME = Path(torch_internals.__file__)
 # torch needs them itself, so they are missing only while fp8gemm is imported.
 WITHOUT = """
-import operator, sys, pytest, torch
+import operator, sys, pytest, torch, torch.distributed.fsdp
 with pytest.MonkeyPatch.context() as patch:
     for path in sys.argv[2:]:
         owner, _, name = path.rpartition(".")

@@ -1,5 +1,6 @@
 """Whole pipelines, and what their users do with them."""
 
+import copy
 import subprocess
 import sys
 
@@ -17,10 +18,12 @@ from diffusion_cases import (
     tiny_pipeline,
 )
 from model_cases import RECIPES, quantised_layers, tiny
+from torch.utils._pytree import tree_map_only
 
 import fp8gemm
 from fp8gemm._core.kernels.target import named_target
 from fp8gemm.diffusers import Config
+from fp8gemm.nn._fusion import Block, Mlp
 from fp8gemm.nn._warm_up import rehearse
 
 FP8_ERROR = 0.06
@@ -244,14 +247,32 @@ def test_repeated_blocks_compile_once_for_all_resolutions(device):
 @pytest.mark.parametrize("kind", ["flux", "flux2", "wan"])
 def test_warm_up_covers_every_resolution(emulator, kind):
     model = denoiser_of(pipeline := converted(kind))
-    parts = [
-        part
-        for part in model.modules()
-        if isinstance(part, fp8gemm.nn._fusion.Fused | fp8gemm.nn.Linear)
-    ]
+    parts = [part for part in model.modules() if isinstance(part, Block | Mlp | fp8gemm.nn.Linear)]
     needs = rehearse(parts, named_target("sm90"))
     for size in (16, 64):
         picture(kind, pipeline, size)
     variants = {kernel.variant for kernel in emulator.kernels if hasattr(kernel, "variant")}
     assert variants and variants <= {*needs.variants}
     assert {unit for unit in emulator.kernels if not hasattr(unit, "variant")} <= {*needs.units}
+
+
+@pytest.mark.parametrize("kind", ["flux", "wan"])
+def test_a_denoiser_trains(device, tmp_path, kind):
+    pipeline, calls, gradients = tiny_pipeline(kind), [], []
+    wide = denoiser_of(pipeline)
+    wide.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="load it wide"):
+        type(wide).from_pretrained(tmp_path, quantization_config=Config("rowwise", training=True))
+    with wide.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
+        picture(kind, pipeline)
+    trained = fp8gemm.nn.convert(copy.deepcopy(wide), "rowwise", training=True)
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device, copy=True), calls[0])
+    for model in (trained.to(device), wide.to(device)):
+        model(*args, **kwargs)[0].square().mean().backward()
+        found = (
+            p.grad.flatten()
+            for n, p in model.named_parameters()
+            if "blocks." in n and p.grad is not None
+        )
+        gradients.append(torch.cat([*found]).double())
+    assert 0 < relative_error(*gradients) < FP8_ERROR

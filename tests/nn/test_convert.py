@@ -118,11 +118,11 @@ def test_nearly_everything_is_converted_and_counted(kind, caplog):
         convert(model, "blockwise")
 
 
-def test_experts_with_a_gate_of_their_own():
+def test_experts_with_a_limit_of_their_own():
     wide = tiny("gpt_oss", swiglu_limit=0.2)
     wide.model.layers[0].mlp.experts.limit = 0.2
     model = convert(copy.deepcopy(wide), "rowwise")
-    assert model.model.layers[0].mlp.experts.activation is None
+    assert model.model.layers[0].mlp.experts.activation == "clamped(0.2, 1.702, 1.0)"
     assert relative_error(logits(model), logits(wide)) < FP8_ERROR
 
 

@@ -69,7 +69,7 @@ def test_so_does_compiled_code(device, read):
     "write",
     [
         lambda w: w.zero_(),
-        lambda w: w.data.mul_(2),
+        lambda w: w.data.mul_(-2),
         lambda w: w.data[3].fill_(1),
         lambda w: w.t()[:4].copy_(torch.ones(4, 1)),
         lambda w: w.__setitem__(0, 1.0),

@@ -20,7 +20,7 @@ from fp8gemm._tools.bench import report
 from fp8gemm._tools.bench.measure import Result
 from fp8gemm._tools.cli import measuring, tables
 
-SMALL_KERNELS = ["sm90_quantize", "sm90_norm", "sm90_training", "sm90_experts"]
+SMALL_KERNELS = ["sm90_quantize", "sm90_norm", "sm90_training", "sm90_unpack", "sm90_experts"]
 
 
 @pytest.fixture
