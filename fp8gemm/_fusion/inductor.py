@@ -45,7 +45,7 @@ def _fuse_mlps(graph: fx.Graph) -> None:
             if call is not None and _value(firsts[0]).dtype == _value(down).dtype:
                 tokens = {"x": firsts[0].args[0]} | ({"beside": beside.source} if beside else {})
                 with graph.inserting_before(down):
-                    _replace(down, _add(graph, call.op, call.arguments | tokens))
+                    replace_node(down, add_node(graph, call.op, call.arguments | tokens))
 
 
 def _join_products(graph: fx.Graph) -> None:
@@ -61,15 +61,15 @@ def _join_products(graph: fx.Graph) -> None:
                 continue
             with graph.inserting_before(first):
                 whole, end, parts = (
-                    _add(graph, call.op, call.arguments | {"x": nodes[0].args[0]}),
+                    add_node(graph, call.op, call.arguments | {"x": nodes[0].args[0]}),
                     0,
                     [],
                 )
                 for node in nodes:
                     begin, end = end, end + _value(node).shape[-1]
-                    parts.append(_add(graph, _aten.slice.Tensor, whole, -1, begin, end))
+                    parts.append(add_node(graph, _aten.slice.Tensor, whole, -1, begin, end))
             for node, part in zip(nodes, parts, strict=True):
-                _replace(node, part)
+                replace_node(node, part)
 
 
 def _bring_before(node: fx.Node, place: fx.Node) -> bool:
@@ -95,7 +95,7 @@ def _fuse_residuals(graph: fx.Graph) -> None:
         if arguments["residual"] is None and is_apart and is_only_for(call, [node]):
             with graph.inserting_before(node):
                 extras = {"residual": residual, "residual_gate": gate}
-                _replace(node, _add(graph, op_of(call), arguments | extras))
+                replace_node(node, add_node(graph, op_of(call), arguments | extras))
 
 
 def _prepare_tokens(graph: fx.Graph) -> None:
@@ -123,25 +123,28 @@ def _prepare_tokens(graph: fx.Graph) -> None:
                 if can_share and (nodes[1:] or _is_plain_sum(source, changes)):
                     changes = _add_norm(graph, source, changes | options, granularity)
             elif can_share and (nodes[1:] or inductor_wins(x, granularity)):
-                rows = _add(graph, _aten.reshape.default, x, [-1, layer.x.shape[-1]])
+                rows = add_node(graph, _aten.reshape.default, x, [-1, layer.x.shape[-1]])
                 request = {"dtype": torch.float8_e4m3fn, "granularity": granularity}
-                changes = _tokens(graph, _add(graph, QUANTIZE, {"x": rows} | request | options), x)
+                changes = _tokens(
+                    graph, add_node(graph, QUANTIZE, {"x": rows} | request | options), x
+                )
             else:
                 continue
         for node in nodes:
             with graph.inserting_before(node):
                 arguments = arguments_of(node) | changes | {"out_dtype": _value(node).dtype}
-                _replace(node, _add(graph, op_of(node), arguments))
+                replace_node(node, add_node(graph, op_of(node), arguments))
 
 
 def _is_plain_sum(x: Node, others: dict[str, Any]) -> bool:
-    """Of two tensors that are in memory, and before which the norm has all else that it needs."""
+    """Of two tensors that are in memory or that others read too, and before which the norm has all
+    else that it needs."""
     return (
         x.op == "add"
         and all(
             type(each) is Node
             and (each.shape, each.dtype) == (x.shape, x.dtype)
-            and not is_computed_by_element(each.source)
+            and not (is_computed_by_element(each.source) and len(each.source.users) == 1)
             for each in x.args
         )
         and all(each <= x.source for each in others.values() if isinstance(each, fx.Node))
@@ -153,22 +156,22 @@ def _add_norm(
 ) -> dict[str, Any]:
     arguments |= {"granularity": granularity}
     if not _is_plain_sum(x, arguments):
-        return _tokens(graph, _add(graph, NORMALIZE, arguments), x.source)
+        return _tokens(graph, add_node(graph, NORMALIZE, arguments), x.source)
     with graph.inserting_before(x.source):
         terms = {"x": x.args[0].source, "addend": x.args[1].source}
-        results = _add(graph, NORMALIZE, arguments | terms)
+        results = add_node(graph, NORMALIZE, arguments | terms)
         tokens = _tokens(graph, results, terms["x"])
-        _replace(x.source, _add(graph, operator.getitem, results, 2))
+        replace_node(x.source, add_node(graph, operator.getitem, results, 2))
     return tokens
 
 
 def _tokens(graph: fx.Graph, results: fx.Node, like: fx.Node) -> dict[str, Any]:
-    data, scale = (_add(graph, operator.getitem, results, place) for place in range(2))
+    data, scale = (add_node(graph, operator.getitem, results, place) for place in range(2))
     shape = [
-        size if isinstance(size, int) else _add(graph, _aten.sym_size.int, like, axis)
+        size if isinstance(size, int) else add_node(graph, _aten.sym_size.int, like, axis)
         for axis, size in enumerate(_value(like).shape)
     ]
-    return {"x": _add(graph, _aten.reshape.default, data, shape), "x_scale": scale}
+    return {"x": add_node(graph, _aten.reshape.default, data, shape), "x_scale": scale}
 
 
 def _sources(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -204,7 +207,7 @@ def _value(node: Any) -> Any:
     return node.meta.get("val")
 
 
-def _add(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
+def add_node(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
     """One of our ops takes its arguments by name, and any other in order."""
     kwargs: dict[str, Any] = {}
     if hasattr(target, "operator"):
@@ -218,7 +221,7 @@ def _add(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
     return node
 
 
-def _replace(old: fx.Node, new: fx.Node) -> None:
+def replace_node(old: fx.Node, new: fx.Node) -> None:
     """Also erases all that only the old one needed."""
     old.replace_all_uses_with(new)
     unused = [old]

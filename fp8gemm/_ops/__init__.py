@@ -17,6 +17,6 @@ first_use.CHECKS |= {
     instance.TrainingQuantizers: check_training_quantizers,
     instance.Unpackers: check_unpackers,
 }
-registry.COMPILER_RULES.append(f"{__name__}.quantize.inductor")
+registry.COMPILER_RULES += [f"{__name__}.{family}.inductor" for family in ("quantize", "training")]
 registry.LATE_RULES["torch.distributed.tensor"] = f"{__name__}.sharding"
 registry.register_rules()

@@ -139,6 +139,7 @@ def autograd_inside_operator() -> Iterator[None]:
 
 disabled_torch_function = torch.nn.Parameter.__torch_function__
 without_torch_function = _private("_C.DisableTorchFunctionSubclass", None)
+without_function_modes = _private("_C.DisableTorchFunction", contextlib.nullcontext)
 is_any_autocast_enabled = _private("_C._is_any_autocast_enabled", lambda: True)
 # Has C++ that asks for the tensor's address raise.
 forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda tensor: None)

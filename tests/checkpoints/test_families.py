@@ -140,7 +140,8 @@ def test_deepseek_v4_has_fp4_experts_and_a_batched_projection(load, device, tmp_
     def granularity_of(key):
         return "mxfp4" if ".experts." in key else "128x128" if "attn.w" in key else None
 
-    family("deepseek_v4").save_pretrained(first := tmp_path / "first")
+    family("deepseek_v4").save_pretrained(tmp_path / "made")
+    pretrained(tmp_path / "made").save_pretrained(first := tmp_path / "first")  # With its FP32.
     settings = FINE_GRAINED | {"expert_dtype": "fp4", "scale_fmt": "ue8m0"}
     reference = quantise(first, granularity_of, ".scale", **settings)
     model = load(first, device)

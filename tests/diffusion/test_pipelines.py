@@ -18,6 +18,7 @@ from diffusion_cases import (
     tiny_pipeline,
 )
 from model_cases import RECIPES, quantised_layers, tiny
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 import fp8gemm
@@ -268,7 +269,8 @@ def test_a_denoiser_trains(device, tmp_path, kind):
     trained = fp8gemm.nn.convert(copy.deepcopy(wide), "rowwise", training=True)
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device, copy=True), calls[0])
     for model in (trained.to(device), wide.to(device)):
-        model(*args, **kwargs)[0].square().mean().backward()
+        with sdpa_kernel(SDPBackend.MATH):  # cuDNN's gets FLUX's gradients wrong in torch 2.11.
+            model(*args, **kwargs)[0].square().mean().backward()
         found = (
             p.grad.flatten()
             for n, p in model.named_parameters()

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from fp8gemm import linear
+from fp8gemm._core.kernels.target import named_target
+from fp8gemm._core.runtime.rehearsal import Rehearsal
 from fp8gemm._integrations.vllm import admission
 
 PROGRAM = """
@@ -40,3 +42,9 @@ def test_kernels_pass_their_checks_under_the_defaults_that_vllm_builds_models_wi
     finally:
         torch.set_default_dtype(torch.float32)
     assert verdict == (True, None)
+
+
+def test_a_rehearsal_sees_the_kernels_under_a_default_device():
+    with torch.device("cpu"), Rehearsal(named_target("sm90")) as needs:
+        linear(torch.empty(8, 512, device="meta"), *admission.outline("128x128", 512, 512))
+    assert [problem.m for problem in needs.problems] == [8]

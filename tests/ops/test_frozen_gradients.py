@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import relative_error
+from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8gemm
@@ -128,3 +129,16 @@ def test_experts_read_only_those_that_were_used(device, recipe):
         found, torch.autograd.grad(exact, inputs, upstream.double()), strict=True
     ):
         assert relative_error(ours, theirs.double()) < 0.08
+
+
+def test_inductor_quantises_a_gradient_that_it_computes(device):
+    torch._dynamo.reset()
+    layer = fp8gemm.nn.Linear(128, 256, device=device, dtype=torch.bfloat16)
+    x, upstream = (torch.randn(9, n, device=device).bfloat16() for n in (128, 256))
+
+    def gradient(call):
+        return torch.autograd.grad(call(x.requires_grad_()), x, upstream)[0]
+
+    found, (_, code) = run_and_get_code(gradient, torch.compile(lambda x: layer(x).sin()))
+    assert "quantize_weighed.default(" not in code and "transpose_codes.default(" in code
+    assert relative_error(found, gradient(lambda x: layer(x).sin()).double()) < 0.02

@@ -97,7 +97,7 @@ def test_vllm_holds_the_saved_weights(tmp_path, kind, recipe, choice):
     model.save_pretrained(tmp_path)
     ours, theirs = fp8gemm.nn.restore(model.float()), loaded(tmp_path)
     pairs = []
-    for name, layer in theirs.named_modules():
+    for name, layer in theirs.named_modules(remove_duplicate=False):
         owner, _, last = name.rpartition(".")
         if hasattr(layer, "w2_weight") or hasattr(layer, "w2_weight_packed"):
             experts = ours.get_submodule(name.partition(".experts")[0]).experts
@@ -106,6 +106,8 @@ def test_vllm_holds_the_saved_weights(tmp_path, kind, recipe, choice):
                 for expert, matrix in enumerate(stack):
                     parts = [len(matrix) // count] * count
                     pairs.append((name, values(layer, prefix, parts, expert), matrix))
+        elif last == "embed_tokens" or ".experts." in name or last == "expert_gate":
+            continue  # The last two are second names of other layers.
         elif hasattr(layer, "output_partition_sizes") or last == "lm_head":
             names = [f"{owner}.{part}".lstrip(".") for part in JOINED.get(last, [last])]
             matrices = [ours.get_submodule(each).weight for each in names]

@@ -6,7 +6,9 @@ its reference path.
 
 import logging
 import os
+import re
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -21,13 +23,20 @@ CpuPlatform.check_and_update_config = lambda *_: None  # No engine is started.
 vllm.platforms._current_platform = CpuPlatform()
 
 from vllm import distributed, envs
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.plugins import load_general_plugins
 
 load_general_plugins()
 
+from vllm.compilation.passes.inductor_pass import pass_context
+from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.config.utils import Range
+from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp, SwigluStepAndMul
 from vllm.model_executor.layers.fused_moe import layer as moe_layer
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
@@ -75,6 +84,7 @@ def prepared(monkeypatch, caplog):
     monkeypatch.setattr(admission, "current_target", lambda purpose: named_target("sm90"))
     monkeypatch.setattr(admission, "_make_ready", lambda _, own, *__: variants.update(own))
     monkeypatch.setattr(admission, "_reported", {})
+    monkeypatch.setattr(admission, "_admitted", set())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", requantize)
     monkeypatch.setattr(QuantFP8, "forward", QuantFP8.forward_native)
@@ -164,46 +174,133 @@ def test_a_tensor_parallel_shard(recipe, kind, monkeypatch):
     assert error(layer.quant_method.apply(layer, x), x.float() @ shard.T) < 0.04
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_vllms_quantiser_stays_after_a_norm_and_ours_is_fused_with_a_gate(recipe):
+@each_recipe
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_its_compiler_makes_one_chain_of_a_layer(recipe, is_reduced):
+    """From one attention to the next, as vLLM cuts its graphs."""
     torch._dynamo.reset()
-    first, _ = loaded_linear(recipe, 512, 256, linear.ColumnParallelLinear)
-    second, exact = loaded_linear(recipe, 384, 256, linear.RowParallelLinear)
-    assert isinstance(kernel_of(first).quant_fp8, QuantFP8)
+    sizes = (256, 384), (768, 256), (256, 384), (512, 256)
+    layers, exact = zip(*(loaded_linear(recipe, *size) for size in sizes), strict=True)
+    norms, gate = [RMSNorm(256, 1e-5) for _ in range(2)], SiluAndMul.forward_native
+    for norm in norms:
+        norm.weight.data.uniform_(0.5, 2)
 
-    def gated(x):
-        return second(torch.nn.functional.silu(x[:, :256]) * x[:, 256:])
+    def piece(products, attended, residual):
+        reduce = torch.ops.tests.all_reduce if is_reduced else lambda x: x
+        x, residual = norms[0](reduce(products[0](attended)), residual)
+        x, residual = norms[1](reduce(products[2](gate(products[1](x)))), residual)
+        return products[3](x), residual
 
-    x = torch.randn(7, 512)
-    inner = torch.nn.functional.silu(x[:, :256]) * x[:, 256:]
-    torch._dynamo.mark_dynamic(x, 0)
+    manager = PostGradPassManager()
+    manager.configure(get_current_vllm_config())
+    manager.fix_functionalization = mock.Mock(uuid=str)  # It names CUDA's operators.
+    options = {"post_grad_custom_post_pass": manager, "fx_graph_cache": False}
+    options["pre_grad_custom_pass"] = VllmIRInplaceFunctionalizationPass(get_current_vllm_config())
+    compiled = torch.compile(piece, fullgraph=True, options=options)
+    inputs = torch.randn(7, 384), torch.randn(7, 256)
+    wide = [
+        lambda x, w=w, b=each.bias: (x.float() @ w.T + b).bfloat16()
+        for w, each in zip(exact, layers, strict=True)
+    ]
+    with torch.no_grad(), pass_context(Range(1, 8192)):
+        expected = piece(wide, inputs[0], inputs[1].clone())
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        found, (code,) = run_and_get_code(compiled, layers, *inputs)
+    assert all(error(*pair) < 0.06 for pair in zip(found, expected, strict=True))
+    calls = re.findall(r"= torch\.ops\.fp8gemm\.(\w+)\.default\(", code)
+    around = ["normalize"] * is_reduced
+    assert calls == ["linear", *around, "gated_mlp", *around, "linear"]
+    assert "cpp_fused" not in code and "= torch.ops.vllm" not in code
+
+
+@torch.library.custom_op("tests::all_reduce", mutates_args=())
+def all_reduce(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+all_reduce.register_fake(torch.empty_like)
+
+
+@each_recipe
+def test_weights_that_are_written_in_place_take_effect(recipe):
+    (layer, _), (other, exact), x = (
+        loaded_linear(recipe),
+        loaded_linear(recipe),
+        torch.randn(7, 256),
+    )
     with torch.no_grad():
-        for call, apart in ((gated, False), (lambda x: second(inner), True)):
-            found, (code,) = run_and_get_code(torch.compile(call, fullgraph=True), x)
-            assert error(found, inner.float() @ exact.T + second.bias) < 0.04
-            assert ("torch.ops.fp8gemm.quantize.default(" in code) == apart
+        layer(x)
+        for name, tensor in other.named_parameters():
+            layer.get_parameter(name).copy_(tensor)
+        assert error(layer(x), x.float() @ exact.T + other.bias) < 0.04
+
+
+def test_a_batched_projection_goes_back_to_vllms_own_kernel(monkeypatch, caplog):
+    class Batching(Fp8GemmBlockLinear.__bases__[-1]):
+        is_supported = can_implement = classmethod(lambda *_, **__: (True, None))
+
+        def process_weights_after_loading(self, layer):
+            layer.weight.data = layer.weight.data.unflatten(0, (layer.bmm_batch_size, -1))
+
+    candidates = [Fp8GemmBlockLinear, Batching]
+    monkeypatch.setitem(kernels._POSSIBLE_FP8_BLOCK_KERNELS, CpuPlatform._enum, candidates)
+    layer = linear.ReplicatedLinear(256, 512, quant_config=settings_for("blockwise"), prefix="wo_a")
+    layer.is_bmm, layer.bmm_batch_size = True, 2
+    layer.quant_method.process_weights_after_loading(layer)
+    assert layer.weight.shape == (2, 256, 256) and candidates[0] is Fp8GemmBlockLinear
+    assert "leaves batched projections" in caplog.text
 
 
 def experts_layer(recipe, name, **options):
     factory = getattr(moe_layer, "FusedMoEFactory", None) or moe_layer.FusedMoE
-    runner = factory(4, 2, 256, 128, quant_config=settings_for(recipe), prefix=name, **options)
+    # It allows experts without a gate only on a GPU.
+    on_gpu = mock.Mock(wraps=CpuPlatform(), is_cuda_alike=lambda: True)
+    with mock.patch("vllm.model_executor.layers.fused_moe.config.current_platform", on_gpu):
+        runner = factory(4, 2, 256, 128, quant_config=settings_for(recipe), prefix=name, **options)
     return runner.routed_experts
 
 
-@each_recipe
-@pytest.mark.parametrize("is_mapped", [False, True])
-def test_experts(recipe, is_mapped, prepared, request):
-    layer = experts_layer(recipe, request.node.name.replace(".", ""))
+GATES = {
+    "silu": ({}, SiluAndMul.forward_native),
+    "clamped": ({"swiglu_limit": 0.5}, lambda x: SiluAndMulWithClamp(0.5).forward_native(x)),
+    "swiglustep": ({"activation": "swiglustep"}, lambda x: SwigluStepAndMul().forward_native(x)),
+    "relu2": (
+        {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
+        lambda x: x.relu().square(),
+    ),
+    "gpt-oss": (
+        {
+            "activation": "swigluoai_uninterleave",
+            "swiglu_limit": 0.5,
+            "swiglu_alpha": 1.7,
+            "swiglu_beta": 1.0,
+        },
+        lambda x: SiluAndMulWithClamp(0.5, 1.7, 1.0).forward_native(x),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gate", "is_mapped"),
+    [
+        *((recipe, "silu", False) for recipe in GRANULARITIES),
+        ("blockwise", "clamped", True),
+        *(("rowwise", gate, True) for gate in GATES),
+    ],
+)
+def test_experts(recipe, gate, is_mapped, prepared, request):
+    layer = experts_layer(recipe, request.node.name.replace(".", ""), **GATES[gate][0])
     exact = [[], []]
     for expert in range(4):
-        parts = weights(256, 256, recipe), weights(256, 128, recipe)
+        parts = weights(layer.w13_weight.shape[1], 256, recipe), weights(256, 128, recipe)
         for name, (data, scale, wide), found in zip(("w13", "w2"), parts, exact, strict=True):
             getattr(layer, f"{name}_weight").data[expert] = data
             getattr(layer, f"{name}_{scale_name(recipe)}").data[expert] = scale
             found.append(wide)
     layer.quant_method.process_weights_after_loading(layer)
     kernel = layer.quant_method.moe_kernel
-    assert type(kernel.fused_experts) is Fp8GemmExperts and any(v.chain.quantizes for v in prepared)
+    assert type(kernel.fused_experts) is Fp8GemmExperts and any(v.grouping == "m" for v in prepared)
 
     places = torch.tensor(
         [-1, 2, -1, 0, 3, -1, -1, 1] if is_mapped else [0, 1, 2, 3], dtype=torch.int32
@@ -217,8 +314,7 @@ def test_experts(recipe, is_mapped, prepared, request):
         apply_router_weight_on_input=False,
     )
     first, second = (torch.stack(each)[places[ids]] for each in exact)
-    gate, up = torch.einsum("tknh,th->tkn", first, x.float()).chunk(2, -1)
-    inner = torch.nn.functional.silu(gate) * up
+    inner = GATES[gate][1](torch.einsum("tknh,th->tkn", first, x.float()))
     expected = torch.einsum("tkhn,tkn,tk->th", second, inner, shares * (places[ids] >= 0))
     assert error(found, expected) < 0.07
 
@@ -237,23 +333,27 @@ def test_what_is_not_served_goes_to_vllm_with_one_line(monkeypatch, caplog):
     served = envs.compile_factors()["FP8GEMM_VLLM"]
     assert chosen("served") is Fp8GemmExperts
     assert envs.compile_factors()["FP8GEMM_VLLM"] != served
-    assert chosen("clamped", swiglu_limit=10.0) is not Fp8GemmExperts
+    assert chosen("interleaved", activation="swigluoai") is not Fp8GemmExperts
     monkeypatch.setattr(admission, "current_target", lambda purpose: named_target("sm89"))
     assert Fp8GemmExperts not in (chosen("first"), chosen("second"))
-    for reason in ("their gate is clamped", "is only a prior"):
+    for reason in ("their gate is swigluoai", "is only a prior"):
         assert sum(reason in r.message for r in caplog.records if r.name == "vllm.fp8gemm") == 1
 
 
 def test_a_kernel_that_cannot_be_built_is_left_to_vllm(monkeypatch):
     config = kernel_of(loaded_linear("tensorwise")[0]).config
+    admission._admitted.clear()
     monkeypatch.setattr(admission, "_make_ready", lambda *_: 1 / 0)
     assert Fp8GemmLinear.can_implement(config) == (False, "division by zero")
 
 
 def test_an_interface_that_has_moved_and_batch_invariance(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    monkeypatch.setattr(Fp8GemmLinear.__base__, "apply_scaled_mm", lambda self, A, B, novelty: None)
+    monkeypatch.setattr(
+        Fp8GemmLinear.__bases__[-1], "apply_weights", lambda self, layer, novelty: None
+    )
     monkeypatch.delattr("vllm.model_executor.layers.fused_moe.oracle.fp8.select_fp8_moe_backend")
+    monkeypatch.setattr(PostGradPassManager, "configure", PostGradPassManager.configure)
     settings = fp8gemm._support.settings
     monkeypatch.setattr(settings, "current", settings.current)
     fp8gemm._integrations.vllm.register.__wrapped__()

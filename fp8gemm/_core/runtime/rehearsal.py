@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from ..._support.torch_internals import without_function_modes
 from ..kernels.instance import Unit
 from ..kernels.target import Target
 from ..problem import Problem, Variant
@@ -26,11 +28,14 @@ class Rehearsal:
     units: dict[Unit, None] = field(default_factory=dict)  # The libraries of all other kernels.
 
     def __enter__(self) -> Rehearsal:
-        self._token = _current.set(self)
+        self._stack = ExitStack()
+        # Under a mode, such as `with torch.device(...)`, ops would only give their results' shapes.
+        self._stack.enter_context(without_function_modes())
+        self._stack.callback(_current.reset, _current.set(self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        _current.reset(self._token)
+        self._stack.close()
 
     @property
     def variants(self) -> list[Variant]:

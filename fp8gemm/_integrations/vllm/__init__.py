@@ -8,6 +8,8 @@ import importlib
 from ..._support import settings
 from . import admission
 
+_PARTS = {"linear": "linear layers", "experts": "experts", "fusion": "the fusion of layers"}
+
 
 @functools.cache
 def register() -> None:
@@ -19,8 +21,8 @@ def register() -> None:
     envs.environment_variables["FP8GEMM_VLLM"] = admission.fingerprint
     if envs.VLLM_BATCH_INVARIANT:
         settings.count("batch_invariant", 1)
-    for part in ("linear", "experts"):
+    for part in _PARTS:
         try:
             importlib.import_module(f".{part}", __name__).register()
         except Exception as error:
-            admission.report(f"{part} layers", f"this vLLM's interfaces are other ones: {error!r}")
+            admission.report(_PARTS[part], f"this vLLM's interfaces are other ones: {error!r}")

@@ -19,11 +19,14 @@ from ..._formats.request import Request
 
 _log = logging.getLogger("vllm.fp8gemm")
 _reported: dict[tuple[str, str | None], None] = {}
+_admitted: set[str] = set()
 
 
-def admit(kind: str, rehearse: Callable[[], None]) -> tuple[bool, str | None]:
+def admit(kind: str, rehearse: Callable[[], None], settings: str = "") -> tuple[bool, str | None]:
     """Builds and checks the kernels for every batch size. `rehearse` makes the layer's calls on
-    meta tensors, or raises to decline."""
+    meta tensors, or raises to decline. Layers with the same `settings` get the same answer."""
+    if settings in _admitted:
+        return True, None
     try:
         target, reason = current_target("fp8gemm"), None
         with Rehearsal(target) as needs:
@@ -34,6 +37,8 @@ def admit(kind: str, rehearse: Callable[[], None]) -> tuple[bool, str | None]:
     except Exception as error:
         reason = str(error).partition("\n")[0] or repr(error)
     report(kind, reason)
+    if settings and reason is None:
+        _admitted.add(settings)
     return reason is None, reason
 
 
@@ -62,7 +67,7 @@ def check_overrides(ours: type, *names: str) -> None:
     if inspect.isabstract(ours):
         raise TypeError(f"{ours.__name__} lacks {sorted(vars(ours)['__abstractmethods__'])}")
     for name in names:
-        own, theirs = (_parameters(getattr(kind, name)) for kind in (ours, ours.__base__))
+        own, theirs = (_parameters(getattr(kind, name)) for kind in (ours, ours.__bases__[-1]))
         if own != theirs:
             raise TypeError(f"{name} takes {theirs}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from ..._core.runtime.rehearsal import TOKEN_COUNTS
+from ..._formats.activations import UNGATED
 from ..._formats.granularities import BLOCK
 from ..._ops.experts.calls import MOE_INTO, moe
 from ..._ops.experts.check import MAX_EXPERTS
@@ -20,8 +22,6 @@ from ..._support.checks import check_dtype
 from . import admission
 
 _SELECT = "select_fp8_moe_backend"
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-_GATE_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
 _GRANULARITIES = {(-1, -1): "tensorwise", (1, -1): "rowwise", (-1, 1): "rowwise"}
 _GRANULARITIES[BLOCK, BLOCK] = "128x128"
 
@@ -34,12 +34,8 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
     # `_rehearse` has decided all this before the class is named.
     _supports_current_device = _supports_quant_scheme = staticmethod(_yes)
     _supports_activation = _supports_parallel_config = staticmethod(_yes)
-    _supports_batch_invariance = staticmethod(_yes)
+    _supports_batch_invariance = _supports_no_act_and_mul = staticmethod(_yes)
     expects_unquantized_inputs = True
-
-    @staticmethod
-    def _supports_no_act_and_mul() -> bool:
-        return False
 
     @staticmethod
     def activation_format() -> Any:
@@ -85,7 +81,9 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
             down_bias=self.w2_bias,
             out=output,
         )
-        MOE_INTO(tensors, MOE_INTO.Options(activation=activation.value))
+        MOE_INTO(
+            tensors, MOE_INTO.Options(**_gate_of(activation, self.moe_config, self.quant_config))
+        )
 
 
 def register() -> None:
@@ -113,6 +111,35 @@ def _only_loads() -> bool:
     return bool(getattr(kind, "maybe_skip_for_requantization_source", bool)())
 
 
+def _gate_of(activation: Any, config: Any, quant_config: Any = None) -> dict[str, Any]:
+    """As `moe` takes it. Numbers that come with the weights go before the model's."""
+
+    def number(own: str, models: str, default: Any = None) -> Any:
+        given = getattr(quant_config, own, None), getattr(config, models, None), default
+        return next((each for each in given if each is not None), None)
+
+    name, limit = (
+        activation.value.removesuffix("_no_mul"),
+        number("gemm1_clamp_limit", "swiglu_limit"),
+    )
+    if name == "silu" and activation.is_gated and limit is not None:
+        name = f"clamped({limit})"
+    elif name == "swigluoai_uninterleave":
+        rate, offset = (
+            number("gemm1_alpha", "swiglu_alpha", 1),
+            number("gemm1_beta", "swiglu_beta", 0),
+        )
+        name = f"clamped({limit}, {rate}, {offset})"
+    elif name == "swiglustep":
+        name = f"capped_silu({limit or 7})"
+    elif name == "situ":
+        up_limit = config.activation_situ_linear_beta or 0
+        name = f"situ({config.activation_situ_beta}, {up_limit if up_limit > 0 else math.inf})"
+    elif name not in UNGATED:
+        raise ValueError(f"their gate is {activation.value}")
+    return {"activation": name, "gated": activation.is_gated}
+
+
 def _rehearse(config: Any, weight_key: Any) -> None:
     parallel, hidden = config.moe_parallel_config, config.hidden_dim
     count, width = config.num_local_experts, config.intermediate_size_per_partition
@@ -120,11 +147,6 @@ def _rehearse(config: Any, weight_key: Any) -> None:
     check_dtype("the weights' type", weight_key.dtype, (torch.float8_e4m3fn,))
     for is_so, reason in (
         (config.moe_backend != "auto", f"the backend {config.moe_backend} was asked for"),
-        (config.activation.value not in _ACTIVATIONS, f"their gate is {config.activation.value}"),
-        (
-            any(getattr(config, name) is not None for name in _GATE_SETTINGS),
-            "their gate is clamped",
-        ),
         (parallel.dp_size > 1 or parallel.use_all2all_kernels, "ranks exchange their tokens"),
         (config.is_lora_enabled, "they have adapters"),
         (count > MAX_EXPERTS, f"there are more than {MAX_EXPERTS}"),
@@ -134,12 +156,13 @@ def _rehearse(config: Any, weight_key: Any) -> None:
         if is_so:
             raise ValueError(reason)
     granularity, top_k = _GRANULARITIES[blocks], config.experts_per_token
+    gate = _gate_of(config.activation, config)
     first, second = (
         admission.outline(granularity, count, *size)
-        for size in ((2 * width, hidden), (hidden, width))
+        for size in (((1 + gate["gated"]) * width, hidden), (hidden, width))
     )
     for tokens in TOKEN_COUNTS:
         x, shares = (
             torch.empty(tokens, n, dtype=torch.bfloat16, device="meta") for n in (hidden, top_k)
         )
-        moe(x, *first, *second, shares.int(), shares)
+        moe(x, *first, *second, shares.int(), shares, **gate)

@@ -1,69 +1,76 @@
-"""vLLM's FP8 linear kernels with our product. Its fusions of a norm and a quantiser stay.
+"""vLLM's FP8 linear layers as our `linear`, which takes wide tokens and so can be fused.
 
-Both derive from its CUTLASS kernels, whose layouts they share and which it asks for by class.
+Both kernels derive from its CUTLASS ones, whose layouts they share and which it asks for by class.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear.scaled_mm import cutlass
-from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
+from ..._core.runtime.rehearsal import TOKEN_COUNTS
 from ..._formats.elements import WIDE_DTYPES
 from ..._formats.granularities import BLOCK
-from ..._ops.matmul.calls import scaled_mm
-from ..._ops.quantize.calls import quantize
+from ..._ops.dense.calls import gated_mlp, linear, mlp
 from ..._support.checks import check_dtype
 from . import admission
 
+# By their names in 0.26, and since 0.36.
+_Cutlass: Any = (
+    vars(kernels).get("CutlassFP8ScaledMMLinearKernel") or kernels.CutlassFp8LinearKernel
+)
+_CutlassBlock: Any = (
+    vars(kernels).get("CutlassFp8BlockScaledMMKernel") or kernels.CutlassFp8BlockLinearKernel
+)
 
-class Fp8GemmLinear(cutlass.CutlassFP8ScaledMMLinearKernel):
+
+class _Ours:
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
         return True, None
+
+    def input_quant_key(self) -> None:
+        """Nothing before the layer should quantise its tokens."""
+
+
+class Fp8GemmLinear(_Ours, _Cutlass):
+    _amax_cap: float | None = None
 
     @classmethod
     def can_implement(cls, c: Any) -> tuple[bool, str | None]:
         # A fused layer's single scales may become rowwise ones as it loads.
         kinds = ("tensorwise", "rowwise")
         return admission.admit(
-            "tensorwise and rowwise linear layers",
-            lambda: _rehearse(c.weight_shape, _checked(c), kinds, kinds),
+            "tensorwise and rowwise linear layers", lambda: _rehearse(c, kinds), repr(c)
         )
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """Unlike CUTLASS, we need no padded weights."""
-        tokens, cap = self.config.activation_quant_key.scale, getattr(layer, "input_scale_ub", None)
-        if not tokens.static and tuple(tokens.group_shape) == (1, -1) and cap is None:
-            _take_over_quantizer(self, layer, "rowwise")
+        cap = self._get_layer_params(layer)[3]
+        self._amax_cap = None if cap is None else float(cap)
 
-    def apply_scaled_mm(
-        self,
-        *,
-        A: Tensor,
-        B: Tensor,
-        out_dtype: torch.dtype,
-        As: Tensor,
-        Bs: Tensor,
-        bias: Tensor | None,
-        output_shape: list[int],
+    def apply_weights(
+        self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        # vLLM's own kernels use fast accumulation too.
-        result = scaled_mm(A, B, As, Bs.reshape(1, -1), bias, None, out_dtype, True)
-        return result.view(*output_shape)
+        weight, scale, given, _ = self._get_layer_params(layer)
+        return linear(
+            *(x, weight.t(), scale.reshape(-1, 1), bias),
+            input_scale=given if self.config.activation_quant_key.scale.static else None,
+            amax_cap=self._amax_cap,
+            use_fast_accum=True,  # As in vLLM's own kernels.
+        )
 
 
-class Fp8GemmBlockLinear(cutlass.CutlassFp8BlockScaledMMKernel):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        return True, None
+class Fp8GemmBlockLinear(_Ours, _CutlassBlock):
+    _theirs: Any = None  # The kernel for a layer that has turned out not to be ours.
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
@@ -72,51 +79,74 @@ class Fp8GemmBlockLinear(cutlass.CutlassFp8BlockScaledMMKernel):
             blocks = tuple(tokens.group_shape), tuple(weights.group_shape)
             if tokens.static or blocks != ((1, BLOCK), (BLOCK, BLOCK)):
                 raise ValueError(f"their blocks are {blocks}, or their tokens' scales are static")
-            _rehearse(config.weight_shape, _checked(config), ("1x128",), ("128x128",))
+            _rehearse(config, ("128x128",))
 
-        return admission.admit("blockwise linear layers", rehearse)
+        return admission.admit("blockwise linear layers", rehearse, repr(config))
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if getattr(layer, "is_bmm", False):  # A model says so only once the layer has its kernel.
+            admission.report("batched projections", "the model multiplies by their weights itself")
+            names = ("activation_quant_key", "weight_quant_key", "input_dtype", "out_dtype")
+            settings = {name: getattr(self.config, name) for name in (*names, "weight_shape")}
+            with _without(type(self)):
+                self._theirs = kernels.init_fp8_linear_kernel(**settings)
+            self._theirs.process_weights_after_loading(layer)
+            return
         super().process_weights_after_loading(layer)
-        _take_over_quantizer(self, layer, "1x128")
-        for name in ("weight_scale", "weight_scale_inv"):
-            scale = getattr(layer, name, None)
-            if scale is not None and scale.dtype != torch.float32:
-                replace_parameter(layer, name, scale.data.float())
+        name, scale = _scale_of(layer)
+        if scale.dtype != torch.float32:
+            replace_parameter(layer, name, scale.data.float())
 
-    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-        return scaled_mm(A, B.t(), As, Bs.t(), out_dtype=self.config.out_dtype)
+    def apply_weights(
+        self, layer: Any, x: Tensor, bias: Tensor | None = None, **kwargs: Any
+    ) -> Tensor:
+        if self._theirs is not None:
+            return self._theirs.apply_weights(layer, x, bias, **kwargs)  # type: ignore[no-any-return]
+        return linear(x, layer.weight, _scale_of(layer)[1], bias)
 
 
 def register() -> None:
-    admission.check_overrides(Fp8GemmLinear, "apply_scaled_mm")
-    admission.check_overrides(Fp8GemmBlockLinear, "apply_block_scaled_mm")
-    # The public way to register a kernel puts it last, where it would never be chosen.
-    lists = kernels._POSSIBLE_FP8_KERNELS, kernels._POSSIBLE_FP8_BLOCK_KERNELS
-    for by_platform, ours in zip(lists, (Fp8GemmLinear, Fp8GemmBlockLinear), strict=True):
-        by_platform.setdefault(current_platform._enum, []).insert(0, ours)
+    for ours in (Fp8GemmLinear, Fp8GemmBlockLinear):
+        admission.check_overrides(ours, "apply_weights")
+    for ours in (Fp8GemmLinear, Fp8GemmBlockLinear):
+        # The public way to register a kernel puts it last, where it would never be chosen.
+        _candidates(ours).insert(0, ours)
 
 
-def _take_over_quantizer(kernel: Any, layer: torch.nn.Module, granularity: str) -> None:
-    """Attention or a gate feeds a row-parallel layer, not a norm. Our quantiser overlaps the
-    product after it, or Inductor fuses it with the gate."""
-    if isinstance(layer, RowParallelLinear):
-        kernel.quant_fp8 = lambda x, *_, **__: quantize(x, granularity)
+def _candidates(ours: type) -> list[type]:
+    has_blocks = ours is Fp8GemmBlockLinear
+    lists = kernels._POSSIBLE_FP8_BLOCK_KERNELS if has_blocks else kernels._POSSIBLE_FP8_KERNELS
+    found: list[type] = lists.setdefault(current_platform._enum, [])
+    return found
 
 
-def _checked(config: Any) -> torch.dtype:
-    """The results' type."""
+@contextlib.contextmanager
+def _without(ours: type) -> Iterator[None]:
+    _candidates(ours).remove(ours)
+    try:
+        yield
+    finally:
+        _candidates(ours).insert(0, ours)
+
+
+def _scale_of(layer: torch.nn.Module) -> tuple[str, Tensor]:
+    name = (
+        "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
+    )
+    return name, getattr(layer, name)
+
+
+def _rehearse(config: Any, granularities: tuple[str, ...]) -> None:
+    """Also as the first layer of either MLP. What is fused shows only when the model compiles."""
     for name in ("activation_quant_key", "weight_quant_key"):
         check_dtype(name, getattr(config, name).dtype, (torch.float8_e4m3fn,))
     check_dtype("out_dtype", config.out_dtype, WIDE_DTYPES)
-    dtype: torch.dtype = config.out_dtype
-    return dtype
-
-
-def _rehearse(
-    shape: Any, dtype: torch.dtype, tokens: tuple[str, ...], weights: tuple[str, ...]
-) -> None:
-    for count, of_tokens, of_weights in itertools.product((1, 256), tokens, weights):
-        a, scale_a = quantize(torch.empty(count, shape[1], dtype=dtype, device="meta"), of_tokens)
-        b, scale_b = admission.outline(of_weights, *shape)
-        scaled_mm(a, b.t(), scale_a, scale_b.t(), None, None, dtype, of_tokens != "1x128")
+    check_dtype("input_dtype", config.input_dtype, (config.out_dtype,))
+    (n, k), options = config.weight_shape, dict[str, Any](use_fast_accum=True)
+    for count, kind in itertools.product(TOKEN_COUNTS, granularities):
+        x = torch.empty(count, k, dtype=config.out_dtype, device="meta")
+        first, options["norm_weight"] = admission.outline(kind, n, k), x[0]
+        linear(x, *first, use_fast_accum=True)
+        mlp(x, *first, *admission.outline(kind, k, n), **options)
+        if n % 2 == 0:
+            gated_mlp(x, *first, *admission.outline(kind, k, n // 2), **options)

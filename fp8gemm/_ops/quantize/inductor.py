@@ -39,7 +39,7 @@ def _rewrite(match: Any) -> None:
     _, scale, request = check_quantization(**values)
     if inductor_wins(given["x"], request.granularity, scale is not None):
         inputs = [given["x"]] if scale is None else [given["x"], given["scale"]]
-        match.replace_by_example(functools.partial(_quantize, request), inputs)
+        match.replace_by_example(functools.partial(quantized_by_inductor, request), inputs)
 
 
 def inductor_wins(x: Node, granularity: str, has_scale: bool = False) -> bool:
@@ -118,7 +118,9 @@ def is_computed_by_element(node: Node) -> bool:
     return is_cast or torch.Tag.pointwise in getattr(target, "tags", ())
 
 
-def _quantize(request: Request, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def quantized_by_inductor(
+    request: Request, x: Tensor, given: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     values = x.float().unflatten(1, (-1, BLOCK if request.granularity == "1x128" else x.shape[1]))
     if given is None:
         scale = request.scale_for(values.abs().amax(dim=2))[0]

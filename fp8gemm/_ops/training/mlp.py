@@ -78,7 +78,7 @@ class _TrainableMlp(torch.autograd.Function):
         for products, bias in zip(first, (gate_bias, up_bias), strict=False):
             half, own = products.forward(rows, bias, torch.bfloat16)
             halves.append(half)
-            kept += own
+            kept += [*own]
         del rows, half
         if up is None:
             halves = [*halves[0].chunk(2, 1)] if options.is_gated else [halves[0], None]
