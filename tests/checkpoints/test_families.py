@@ -43,6 +43,15 @@ def uninstalled():
     fp8gemm.transformers.uninstall()
 
 
+@pytest.fixture(autouse=True)
+def runnable_deepseek_v4(monkeypatch):
+    """transformers 5.17 cannot run it beside the FP32 norms that it loads."""
+    if transformers.__version__.startswith("5.17."):
+        monkeypatch.setattr(
+            transformers.DeepseekV4PreTrainedModel, "_keep_in_fp32_modules_strict", []
+        )
+
+
 def family(kind, **changes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers does not have it")
@@ -90,11 +99,7 @@ def assert_has_the_values(model, reference, allowed=ACTIVATION_ERROR):
     found = fp8gemm.nn.restore(copy.deepcopy(model).cpu()).state_dict()
     for key, expected in reference.state_dict().items():
         assert torch.equal(found[key].bfloat16(), expected.bfloat16()), key
-    try:
-        wanted = logits(reference)
-    except RuntimeError:  # transformers 5.17 cannot run DeepSeek V4 with the FP32 norms it loads.
-        model, wanted = copy.deepcopy(model).bfloat16(), logits(reference.bfloat16())
-    assert relative_error(logits(model), wanted) < allowed
+    assert relative_error(logits(model), logits(reference)) < allowed
 
 
 @pytest.mark.parametrize("kind", GATES)
@@ -140,8 +145,7 @@ def test_deepseek_v4_has_fp4_experts_and_a_batched_projection(load, device, tmp_
     def granularity_of(key):
         return "mxfp4" if ".experts." in key else "128x128" if "attn.w" in key else None
 
-    family("deepseek_v4").save_pretrained(tmp_path / "made")
-    pretrained(tmp_path / "made").save_pretrained(first := tmp_path / "first")  # With its FP32.
+    family("deepseek_v4").save_pretrained(first := tmp_path / "first")
     settings = FINE_GRAINED | {"expert_dtype": "fp4", "scale_fmt": "ue8m0"}
     reference = quantise(first, granularity_of, ".scale", **settings)
     model = load(first, device)
