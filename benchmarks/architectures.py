@@ -34,12 +34,18 @@ def inputs_for(model: Any) -> dict[str, torch.Tensor]:
 
 def survey(model: Any, inputs: dict[str, torch.Tensor]) -> tuple[dict[str, bool], float]:
     """For each pattern that the model has, whether most of its instances are fused."""
-    fused = fp8gemm.nn.convert(model, "rowwise")(**inputs)[0].float()
+
+    def run() -> torch.Tensor:
+        torch.manual_seed(0)
+        return model(**inputs)[0].float()
+
+    fp8gemm.nn.convert(model, "rowwise")
+    fused = run()
     rows = [row for row in fp8gemm.nn.report(model).values() if row.recipe]
     ran: set[str] = set()
     for row in rows:
         model.get_submodule(row.name).register_forward_hook(lambda *_, n=row.name: ran.add(n))
-    apart = model(**inputs)[0].float()
+    apart = run()
     rows = [row for row in rows if row.name in ran]
     queries = [row for row in rows if QUERIES.fullmatch(row.name.rpartition(".")[2])]
     found = {

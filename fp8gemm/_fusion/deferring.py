@@ -24,7 +24,7 @@ from .._ops.quantize.calls import quantize_tokens
 from .._ops.tokens import as_rows
 from .._support import torch_internals as internals
 from .calls import Call, as_mlp
-from .evaluating import Evaluator
+from .evaluating import Evaluator, Guesses
 from .nodes import HALVES, RULES, Node, Unknown, Uses, half_at, node_for, part_of
 from .patterns import inner_of
 from .scopes import Groups, Scope, current
@@ -96,9 +96,11 @@ class Deferring(Scope, Evaluator):
     """It tracks those of the block's arguments whose rows have one of the `widths`. If it
     `is_hurried`, it only finds the groups, and computes just what a Hurried scope will."""
 
-    def __init__(self, first: Tensor, groups: Groups, widths: Any, is_hurried: bool) -> None:
+    def __init__(
+        self, first: Tensor, groups: Groups, guesses: Guesses, widths: Any, is_hurried: bool
+    ) -> None:
         Scope.__init__(self, groups)
-        Evaluator.__init__(self)
+        Evaluator.__init__(self, guesses)
         internals.before_compiling(_give_way_to_the_compiler)
         self._device, self._rank = first.device, first.dim()
         self._widths, self._is_hurried = widths, is_hurried
@@ -122,6 +124,7 @@ class Deferring(Scope, Evaluator):
             )
         finally:
             self.release_all()
+        self.forget_wrong_guesses()
         self._remember_groups()
         return result
 
@@ -130,12 +133,10 @@ class Deferring(Scope, Evaluator):
         return self._present_state() == self._state and not self.has_met_compiler
 
     def linear(self, layer: Any, x: Any) -> Tensor | None:
+        self.called.add(layer)
         if type(x) in _TRACKED and x.scope is self and self.is_usual():
-            known: Tensor | None = self.from_its_group(
-                layer, x.node, lambda call: self.run(call, x.node)
-            )
-            if known is not None:
-                return known
+            if (known := self._known(layer, x.node)) is not None:
+                return known  # type: ignore[no-any-return]
         return None if (call := layer.as_call()) is None else self.product(call, x)
 
     def product(self, call: Call, x: Any) -> Tensor | None:
@@ -219,6 +220,11 @@ class Deferring(Scope, Evaluator):
     def compute_dependants(self, node: Node) -> None:
         for each in [each.node for each in self._alive() if _reaches(each.node, node.base or node)]:
             self.value_of(each)
+
+    def _known(self, layer: Any, x: Node) -> Tensor | None:
+        if (node := self.early.pop((layer, x), None)) is not None:
+            return self._deferred(node)
+        return self.from_its_group(layer, x, lambda call: self.run(call, x))
 
     def _remember_groups(self) -> None:
         """The next call runs them at once and stays out of their attention, with the same bits."""

@@ -20,9 +20,15 @@ from .calls import MOST_JOINED, Call, joined
 from .nodes import Node, Uses
 from .patterns import norm_of, residual_of
 
+# For a layer: those that are likely to read the same tokens, itself included.
+Guesses = dict[Any, tuple[Any, ...]]
+
 
 class Evaluator:
-    def __init__(self) -> None:
+    def __init__(self, guesses: Guesses) -> None:
+        self.guesses = guesses
+        self.called: set[Any] = set()  # The layers that the block has called so far.
+        self.early: dict[tuple[Any, Node], Node] = {}  # Run on a guess, by layer and tokens.
         self._products: list[weakref.ref[Node]] = []
         self.joined: list[dict[Any, Uses]] = []  # For each call that ran several layers.
 
@@ -98,19 +104,40 @@ class Evaluator:
             and other.source.op is LINEAR
             and not other.is_taken
         ]
-        group = (
-            sorted([node, *others[: MOST_JOINED - 1]], key=lambda each: each.source.layers[0].place)
-            if others
-            else others
-        )
-        if not group or (call := joined([each.source for each in group])) is None:
+        group = [node, *others[: MOST_JOINED - 1]]
+        early = self._guessed(group) if len(group) < MOST_JOINED else []
+        group = sorted(group + early, key=lambda each: each.source.layers[0].place)
+        if len(group) == 1 or (call := joined([each.source for each in group])) is None:
             _settle(node, self.run(node.source, *node.args))
             return
         parts = self.run(call, x).split_with_sizes([each.shape[-1] for each in group], -1)
+        self.early.update({(each.source.layers[0], x): each for each in early})
         self.joined.append({each.source.layers[0]: each.uses for each in group})
         for each, part in zip(group, parts, strict=True):
             _settle(each, part)
             each.is_slice = True
+
+    def _guessed(self, group: list[Node]) -> list[Node]:
+        """A block may use its queries before it calls the layers for keys and values."""
+        node, layers = group[0], {each.source.layers[0] for each in group}
+        x, first, found = node.args[0], node.source.layers[0], []
+        later = [layer for layer in self.guesses.get(first, ()) if layer not in layers]
+        if node.source.op is not LINEAR or x.op == "tokens" or not self.called.isdisjoint(later):
+            self.guesses.pop(first, None)
+            return []
+        for layer in later[: MOST_JOINED - len(group)]:
+            if (call := layer.as_call()) is not None and layer.can_take(x.shape, x.dtype):
+                found.append(Node("call", (x,), (*x.shape[:-1], layer.out_features), x.dtype, call))
+                found[-1].uses = Uses()
+        return found
+
+    def forget_wrong_guesses(self) -> None:
+        unused = {layer for layer, _ in self.early}
+        for group in [group for group in self.joined if not unused.isdisjoint(group)]:
+            self.joined.remove(group)
+            for layer in group:
+                self.guesses.pop(layer, None)
+                layer.__dict__["last_call"] = None
 
 
 def normalised(x: Tensor, norm: dict[str, Any], dtype: torch.dtype) -> Tensor:

@@ -20,7 +20,7 @@ from .._fusion.calls import as_mlp
 from .._fusion.experts import is_llama_4s
 from .._fusion.facts import Finding
 from .._fusion.modules import mlp_in, norm_in, norm_with_gradients
-from .._fusion.roles import blocks_of, calls_foreign_code, place_among_joined
+from .._fusion.roles import blocks_of, calls_foreign_code, joined_groups, place_among_joined
 from .._integrations import accelerate
 from .._ops.dense.check import check_depths
 from .._ops.sharing import is_sharing, sharing_tokens
@@ -35,7 +35,7 @@ from ._linear import Linear
 from ._side_by_side import lay_side_by_side
 
 _classes: dict[tuple[type, type], type[Fused]] = {}  # By their bases.
-_DERIVED = ("_finding", "_findings", "_token_widths", "_layer_groups", "_mean_weights")
+_DERIVED = ("_finding", "_findings", "_token_widths", "_layer_groups", "_guesses", "_mean_weights")
 
 
 class Fused(torch.nn.Module):
@@ -76,7 +76,9 @@ class Block(Fused):
     _calls_compiled: list[bool]  # A model's blocks share it, so only one has to find that out.
 
     def prepare(self) -> None:
-        layers = [module for module in self.modules() if isinstance(module, Linear)]
+        named = {name: m for name, m in self.named_modules() if isinstance(m, Linear)}
+        layers, likely = named.values(), (tuple(map(named.get, g)) for g in joined_groups(named))
+        self._guesses = {layer: group for group in likely if group[1:] for layer in group}
         self._token_widths = {(layer.in_features,) for layer in layers}
         vars(self).setdefault("_calls_compiled", [False])
         self._mean_weights = sum(x.in_features * x.out_features for x in layers) / max(
@@ -113,7 +115,9 @@ class Block(Fused):
         if is_hurried and groups is not None:
             scope = scopes.Hurried(groups)
         else:
-            scope = deferring.Deferring(first, groups or {}, self._token_widths, is_hurried)
+            scope = deferring.Deferring(
+                first, groups or {}, self._guesses, self._token_widths, is_hurried
+            )
         result = scope.call(own, arguments, keywords)
         if scope.ready:  # Layers that it ran together no longer share their tokens.
             self._layer_groups.pop(is_hurried, None)

@@ -1,5 +1,6 @@
 """A block is fused in eager mode by what it computes, and still does what it was written to do."""
 
+import copy
 import gc
 import inspect
 import math
@@ -20,6 +21,7 @@ from block_cases import (
     heads,
     inputs,
 )
+from cases import relative_error
 from torch.nn import functional
 
 import fp8gemm
@@ -232,3 +234,28 @@ def test_after_warm_up_a_block_needs_no_new_kernel(pace, monkeypatch):
     monkeypatch.setattr(fp8gemm._core.build, "obtain", lambda unit: pytest.fail(unit.name))
     with torch.no_grad():
         assert all(model(*inputs("cuda", count)).isfinite().all() for count in (3, 77, 3001))
+
+
+class QueriesFirst(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = (torch.nn.Linear(128, n) for n in (128, 64, 64))
+
+    def forward(self, x, other=None, changes=False):
+        queries = self.q_proj(x).sin()
+        x = x.mul_(2) if changes else x if other is None else other
+        return queries + torch.cat([self.k_proj(x).view(-1, 64), self.v_proj(x).cos()], -1)
+
+
+@pytest.mark.parametrize("way", ["same", "other", "changed"])
+def test_keys_and_values_join_queries_that_were_needed_before_them(anywhere, pace, calls, way):
+    model = fp8gemm.nn.convert(QueriesFirst().to(anywhere, torch.bfloat16), "rowwise")
+    wide, (x, other) = fp8gemm.nn.restore(copy.deepcopy(model)), torch.randn(2, 130, 128).bfloat16()
+    rest = (other.to(anywhere) if way == "other" else None, way == "changed")
+    for _ in range(2):
+        calls.clear()
+        with torch.no_grad():
+            found, expected = (each(x.to(anywhere, copy=True), *rest) for each in (model, wide))
+        assert relative_error(found, expected.double()) < 0.05
+        assert way != "same" or calls == ["qkv_linear"]
+    assert ("joined" in fp8gemm.nn.report(model)["q_proj"].fused) == (way == "same")

@@ -292,3 +292,13 @@ def test_a_converted_model_of_experts_keeps_its_parameters_and_learns(kind):
         < 0.1
     )
     assert relative_error(fp8gemm.nn.restore(model)(ids).logits, trained) < 0.1
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_compiled_code_keeps_no_weights_codes_and_can_free_all_that_it_saves(recipe):
+    torch._dynamo.reset()
+    block = fp8gemm.nn.convert(trainable_block("cpu"), recipe, training=True)
+    x = torch.randn(200, 272).bfloat16().requires_grad_()
+    node = torch.compile(block, fullgraph=True, backend="aot_eager")(x).grad_fn
+    assert all(200 in tensor.shape for tensor in node.saved_tensors if tensor.itemsize == 1)
+    assert not getattr(node, "_tensors_no_vc_check", ())

@@ -275,12 +275,13 @@ def multiply(
     onto: Tensor | None = None,
 ) -> Tensor:
     """`tokens @ weights.mT`, in any formats. `ends` are those of groups, and `onto` is added to."""
-    a, b, is_micro = tokens.data, weights.data.mT, weights.format.is_microscaled
+    # Dynamo would take `.mT` in the forward pass, and keep that view until the backward pass ends.
+    a, b, is_micro = tokens.data, weights.data.transpose(-2, -1), weights.format.is_microscaled
     if tokens.scale is None and not is_micro:  # Only the layers' own calls have a kernel for this.
         wide_bias = bias if bias is None else bias.flatten().to(a.dtype)
         return torch.nn.functional.linear(a, decoded(weights), wide_bias).to(dtype)
     scale_a = a.new_empty(0) if tokens.scale is None else tokens.scale
-    scale_b = weights.scale if is_micro else weights.scale.mT
+    scale_b = weights.scale if is_micro else weights.scale.transpose(-2, -1)
     if ends is not None:
         return scaled_grouped_mm(a, b, scale_a, scale_b, ends, bias, None, dtype, fast)
     if is_micro:

@@ -35,6 +35,8 @@ Columns = tuple[Tensor | None, Tensor | None]  # Data and scale, in the form tha
 BLOCKWISE = Recipe("blockwise")
 _Layouts = TypeVar("_Layouts")
 SQUARES = Format.named("128x128")
+# With a call just like the forward pass's, the compiler would keep that one's codes of every layer.
+_NO_CAP = 1e38
 
 
 def trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
@@ -133,19 +135,21 @@ class Products(NamedTuple):
             "both", lambda: quantize_both_ways(self.weight.flatten(0, -2), "weights")[:2]
         )
 
-    def _codes(self) -> Quantized:
+    def _codes(self, amax_cap: float | None = None) -> Quantized:
         granularity = self.use.recipe.format.granularity
         if self._is_gathered:
             return self.weight.quantized  # type: ignore[attr-defined, no-any-return]
         if granularity == "128x128" and micro_batches.covers(self.weight):
             return self._both_layouts()[0]
-        return self._kept(granularity, lambda: quantized(self.weight.flatten(0, -2), granularity))
+        return self._kept(
+            granularity, lambda: quantized(self.weight.flatten(0, -2), granularity, amax_cap)
+        )
 
     def _transposed(self) -> Quantized:
         """The forward pass's codes. Square blocks come out the same in either layout."""
         if self._is_gathered or not self.use.recipe.format.has_blocks:
             layout = f"{self.use.recipe.weights}, transposed"
-            return self._kept(layout, lambda: backward.transposed(self._codes()))
+            return self._kept(layout, lambda: backward.transposed(self._codes(_NO_CAP)))
         if micro_batches.covers(self.weight):
             return self._both_layouts()[1]
         return quantized(self.weight.flatten(0, -2).t(), "128x128")

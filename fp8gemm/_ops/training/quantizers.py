@@ -18,8 +18,8 @@ from .check import FORMS, SEGMENTS, VECTOR, BothWays, Gate, GateGradient, Weighe
 from .lowering import append_both_ways, append_gate, append_gate_gradient, append_weighed
 
 
-def quantized(x: Tensor, granularity: str) -> Quantized:
-    return Quantized(*quantize(x, granularity), Format.named(granularity))
+def quantized(x: Tensor, granularity: str, amax_cap: float | None = None) -> Quantized:
+    return Quantized(*quantize(x, granularity, amax_cap=amax_cap), Format.named(granularity))
 
 
 def quantize_gradient(x: Tensor, weights: Tensor | None, owners: Tensor | None = None) -> Quantized:
