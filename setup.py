@@ -55,7 +55,7 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     packages=find_packages(include=["fp8gemm*"]),
-    py_modules=["_fp8gemm_vllm"],
+    py_modules=["_fp8gemm_plugins"],
     package_data={"fp8gemm": ["py.typed"]},
     setup_requires=PROJECT["dependencies"] if ARCHS else [],
     distclass=MaybeBinary,

@@ -28,6 +28,15 @@ from vllm.plugins import load_general_plugins
 
 load_general_plugins()
 
+from engine_support import (
+    GRANULARITIES,
+    ROWWISE_SETTINGS,
+    each_recipe,
+    error,
+    pretend_hopper,
+    scale_name,
+    weights,
+)
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
@@ -45,15 +54,11 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import fp8gemm
-from fp8gemm._checkpoints.formats.compressed_tensors import scheme_of
 from fp8gemm._core.kernels.target import named_target
-from fp8gemm._formats.granularities import Format
-from fp8gemm._integrations.vllm import admission
+from fp8gemm._integrations import engines
+from fp8gemm._integrations.vllm.common import admission
 from fp8gemm._integrations.vllm.experts import Fp8GemmExperts
 from fp8gemm._integrations.vllm.linear import Fp8GemmBlockLinear, Fp8GemmLinear
-
-GRANULARITIES = {"tensorwise": "tensorwise", "rowwise": "rowwise", "blockwise": "128x128"}
-each_recipe = pytest.mark.parametrize("recipe", GRANULARITIES)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -78,48 +83,18 @@ def one_rank(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def prepared(monkeypatch, caplog):
-    """The variants whose kernels would have been built."""
-    variants = set()
-    torch.manual_seed(0)
-    monkeypatch.setattr(admission, "current_target", lambda purpose: named_target("sm90"))
-    monkeypatch.setattr(admission, "_make_ready", lambda _, own, *__: variants.update(own))
-    monkeypatch.setattr(admission, "_reported", {})
-    monkeypatch.setattr(admission, "_admitted", set())
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", requantize)
     monkeypatch.setattr(QuantFP8, "forward", QuantFP8.forward_native)
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm.fp8gemm")
-    return variants
+    return pretend_hopper(monkeypatch, admission)
 
 
 def settings_for(recipe):
-    if recipe == "rowwise":  # As fp8gemm saves it.
-        groups = {"group_0": scheme_of(Format("e4m3", 1), False)}
-        return CompressedTensorsConfig.from_config(
-            {"format": "float-quantized", "config_groups": groups}
-        )
+    if recipe == "rowwise":
+        return CompressedTensorsConfig.from_config(ROWWISE_SETTINGS)
     blocks = [128, 128] if recipe == "blockwise" else None
     return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=blocks)
-
-
-def weights(n, k, recipe):
-    data, scale = fp8gemm.quantize(
-        torch.randn(n, k) * (1 + torch.rand(n, 1)) / k**0.5, GRANULARITIES[recipe]
-    )
-    return (
-        data,
-        scale.squeeze() if recipe == "tensorwise" else scale,
-        fp8gemm.dequantize(data, scale),
-    )
-
-
-def scale_name(recipe):
-    return "weight_scale_inv" if recipe == "blockwise" else "weight_scale"
-
-
-def error(found, expected):
-    return (found.float() - expected).norm() / expected.norm()
 
 
 def kernel_of(layer):
@@ -334,7 +309,7 @@ def test_what_is_not_served_goes_to_vllm_with_one_line(monkeypatch, caplog):
     assert chosen("served") is Fp8GemmExperts
     assert envs.compile_factors()["FP8GEMM_VLLM"] != served
     assert chosen("interleaved", activation="swigluoai") is not Fp8GemmExperts
-    monkeypatch.setattr(admission, "current_target", lambda purpose: named_target("sm89"))
+    monkeypatch.setattr(engines, "current_target", lambda purpose: named_target("sm89"))
     assert Fp8GemmExperts not in (chosen("first"), chosen("second"))
     for reason in ("their gate is swigluoai", "is only a prior"):
         assert sum(reason in r.message for r in caplog.records if r.name == "vllm.fp8gemm") == 1
@@ -343,7 +318,7 @@ def test_what_is_not_served_goes_to_vllm_with_one_line(monkeypatch, caplog):
 def test_a_kernel_that_cannot_be_built_is_left_to_vllm(monkeypatch):
     config = kernel_of(loaded_linear("tensorwise")[0]).config
     admission._admitted.clear()
-    monkeypatch.setattr(admission, "_make_ready", lambda *_: 1 / 0)
+    monkeypatch.setattr(engines, "_make_ready", lambda *_: 1 / 0)
     assert Fp8GemmLinear.can_implement(config) == (False, "division by zero")
 
 

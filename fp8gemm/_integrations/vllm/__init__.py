@@ -6,7 +6,7 @@ import functools
 import importlib
 
 from ..._support import settings
-from . import admission
+from .common import admission
 
 _PARTS = {"linear": "linear layers", "experts": "experts", "fusion": "the fusion of layers"}
 

@@ -13,13 +13,12 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from ..._core.runtime.rehearsal import TOKEN_COUNTS
 from ..._formats.activations import UNGATED
 from ..._formats.granularities import BLOCK
-from ..._ops.experts.calls import MOE_INTO, moe
-from ..._ops.experts.check import MAX_EXPERTS
+from ..._ops.experts.calls import MOE_INTO
 from ..._support.checks import check_dtype
-from . import admission
+from ..engines import decline_if, outline, rehearse_experts
+from .common import admission, check_overrides
 
 _SELECT = "select_fp8_moe_backend"
 _GRANULARITIES = {(-1, -1): "tensorwise", (1, -1): "rowwise", (-1, 1): "rowwise"}
@@ -87,7 +86,7 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
 
 
 def register() -> None:
-    admission.check_overrides(Fp8GemmExperts, "apply")
+    check_overrides(Fp8GemmExperts, "apply")
     theirs, plain_layout = getattr(oracle, _SELECT), oracle.Fp8MoeBackend.TRITON
 
     @functools.wraps(theirs)
@@ -145,24 +144,16 @@ def _rehearse(config: Any, weight_key: Any) -> None:
     count, width = config.num_local_experts, config.intermediate_size_per_partition
     blocks = tuple(weight_key.scale.group_shape)
     check_dtype("the weights' type", weight_key.dtype, (torch.float8_e4m3fn,))
-    for is_so, reason in (
+    decline_if(
         (config.moe_backend != "auto", f"the backend {config.moe_backend} was asked for"),
         (parallel.dp_size > 1 or parallel.use_all2all_kernels, "ranks exchange their tokens"),
         (config.is_lora_enabled, "they have adapters"),
-        (count > MAX_EXPERTS, f"there are more than {MAX_EXPERTS}"),
         (blocks not in _GRANULARITIES, f"their blocks are {blocks}"),
-        (blocks == (BLOCK, BLOCK) and width % BLOCK, "their width ends inside a block"),
-    ):
-        if is_so:
-            raise ValueError(reason)
-    granularity, top_k = _GRANULARITIES[blocks], config.experts_per_token
-    gate = _gate_of(config.activation, config)
-    first, second = (
-        admission.outline(granularity, count, *size)
-        for size in (((1 + gate["gated"]) * width, hidden), (hidden, width))
     )
-    for tokens in TOKEN_COUNTS:
-        x, shares = (
-            torch.empty(tokens, n, dtype=torch.bfloat16, device="meta") for n in (hidden, top_k)
-        )
-        moe(x, *first, *second, shares.int(), shares, **gate)
+    granularity, gate = _GRANULARITIES[blocks], _gate_of(config.activation, config)
+    weights = (
+        *outline(granularity, count, (1 + gate["gated"]) * width, hidden),
+        *outline(granularity, count, hidden, width),
+    )
+    has_blocks = blocks == (BLOCK, BLOCK)
+    rehearse_experts(weights, has_blocks, config.experts_per_token, torch.bfloat16, **gate)

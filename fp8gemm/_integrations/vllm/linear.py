@@ -16,12 +16,12 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from ..._core.runtime.rehearsal import TOKEN_COUNTS
 from ..._formats.elements import WIDE_DTYPES
 from ..._formats.granularities import BLOCK
 from ..._ops.dense.calls import gated_mlp, linear, mlp
 from ..._support.checks import check_dtype
-from . import admission
+from ..engines import batches, outline
+from .common import admission, check_overrides
 
 # By their names in 0.26, and since 0.36.
 _Cutlass: Any = (
@@ -107,7 +107,7 @@ class Fp8GemmBlockLinear(_Ours, _CutlassBlock):
 
 def register() -> None:
     for ours in (Fp8GemmLinear, Fp8GemmBlockLinear):
-        admission.check_overrides(ours, "apply_weights")
+        check_overrides(ours, "apply_weights")
     for ours in (Fp8GemmLinear, Fp8GemmBlockLinear):
         # The public way to register a kernel puts it last, where it would never be chosen.
         _candidates(ours).insert(0, ours)
@@ -143,10 +143,9 @@ def _rehearse(config: Any, granularities: tuple[str, ...]) -> None:
     check_dtype("out_dtype", config.out_dtype, WIDE_DTYPES)
     check_dtype("input_dtype", config.input_dtype, (config.out_dtype,))
     (n, k), options = config.weight_shape, dict[str, Any](use_fast_accum=True)
-    for count, kind in itertools.product(TOKEN_COUNTS, granularities):
-        x = torch.empty(count, k, dtype=config.out_dtype, device="meta")
-        first, options["norm_weight"] = admission.outline(kind, n, k), x[0]
+    for x, kind in itertools.product(batches(k, config.out_dtype), granularities):
+        first, options["norm_weight"] = outline(kind, n, k), x[0]
         linear(x, *first, use_fast_accum=True)
-        mlp(x, *first, *admission.outline(kind, k, n), **options)
+        mlp(x, *first, *outline(kind, k, n), **options)
         if n % 2 == 0:
-            gated_mlp(x, *first, *admission.outline(kind, k, n // 2), **options)
+            gated_mlp(x, *first, *outline(kind, k, n // 2), **options)

@@ -1,0 +1,238 @@
+"""SGLang loads the plugin, and its own layer classes give right results through it.
+
+There is no GPU, so SGLang's kernels cannot run, and fp8gemm takes its reference path.
+"""
+
+import copy
+import inspect
+import logging
+import os
+import types
+from unittest import mock
+
+import pytest
+import torch
+
+os.environ |= {"FP8GEMM_SGLANG": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
+
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.plugins import load_plugins
+
+ModelRunner.load_model = lambda runner: None  # The tests bring their layers loaded.
+load_plugins()
+
+from engine_support import ROWWISE_SETTINGS, each_recipe, error, pretend_hopper, scale_name, weights
+from sglang.srt import distributed, runtime_context
+from sglang.srt.layers import linear
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as triton_experts
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.server_args import ServerArgs
+
+from fp8gemm._integrations.sglang import admission
+from fp8gemm._support import settings
+
+EXPERTS, HIDDEN, WIDTH, TOP_K = 4, 256, 128, 2
+silu = torch.nn.functional.silu
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank(tmp_path_factory):
+    ranks = {}
+    if "ranks" in inspect.signature(runtime_context.publish).parameters:
+        ranks["ranks"] = runtime_context.SpawnRanks(world_rank=0)
+    runtime_context.publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", **ranks)
+    place = (tmp_path_factory.mktemp("ranks") / "meeting").as_uri()
+    distributed.init_distributed_environment(1, 0, place, 0, "gloo")
+    distributed.initialize_model_parallel()
+    torch.set_default_dtype(torch.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def prepared(monkeypatch, caplog):
+    def requantize(x, scale, **_):
+        return (x.float() / scale).to(torch.float8_e4m3fn), scale
+
+    for module in ("fp8", "utils"):
+        place = f"sglang.srt.layers.quantization.{module}.scaled_fp8_quant"
+        monkeypatch.setattr(place, requantize)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    caplog.set_level(logging.INFO, "sglang.fp8gemm")
+    return pretend_hopper(monkeypatch, admission)
+
+
+def settings_for(recipe, blocks=(128, 128)):
+    if recipe == "rowwise":
+        return CompressedTensorsConfig.from_config(copy.deepcopy(ROWWISE_SETTINGS))
+    blocks = list(blocks) if recipe == "blockwise" else None
+    return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=blocks)
+
+
+def start(*layers):
+    for layer in layers:
+        layer.quant_method.process_weights_after_loading(layer)
+    ModelRunner.load_model(types.SimpleNamespace(model=torch.nn.ModuleList(layers)))
+
+
+def our_lines(caplog):
+    return [each.message for each in caplog.records if each.name == "sglang.fp8gemm"]
+
+
+def loaded_linear(recipe, kind=linear.ReplicatedLinear):
+    layer = kind(HIDDEN, 384, bias=True, quant_config=settings_for(recipe), prefix="proj")
+    data, scale, exact = weights(384, HIDDEN, recipe)
+    values = {"weight": data, scale_name(recipe): scale, "bias": torch.randn(384)}
+    for name, value in values.items():
+        getattr(layer, name).data.copy_(value)
+    return layer, exact
+
+
+def loaded_experts(recipe, **options):
+    layer = FusedMoE(
+        EXPERTS,
+        HIDDEN,
+        WIDTH,
+        0,
+        TOP_K,
+        quant_config=settings_for(recipe),
+        prefix="experts",
+        **options,
+    )
+    exact = []
+    for name in ("w13", "w2"):
+        stack = getattr(layer, f"{name}_weight")
+        data, scales, values = zip(*(weights(*each.shape, recipe) for each in stack), strict=True)
+        for expert in range(EXPERTS):
+            stack.data[expert] = data[expert]
+            getattr(layer, f"{name}_{scale_name(recipe)}").data[expert] = scales[expert]
+        exact.append(torch.stack(values).float())
+    return layer, exact
+
+
+def check_experts(layer, exact, activate, factor=1, weighs_inputs=False):
+    x, logits = torch.randn(9, HIDDEN) * 2, torch.randn(9, EXPERTS).float()
+    shares, ids = logits.softmax(-1).topk(TOP_K)
+    ids[0, 1] = -1  # As for another rank's expert.
+    before, after = (shares, ids >= 0) if weighs_inputs else (torch.ones(9, 1), shares * (ids >= 0))
+    both = torch.einsum("tknh,th->tkn", exact[0][ids], x.float()) * before[..., None]
+    hidden = activate(both.flatten(0, 1)).unflatten(0, ids.shape)
+    expected = factor * torch.einsum("tkhn,tkn,tk->th", exact[1][ids], hidden, after.float())
+    assert error(layer(x, StandardTopKOutput(shares, ids.int(), logits)), expected) < 0.09
+
+
+def swiglu(both):
+    return silu(both[:, :WIDTH]) * both[:, WIDTH:]
+
+
+@each_recipe
+@pytest.mark.parametrize(
+    "kind", [linear.ReplicatedLinear, linear.ColumnParallelLinear, linear.RowParallelLinear]
+)
+def test_linear_layers(recipe, kind, prepared, caplog):
+    layer, exact = loaded_linear(recipe, kind)
+    start(layer)
+    x = torch.randn(3, 5, HIDDEN)
+    assert error(layer(x)[0], x.float() @ exact.float().T + layer.bias) < 0.04
+    assert prepared
+    assert [line.startswith("fp8gemm serves") for line in our_lines(caplog)] == [True]
+
+
+@each_recipe
+def test_linear_layers_compile_whole_and_heed_reloaded_weights(recipe):
+    layer, exact = loaded_linear(recipe)
+    start(layer)
+    torch.compiler.reset()
+    compiled, x = torch.compile(layer, fullgraph=True, backend="aot_eager"), torch.randn(5, HIDDEN)
+    with torch.no_grad():
+        for factor in (1, 2):
+            getattr(layer, scale_name(recipe)).mul_(factor)
+            assert error(compiled(x)[0], factor * x.float() @ exact.float().T + layer.bias) < 0.04
+
+
+def test_tokens_that_a_norm_has_quantised_go_to_sglang():
+    layer, _ = loaded_linear("blockwise")
+    layer.quant_method.apply = theirs = mock.Mock()
+    start(layer)
+    layer(torch.randn(5, HIDDEN))
+    theirs.assert_not_called()
+    assert layer(("codes", "scales"))[0] is theirs.return_value
+
+
+@each_recipe
+def test_experts(recipe, prepared, caplog):
+    layer, exact = loaded_experts(recipe, routed_scaling_factor=2.5)
+    start(layer)
+    check_experts(layer, exact, swiglu, factor=2.5)
+    assert prepared
+    assert our_lines(caplog) == ["fp8gemm serves FP8 experts"]
+
+
+def _situ(both):
+    gate, up = both.chunk(2, -1)
+    return 2 * (gate / 2).tanh() * gate.sigmoid() * 1.5 * (up / 1.5).tanh()
+
+
+GATES = {
+    "capped": ({"gemm1_clamp_limit": 1.0}, lambda x: triton_experts._swiglu_silu_clamp_mul(x, 1.0)),
+    "gpt-oss": (
+        {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.0, "gate_up_interleaved": False},
+        lambda x: triton_experts.swiglu_no_interleaved_with_alpha_and_limit(x, 1.702, 1.0),
+    ),
+    "clamped": (
+        {"swiglu_limit": 1.0},
+        lambda x: silu(x[:, :WIDTH].clamp(max=1)) * x[:, WIDTH:].clamp(-1, 1),
+    ),
+    "situ": ({"activation": "situ", "gemm1_alpha": 2.0, "gemm1_clamp_limit": 1.5}, _situ),
+    "none": ({"activation": "relu2", "is_gated": False}, lambda x: x.relu() ** 2),
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_gates(gate):
+    options, activate = GATES[gate]
+    layer, exact = loaded_experts("blockwise", **options)
+    if gate == "none" and exact[0].shape[1] != WIDTH:
+        pytest.skip("this SGLang gives all FP8 experts a gate's rows")
+    start(layer)
+    with torch.compiler.set_stance("force_eager"):
+        check_experts(layer, exact, activate)
+
+
+def test_router_weights_on_the_input():
+    layer, exact = loaded_experts("blockwise", apply_router_weight_on_input=True)
+    start(layer)
+    check_experts(layer, exact, swiglu, weighs_inputs=True)
+
+
+def test_what_is_not_served_stays_with_sglang_with_one_line(caplog):
+    options = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}
+    stacks = [loaded_experts("blockwise", **options)[0] for _ in range(2)]
+    theirs = stacks[0].quant_method.runner.fused_func
+    small_blocks = settings_for("blockwise", (64, 64))
+    layer = linear.ReplicatedLinear(HIDDEN, 128, quant_config=small_blocks)
+    start(*stacks, layer)
+    assert all(each.quant_method.runner.fused_func is theirs for each in stacks)
+    assert "apply" not in vars(layer.quant_method)
+    assert our_lines(caplog) == [
+        "fp8gemm leaves FP8 experts to SGLang: their gate is interleaved",
+        "fp8gemm leaves blockwise linear layers to SGLang: their blocks are [64, 64]",
+    ]
+
+
+def test_other_interfaces_do_not_stop_the_server(caplog):
+    ModelRunner.load_model(types.SimpleNamespace())
+    assert ["interfaces are other ones" in line for line in our_lines(caplog)] == [True]
+
+
+def test_deterministic_inference_is_batch_invariant(monkeypatch):
+    options = types.SimpleNamespace(enable_deterministic_inference=True)
+    monkeypatch.setattr(
+        runtime_context, "get_exec", lambda: types.SimpleNamespace(deterministic=options)
+    )
+    monkeypatch.setattr(settings, "current", settings.current)
+    start()
+    assert settings.current.batch_invariant
