@@ -139,10 +139,20 @@ def autograd_inside_operator() -> Iterator[None]:
 
 disabled_torch_function = torch.nn.Parameter.__torch_function__
 without_torch_function = _private("_C.DisableTorchFunctionSubclass", None)
-without_function_modes = _private("_C.DisableTorchFunction", contextlib.nullcontext)
+_count_function_modes = _private("_C._len_torch_function_stack", lambda: 0)
+_without_last_function_mode = _private("overrides._pop_mode_temporarily", contextlib.nullcontext)
 is_any_autocast_enabled = _private("_C._is_any_autocast_enabled", lambda: True)
 # Has C++ that asks for the tensor's address raise.
 forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda tensor: None)
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """A class's own `__torch_function__` still holds."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(_count_function_modes()):
+            stack.enter_context(_without_last_function_mode())
+        yield
 
 
 def arguments_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
