@@ -15,8 +15,9 @@ from .._formats.recipe import Recipe
 from .._formats.swizzle import unswizzle_scales
 from .._support.layout import ceil_div, round_up
 from .files import Files, Unserved
+from .formats.base import WIDE_BITS
 from .stored import Stored, find_stored
-from .tokens import WIDE_BITS, recipe_for, token_bits
+from .tokens import recipe_for, token_bits
 
 _MARKER, _HEADER, _OLD_MARKER = "comfy_quant", "_quantization_metadata", "scaled_fp8"
 _WIDE_TOKENS = "full_precision_matrix_mult"

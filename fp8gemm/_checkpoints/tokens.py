@@ -12,9 +12,8 @@ from .._formats.elements import OPERAND_BITS
 from .._formats.granularities import Format
 from .._formats.recipe import Recipe
 from .formats import BY_METHOD
-from .formats.base import word
+from .formats.base import WIDE_BITS, word
 
-WIDE_BITS = 16
 _FIRST_WITH_MICROSCALES = (10, 0)  # The capability whose tensor cores read them.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,11 @@ def decline_if(*cases: tuple[object, str]) -> None:
     for is_so, reason in cases:
         if is_so:
             raise ValueError(reason)
+
+
+def decline_other_blocks(blocks: Sequence[int] | None) -> None:
+    """None stands for scales by row, or one for all."""
+    decline_if((blocks and tuple(blocks) != (BLOCK, BLOCK), f"their blocks are {blocks}"))
 
 
 def outline(granularity: str, *shape: int) -> tuple[Tensor, Tensor]:

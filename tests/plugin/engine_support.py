@@ -41,6 +41,10 @@ def weights(n, k, recipe):
     )
 
 
+def requantize(x, scale, **_):
+    return (x.float() / scale).to(torch.float8_e4m3fn), scale
+
+
 def scale_name(recipe):
     return "weight_scale_inv" if recipe == "blockwise" else "weight_scale"
 

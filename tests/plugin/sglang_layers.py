@@ -21,7 +21,15 @@ from sglang.srt.plugins import load_plugins
 ModelRunner.load_model = lambda runner: None  # The tests bring their layers loaded.
 load_plugins()
 
-from engine_support import ROWWISE_SETTINGS, each_recipe, error, pretend_hopper, scale_name, weights
+from engine_support import (
+    ROWWISE_SETTINGS,
+    each_recipe,
+    error,
+    pretend_hopper,
+    requantize,
+    scale_name,
+    weights,
+)
 from sglang.srt import distributed, runtime_context
 from sglang.srt.layers import linear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -54,9 +62,6 @@ def one_rank(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def prepared(monkeypatch, caplog):
-    def requantize(x, scale, **_):
-        return (x.float() / scale).to(torch.float8_e4m3fn), scale
-
     for module in ("fp8", "utils"):
         place = f"sglang.srt.layers.quantization.{module}.scaled_fp8_quant"
         monkeypatch.setattr(place, requantize)

@@ -34,6 +34,7 @@ from engine_support import (
     each_recipe,
     error,
     pretend_hopper,
+    requantize,
     scale_name,
     weights,
 )
@@ -292,10 +293,6 @@ def test_experts(recipe, gate, is_mapped, prepared, request):
     inner = GATES[gate][1](torch.einsum("tknh,th->tkn", first, x.float()))
     expected = torch.einsum("tkhn,tkn,tk->th", second, inner, shares * (places[ids] >= 0))
     assert error(found, expected) < 0.07
-
-
-def requantize(x, scale, **_):
-    return (x.float() / scale).to(torch.float8_e4m3fn), scale
 
 
 def test_what_is_not_served_goes_to_vllm_with_one_line(monkeypatch, caplog):

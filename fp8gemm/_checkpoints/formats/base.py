@@ -11,6 +11,7 @@ from ..._formats.elements import FP4
 from ..._formats.granularities import BLOCK, Format
 from ..entry import FileEntry, Spelling
 
+WIDE_BITS = 16  # Those of tokens that are not quantised.
 _BLOCKS = ([1, BLOCK], [BLOCK, BLOCK], [32, 32], [1, 32], [1, 16])
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from ..._formats.elements import FP4
 from ..._formats.granularities import BLOCK, Format
 from ..entry import FileEntry, Spelling
-from .base import CheckpointFormat, check_block, word
+from .base import WIDE_BITS, CheckpointFormat, check_block, word
 
 _PRESETS = {"FP8", "FP8_DYNAMIC", "FP8_BLOCK", "UNQUANTIZED"} | {
     f"{name}{activations}" for name in ("MXFP8", "MXFP4", "NVFP4") for activations in ("", "A16")
@@ -60,7 +60,7 @@ class CompressedTensors(CheckpointFormat):
         ]
         if not presets:
             return None
-        return 16 if presets[0].endswith("A16") else 4 if "FP4" in presets[0] else 8
+        return WIDE_BITS if presets[0].endswith("A16") else 4 if "FP4" in presets[0] else 8
 
     def settings_for(self, entries: list[FileEntry]) -> dict[str, Any] | None:
         by_scheme: dict[tuple[Format, bool, bool], list[FileEntry]] = {}

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 from ..._formats.granularities import Format
 from ..entry import FileEntry
-from .base import CheckpointFormat
+from .base import WIDE_BITS, CheckpointFormat
 
 # The bits of each algorithm's tokens. Engines quantise them beside FP8_PB_WO, despite its name.
 _TOKEN_BITS = {
     **dict.fromkeys(
         ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "W4A8_MXFP4_FP8"), 8
     ),
-    **{"NVFP4": 4, "MXFP4": 4, "W4A8_NVFP4_FP8": 8, "W4A16_NVFP4": 16, "W4A16_MXFP4": 16},
+    **{"NVFP4": 4, "MXFP4": 4, "W4A8_NVFP4_FP8": 8},
+    **dict.fromkeys(("W4A16_NVFP4", "W4A16_MXFP4"), WIDE_BITS),
 }
 _ALGORITHMS = {None, "MIXED_PRECISION", *_TOKEN_BITS}
 

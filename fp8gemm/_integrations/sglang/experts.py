@@ -10,10 +10,9 @@ import torch
 from sglang.srt.layers.moe.moe_runner.triton import fused_experts_none_to_triton as _theirs
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
-from ..._formats.granularities import BLOCK
 from ..._ops.experts.calls import moe
 from ..._support.checks import check_dtype
-from ..engines import Admission, decline_if, rehearse_experts
+from ..engines import Admission, decline_if, decline_other_blocks, rehearse_experts
 
 METHODS = (
     "Fp8MoEMethod",
@@ -72,13 +71,10 @@ def _rehearse(layer: Any, method: Any) -> None:
     if runner is None or runner.fused_func is not _theirs:
         raise ValueError("their backend is not Triton, or ranks exchange their tokens")
     config, blocks = runner.config, getattr(method, "weight_block_size", None)
-    down_blocks = getattr(method, "w2_weight_block_size", None) or blocks
+    decline_other_blocks(blocks)
+    decline_other_blocks(getattr(method, "w2_weight_block_size", None))
     weighs_inputs = config.apply_router_weight_on_input
     decline_if(
-        *(
-            (each and tuple(each) != (BLOCK, BLOCK), f"their blocks are {each}")
-            for each in (blocks, down_blocks)
-        ),
         (config.no_combine, "their results are not summed"),
         (getattr(layer, "w13_weight_bias", None) is not None, "they have biases"),
         (

@@ -11,10 +11,9 @@ from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend
 from torch import Tensor
 
 from ..._formats.elements import WIDE_DTYPES
-from ..._formats.granularities import BLOCK
 from ..._ops.dense.calls import linear
 from ..._support.checks import check_dtype
-from ..engines import Admission, batches, decline_if
+from ..engines import Admission, batches, decline_if, decline_other_blocks
 
 METHODS = (
     "Fp8LinearMethod",
@@ -66,8 +65,8 @@ def _rehearse(layer: Any, method: Any, blocks: list[int] | None) -> None:
     decline_if(
         (not backend.is_auto(), f"the backend {backend.value} was asked for"),
         (getattr(method, "use_marlin", False), "their weights are packed for Marlin"),
-        (blocks and tuple(blocks) != (BLOCK, BLOCK), f"their blocks are {blocks}"),
     )
+    decline_other_blocks(blocks)
     arguments = _arguments(layer, bool(blocks))
     check_dtype("the weights' type", arguments["weight"].dtype, (torch.float8_e4m3fn,))
     check_dtype("the scales' type", arguments["weight_scale"].dtype, (torch.float32,))
