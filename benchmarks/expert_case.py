@@ -33,8 +33,10 @@ class Weights:
     def random(cls, experts: int, n: int, k: int, recipe: str) -> "Weights":
         granularity = "128x128" if recipe == "blockwise" else recipe.removesuffix("-fp8")
         datas, scales = [], []
+        overall = torch.ones((), device="cuda") if recipe == "nvfp4" else None
         for _ in range(experts):
-            data, scale = fp8gemm.quantize(torch.randn(n, k, device="cuda") / k**0.5, granularity)
+            wide = torch.randn(n, k, device="cuda") / k**0.5
+            data, scale = fp8gemm.quantize(wide, granularity, global_scale=overall)
             if scale.dtype != torch.float32:
                 scale = fp8gemm.unswizzle_scales(scale, n, k // (16 if recipe == "nvfp4" else 32))
             datas.append(data)

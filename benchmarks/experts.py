@@ -16,8 +16,10 @@ MODELS = {
     "qwen3-30b": Sizes(128, 8, 2048, 768),
     "deepseek-tp8": Sizes(256, 8, 7168, 256),
     "mixtral": Sizes(8, 2, 4096, 14336),
+    "glm-air": Sizes(128, 8, 4096, 1408),
     "qwen3-235b-tp4": Sizes(128, 8, 4096, 384),
     "olmoe": Sizes(64, 8, 2048, 1024),
+    "qwen3-next": Sizes(512, 10, 2048, 512),
     "gpt-oss-20b": Sizes(32, 4, 2880, 2880),
 }
 TOLERANCE = 0.1  # Of the relative error against FP32.

@@ -62,6 +62,19 @@ def main() -> None:
         for average in (statistics.median, statistics.mean):
             show(f"{label}, {average.__name__}", {name: average(t) for name, t in spans.items()})
 
+    weights = (torch.randn(64, *shape, device="cuda") for shape in ((512, 1024), (1024, 256)))
+    experts = fp8gemm.nn.Experts.quantized(*weights, "blockwise")
+    fp8gemm.warm_up(experts)
+    x = torch.randn(3000, 1024, device="cuda", dtype=BF16)
+    shares, ids = torch.rand(3000, 64, device="cuda").topk(4)
+    for label, first in (("experts, a new T", 7), ("experts, near earlier ones", 6)):
+        calls = (
+            functools.partial(experts, x[:t], ids[:t], shares[:t]) for t in range(first, 3000, 7)
+        )
+        times = microseconds(list(calls))
+        median, mean = statistics.median(times), statistics.mean(times)
+        print(f"{label:34} {median:7.1f} us, and a mean of {mean:.1f}")
+
 
 if __name__ == "__main__":
     main()

@@ -8,7 +8,7 @@ from ._formats.recipe import Recipe
 from ._formats.swizzle import swizzle_scales, unswizzle_scales
 from ._integrations.pytorch import install, installed, stats, uninstall
 from ._ops.dense.calls import Residual, gated_mlp, linear, mlp
-from ._ops.experts.calls import moe
+from ._ops.experts.calls import masked_moe, moe
 from ._ops.matmul.calls import masked_grouped_mm, scaled_bmm, scaled_grouped_mm, scaled_mm
 from ._ops.norm.calls import normalize
 from ._ops.norm.check import Norm
@@ -32,6 +32,7 @@ __all__ = [
     "linear",
     "load_table",
     "masked_grouped_mm",
+    "masked_moe",
     "mlp",
     "moe",
     "nn",

@@ -51,7 +51,7 @@ def viewed(view, shape, absent):
     return at(view.data, TYPES[view.type], shape, (view.row_stride, view.column_stride)).float()
 
 
-def operand(given, k, element, block_rows, micro_block):
+def operand(given, k, element, block_rows, micro_block, earlier_rows=0):
     dtype, rows = torch.uint8 if element in FP6_TYPES else DTYPES[element], given.rows
     assert (given.data | given.pitch) % 16 == 0
     shape = (rows, k * OPERAND_BITS[element] // 8 // dtype.itemsize)
@@ -60,9 +60,10 @@ def operand(given, k, element, block_rows, micro_block):
         scale = viewed(given.block_scale, (-(-rows // block_rows), -(-k // 128)), 1.0)
         values *= scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[:rows, :k]
     elif micro_block and element != "bf16" and given.block_scale.data:
-        size = (rows, -(-k // micro_block))
+        size = (earlier_rows + rows, -(-k // micro_block))
         flat = at(given.block_scale.data, SCALE_DTYPES[micro_block], (swizzled_size(*size),), (1,))
-        values *= unswizzle_scales(flat, *size).float().repeat_interleave(micro_block, 1)[:, :k]
+        scale = unswizzle_scales(flat, *size)[earlier_rows:]
+        values *= scale.float().repeat_interleave(micro_block, 1)[:, :k]
     return values * viewed(given.scale, (rows, 1), 1.0)
 
 
@@ -164,13 +165,13 @@ def gemm(kernel, g):
     a = tokens_of(variant, g)
     ends = integers(g.groups, g.batches).tolist() if g.groups else [len(a)]
 
-    def product(weights, bias):
+    def product(weights, bias, earlier_rows=0):
         parts = []
         for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
             own = of_group(weights, group)
             scales = own.block_scale
             scales.data += scales.data and group * scales.batch_stride * (1 if micro else 4)
-            b = operand(own, g.k, variant.b_dtype, variant.block_rows[1], micro)
+            b = operand(own, g.k, variant.b_dtype, variant.block_rows[1], micro, earlier_rows)
             biases = viewed(of_group(bias, group), (1, len(b)), 0.0)
             parts.append(a[begin:end] @ b.T * real(g.alpha) + biases)
         return torch.cat(parts)
@@ -179,7 +180,7 @@ def gemm(kernel, g):
     if not len(result):
         return
     if variant.epilogue == "gated":
-        result = gate_of(g.gate.activation)(result, product(g.gate.up, g.gate.up_bias))
+        result = gate_of(g.gate.activation)(result, product(g.gate.up, g.gate.up_bias, g.b.rows))
     elif variant.epilogue == "activated":
         result = gate_of(g.gate.activation, is_gated=False)(result)
     if variant.epilogue != "plain":
@@ -337,7 +338,7 @@ def routed(routing, tokens):
 
 def sorted_pairs(job):
     """Each row's pair. It writes the places and the ends."""
-    ids, pairs = routed(job.routing, job.x.rows)[0], []
+    ids, pairs = routed(job.routing, job.x.values.rows)[0], []
     places = integers(job.places, len(ids)).fill_(-1)
     for expert in range(job.routing.experts):
         for pair in (ids == expert).nonzero()[:, 0].tolist():
@@ -348,29 +349,73 @@ def sorted_pairs(job):
     return pairs
 
 
+def write_input(x, rows, sources, batch=0, stride=0):
+    """Tokens that are quantised already keep their codes, if the rows have any."""
+    given, form = x.values, rows.scaling
+    shape, dtype = (given.rows, given.columns), E4M3 if x.scale.data else TYPES[given.type]
+    first = given.data + batch * stride * dtype.itemsize
+    values = at(first, dtype, shape, (given.pitch, 1)).float()[sources]
+    if not x.scale.data or not len(values):
+        return write_rows(values, rows)
+    assert (first | given.pitch * (given.rows > 1)) % 16 == 0
+    scale = viewed(of_group(x.scale, batch), (given.rows, -(-given.columns // 128)), 1.0)[sources]
+    if not form.scale:
+        return write_rows(values * scale.repeat_interleave(128, 1)[:, : given.columns], rows)
+    at(rows.data, E4M3, values.shape, (rows.pitch, 1)).copy_(values)
+    at(form.scale, torch.float32, scale.shape, (1, form.scale_pitch)).copy_(scale)
+
+
 def route(_, job):
-    pairs = sorted_pairs(job.scatter)
-    integers(job.scatter.token_rows, job.rows).fill_(-1)[: len(pairs)] = torch.tensor(pairs)
+    pairs, inner = sorted_pairs(job.scatter), job.scatter
+    sources = [pair // job.divisor for pair in pairs] + [-1] * (job.rows - len(pairs))
+    if sources:
+        integers(job.sources, len(sources)).copy_(torch.tensor(sources))
+    if inner.out.data:
+        assert not inner.routing.input_weights.data
+        write_input(inner.x, inner.out, slice(None))
+
+
+def batch_rows(batches, window):
+    """For each expert, its first row, its count, and where its padding ends."""
+    end = 0
+    for count in integers(batches.counts, batches.experts).tolist():
+        first, count = end, min(max(count - batches.skipped, 0), window)
+        end += count + -count % batches.alignment
+        yield first, count, end
+
+
+def join(_, job):
+    for expert, (first, count, end) in enumerate(batch_rows(job.batches, job.x.values.rows)):
+        rows = type(job.out).from_buffer_copy(job.out)
+        rows.data += first * rows.pitch * (1 if rows.scaling.scale else 2)
+        rows.scaling.scale += rows.scaling.scale and 4 * first
+        write_input(job.x, rows, slice(count), expert, job.batches.stride)
+        integers(job.ends, job.batches.experts)[expert] = end
+
+
+def split(_, job):
+    out, batches = job.out, job.batches
+    shape = batches.experts, out.rows, out.columns
+    results = at(out.data, TYPES[out.type], shape, (batches.stride, out.pitch, 1))
+    for expert, (first, count, _) in enumerate(batch_rows(batches, out.rows)):
+        results[expert, :count] = matrix_of(job.rows)[first : first + count]
 
 
 def scatter(_, job):
-    x, routing = matrix_of(job.x).float(), job.routing
+    x, routing = job.x.values, job.routing
     sources = [pair // routing.top_k for pair in sorted_pairs(job)]
-    factors = routed(routing, len(x))[2]
+    factors = routed(routing, x.rows)[2]
     places = integers(job.places, len(factors))
-    if job.token_rows and sources:
-        integers(job.token_rows, len(sources)).copy_(torch.tensor(sources))
-    write_rows(x if job.token_rows else x[sources], job.out)
+    write_input(job.x, job.out, sources)
     if routing.input_weights.data and sources:
-        assert not job.token_rows
         rows, scale = job.out, job.out.scaling
         weighed = (
-            at(rows.data, torch.bfloat16, x[sources].shape, (rows.pitch, 1))
+            at(rows.data, torch.bfloat16, (len(sources), x.columns), (rows.pitch, 1))
             if not scale.scale
             else at(
                 scale.scale,
                 torch.float32,
-                (len(sources), -(-x.shape[1] // 128)),
+                (len(sources), -(-x.columns // 128)),
                 (1, scale.scale_pitch),
             )
         )
@@ -389,10 +434,12 @@ def combine(_, job):
 def direct(_, job):
     def project(row, weights, expert):
         own, k = of_group(weights.matrices, expert), len(row)
-        shape = (-(-own.rows >> weights.row_shift), -(-k // 128))
-        scale = viewed(own.scale, shape, 1.0).repeat_interleave(1 << weights.row_shift, 0)
-        values = at(own.data, E4M3, (own.rows, k), (own.pitch, 1)).float()
-        values *= scale.repeat_interleave(128, 1)[: own.rows, :k]
+        if job.micro_block:
+            own.block_scale.data += expert * own.block_scale.batch_stride
+            values = operand(own, k, "e2m1", 0, job.micro_block)
+        else:
+            own.block_scale, own.scale = own.scale, abi.View()
+            values = operand(own, k, "e4m3", 1 << weights.row_shift, 0)
         return values @ row + viewed(of_group(weights.bias, expert), (1, own.rows), 0.0)[0]
 
     x = matrix_of(job.x).float()

@@ -1,12 +1,18 @@
 """Expert layers, and an FP64 oracle that shares no code with the product."""
 
+import contextlib
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 from cases import spread
 from microscaled_cases import operand
 
 import fp8gemm
+from fp8gemm._core import dispatch
+from fp8gemm._core.dispatch.layers import configs_in_tables
+from fp8gemm._ops.experts import choice, lowering
+from fp8gemm._support import settings
 
 E4M3 = torch.float8_e4m3fn
 FP8_RECIPES = ("tensorwise", "rowwise", "blockwise", "1x128")
@@ -90,6 +96,7 @@ class Layer:
     shares: torch.Tensor
     exact: tuple
     options: dict
+    exact_x: torch.Tensor | None = None  # If the tokens are quantised already.
 
     def but(self, **changes):
         own = {
@@ -107,7 +114,7 @@ class Layer:
 
         def project(rows, index, expert, factors=1):
             given = get("input_scales", none)[index]
-            if quantized and index == 0:
+            if quantized and index == 0 and self.exact_x is None:
                 rows = through_fp8(rows, given, self.options)
             limit = get("amax_cap", torch.inf) if given is None else 448 * given.item()
             rows = rows.clamp(-limit, limit) * factors
@@ -115,6 +122,7 @@ class Layer:
             return rows @ self.exact[index][expert].T + (0 if bias is None else bias[expert])
 
         x = self.x.reshape(-1, self.x.shape[-1]).double()
+        x = x if self.exact_x is None else self.exact_x
         out, ids = torch.zeros_like(x), self.ids.reshape(len(x), self.ids.shape[-1])
         for expert in set(ids.unique().tolist()) & set(range(len(self.exact[0]))):
             tokens, slots = (ids == expert).nonzero().T
@@ -144,10 +152,25 @@ class Layer:
             errors.append((off / sizes.clamp(min=sizes.mean() + 1e-30)).max().nan_to_num(9).item())
         return min(errors)
 
+    def check_every_product(self):
+        """With each that the tables have, as its first and as its second."""
+        counts, turn = [1], 0
+
+        def pick(products):
+            counts.append(len(products))
+            return products[turn % len(products)]
+
+        while turn < max(counts):
+            with choosing(pick):
+                self.check()
+            turn += 1
+        return turn
+
     @property
     def tolerance(self):
         """e4m3 moves a value by at most 6%."""
-        return 0.065 if self.weights[0].dtype == E4M3 else 0.015
+        rounds = self.weights[0].dtype == E4M3 or self.options.get("activations") == "fp8"
+        return (0.065 if self.weights[0].dtype == E4M3 else 0.12) if rounds else 0.015
 
     def check(self, result=None):
         result = self.run() if result is None else result
@@ -177,3 +200,54 @@ def expert_layer(
     x = torch.randn(tokens, hidden, device=device).bfloat16()
     weights = (*first[:2], *second[:2])
     return Layer(x, weights, ids, scores.softmax(1), (first[3], second[3]), options)
+
+
+def quantized_already(layer, granularity):
+    """The layer with the values that its tokens have in FP8; their codes; and their scales."""
+    codes, scale = fp8gemm.quantize(layer.x, granularity)
+    exact = codes.double() * spread(scale, *codes.shape)
+    return replace(layer, exact_x=exact), codes, scale
+
+
+def batched(layer, counts, granularity=None):
+    """Deals the tokens out to the experts. Returns a check of `masked_moe` on them."""
+    experts, device, x, options = len(counts), layer.x.device, layer.x, {}
+    if granularity is not None:
+        layer, x, scale = quantized_already(layer, granularity)
+        options["x_scale"] = scale.unflatten(0, (experts, -1))
+    x = x.clone().unflatten(0, (experts, -1))
+    counts = torch.tensor(counts, dtype=torch.int32, device=device)
+    counted = torch.arange(x.shape[1], device=device) < counts[:, None]
+    x.copy_(x.float().where(counted[..., None], torch.nan))
+    ids = torch.arange(experts, device=device)[:, None].where(counted, -1).view(-1, 1)
+    routed = layer.but(ids=ids, shares=torch.ones_like(ids).float())
+
+    def check(function=fp8gemm.masked_moe, slack=1, **more):
+        out = layer.x.new_full(x.shape, 7)
+        function(x, *layer.weights, counts, out=out, **layer.options, **options, **more)
+        assert (out[~counted] == 7).all()
+        assert routed.error(out * counted[..., None]) < slack * layer.tolerance
+
+    return check
+
+
+@contextlib.contextmanager
+def choosing(pick):
+    """Inside, `pick` chooses each product from a list of all that the tables have for it. The first
+    one's has those with a fused gate first."""
+
+    def choose(layer, pairs, target):
+        def candidates(*problems):
+            return [
+                choice.Product(problem, dispatch.choose(problem, target, config).config)
+                for problem in filter(None, problems)
+                for config in configs_in_tables(target, problem.variant)
+            ]
+
+        plain, fused, second = choice.problems_of(layer, pairs)
+        return pick(candidates(fused, plain)), pick(candidates(second))
+
+    settings.count("table_version", 1)
+    with mock.patch.object(lowering, "choose_products", choose):
+        yield
+    settings.count("table_version", 1)

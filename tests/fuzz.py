@@ -4,6 +4,7 @@ Each seed gives one call with exactly representable data, in random strides and 
 result has to equal the FP64 oracle's and leave the NaN around it alone.
 """
 
+import contextlib
 import itertools
 import random
 import sys
@@ -12,7 +13,16 @@ from dataclasses import replace
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, RARE_TYPES, exact_case, integers
 from dense_cases import dense_layer, norm_is_right
-from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, UNGATED, expert_layer
+from expert_cases import (
+    ACTIVATIONS,
+    FP8_RECIPES,
+    MICRO_RECIPES,
+    UNGATED,
+    batched,
+    choosing,
+    expert_layer,
+    quantized_already,
+)
 from microscaled_cases import MICRO_VARIANTS, micro_case
 
 import fp8gemm
@@ -155,7 +165,23 @@ def experts_are_right(rng, device):
     x = placed(rng, layer.x.to(rng.choice((torch.bfloat16, torch.float16))))[0]
     activation = rng.choice(list(ACTIVATIONS if gated else UNGATED))
     layer = layer.but(x=x, ids=ids, activation=activation, weigh_inputs=rng.random() < 0.25)
-    return layer.error(layer.run()) < 1.2 * layer.tolerance
+    if recipe == "mxfp4" and rng.random() < 0.5:
+        layer = layer.but(activations="fp8")
+    granularity, form = rng.choice((None, "1x128", "rowwise")), rng.random()
+    if form < 0.2 and tokens >= count:
+        layer = layer.but(x=layer.x[: tokens // count * count])
+        del layer.options["weigh_inputs"]
+        counts = [rng.randint(-1, tokens // count + 1) for _ in range(count)]
+        try:
+            batched(layer, counts, granularity)(slack=1.2, expected_m=rng.choice((None, 1, 200)))
+        except AssertionError:
+            return False
+        return True
+    given = layer
+    if form < 0.5 and granularity is not None:
+        layer, codes, scale = quantized_already(layer, granularity)
+        given = layer.but(x=codes, x_scale=scale)
+    return layer.error(given.run()) < 1.2 * layer.tolerance
 
 
 def dense_layer_is_right(rng, device):
@@ -178,7 +204,8 @@ def is_right(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     if seed % 8 == 7:
-        return experts_are_right(rng, device)
+        with choosing(rng.choice) if seed % 16 == 7 else contextlib.nullcontext():
+            return experts_are_right(rng, device)
     if seed % 8 == 3:
         return dense_layer_is_right(rng, device) and norm_is_right(rng, device)
     call = rng.choices((dense, grouped, microscaled), (6, 2, 0 if ARCH.name == "sm89" else 2))[0]

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from cases import ACCURATE, ARCH, BLOCKWISE, MAIN_VARIANTS, exact_case, shipped_configs
 from dense_cases import dense_layer, norm_is_right
-from expert_cases import expert_layer
+from expert_cases import batched, expert_layer, quantized_already
 from microscaled_cases import (
     FP6_WEIGHT_ONLY,
     MXFP8,
@@ -27,8 +27,10 @@ from ops.test_grouped import SIZES, Experts
 
 from fp8gemm import dequantize, load_table
 from fp8gemm._core.config import Config
+from fp8gemm._core.dispatch import layers
 from fp8gemm._formats.granularities import BY_NAME
 from fp8gemm._ops.training.quantizers import quantize_both_ways
+from fp8gemm._support import settings
 
 NARROW_TILE = Config((64, 16, 256), "dequantizing", transposed=True)
 FUSE_EVERYTHING = """format = 2
@@ -42,9 +44,9 @@ config = { tile = [128, 128], cluster = [2, 1], schedule = "pingpong" }
 """
 
 
-def representatives(variant):
+def representatives(variant, own):
     configs = shipped_configs(variant)
-    if ARCH.name == "sm90" and "--own" not in sys.argv:
+    if ARCH.name == "sm90" and not own:
         configs += [
             config for config in ARCH.search_space(variant) if config.family == "collective"
         ]
@@ -61,9 +63,9 @@ def on_gpu(case):
     return case.but(**{n: t.cuda() for n in names if (t := getattr(case, n)) is not None})
 
 
-def main():
+def main(own=False, large=False):
     launches, rng = 0, random.Random(0)
-    if "--large" in sys.argv:  # Too slow for racecheck. The scales end inside a tile.
+    if large:  # Too slow for racecheck. The scales end inside a tile.
         exact_case(8352, 1536, 4096, ACCURATE, "cuda").check()
         launches += 1
     total = torch.cuda.get_device_properties(0).multi_processor_count
@@ -77,7 +79,7 @@ def main():
             else:
                 case = exact_case(*shape, variant)
             ready, expected = on_gpu(case), case.exact()
-            for config in representatives(variant):
+            for config in representatives(variant, own):
                 case.assert_gives(ready.run(config=config).cpu(), expected)
                 launches += 1
     # Long enough for stages to be refilled.
@@ -97,7 +99,7 @@ def main():
         experts = Experts(sizes, BLOCKWISE, "cpu", n=136, k=144)
         ready = copy.copy(experts)
         ready.case, ready.offs = on_gpu(experts.case), experts.offs.cuda()
-        for config in representatives(replace(BLOCKWISE, grouping="m")):
+        for config in representatives(replace(BLOCKWISE, grouping="m"), own):
             experts.assert_gives(ready.run(config=config).cpu())
             launches += 1
     if ARCH.name == "sm90":
@@ -133,18 +135,28 @@ def main():
     frozen.test_pairs_are_sorted_by_expert_and_their_rows_summed("cuda", 700, 3, 128)
     launches += 7 + len(frozen.FORMATS)
     for recipe in ("rowwise", "blockwise", *["mxfp4"] * bool(microscaled)):
-        for tokens in (1, 11, 100, 400):
+        for tokens in (1, 20, 100, 400):
             layer = expert_layer(
                 tokens,
-                width=128 if recipe == "blockwise" else 144,
+                hidden=288,
+                width=144 if recipe == "rowwise" else 128,
                 recipe=recipe,
                 device="cuda",
                 bias=True,
-                gated=recipe != "rowwise" or tokens in (11, 400),
+                gated=recipe != "rowwise" or tokens in (20, 400),
             ).but(weigh_inputs=tokens < 100)
             layer.ids[0, 0] = -1
             layer.check()
             launches += 1
+        for tokens in (30, 420):
+            layer = expert_layer(tokens, hidden=264, width=128, recipe=recipe, device="cuda")
+            layer = layer.but(activations="fp8" if recipe == "mxfp4" else None)
+            batched(layer, [70, 0, -1, 3, 900, 17], "1x128" if tokens == 30 else None)()
+            layer, codes, scale = quantized_already(layer, "1x128")
+            layer.check(layer.but(x=codes, x_scale=scale).run())
+            launches += 2
+        if recipe != "rowwise":
+            launches += layer.check_every_product()
         for tokens, gated in itertools.product((1, 11, 300, 530), (False, True, "no")):
             width = 128 if recipe == "blockwise" else 202
             layer = dense_layer((tokens,), recipe, "cuda", 1042, width, gated)
@@ -163,10 +175,12 @@ def main():
         for tokens in (3, 200):
             test_dense.test_fp8_weights_can_meet_wide_tokens("cuda", "rowwise", tokens)
             launches += 1
+        layers._loaded.clear()
+        settings.count("table_version", 1)
     assert all(norm_is_right(rng, "cuda") for _ in range(30))
     launches += 30
     print(f"{launches} calls on {ARCH.name} were right")
 
 
 if __name__ == "__main__":
-    main()
+    main("--own" in sys.argv, "--large" in sys.argv)

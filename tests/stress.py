@@ -1,8 +1,9 @@
-"""Long runs: `python tests/stress.py threads SECONDS`, or `python tests/stress.py shapes COUNT`."""
+"""Long runs: `python tests/stress.py` with `threads SECONDS`, `shapes COUNT` or `delays ROUNDS`."""
 
 import contextlib
 import faulthandler
 import itertools
+import os
 import random
 import sys
 import time
@@ -86,6 +87,17 @@ def growth_over_shapes(count, device):
     return tuple(now - then for now, then in zip(memory_in_use(device), before, strict=True))
 
 
+def with_random_delays(rounds):
+    """The sanitizers' calls, on kernels whose warps dawdle at every barrier. A wrong one raises."""
+    os.environ["FP8GEMM_RANDOM_DELAYS"] = "1"
+    import sanitize
+
+    for seed in range(rounds):
+        faulthandler.dump_traceback_later(3600 if seed == 0 else 300, exit=True)
+        torch.manual_seed(seed)
+        sanitize.main(own=True)
+
+
 def main(kind, amount):
     device, amount = "cuda" if torch.cuda.is_available() else "cpu", int(amount)
     if kind == "threads":
@@ -100,6 +112,8 @@ def main(kind, amount):
             f"thirds added {host / 2**20:.1f} MiB on the host and {on_device / 2**20:.1f} on a GPU"
         )
         sys.exit(host > HOST_GROWTH_LIMIT or on_device > 0)
+    if kind == "delays":
+        sys.exit(with_random_delays(amount))
     sys.exit(__doc__)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
+from .._core.kernels.base import FIRST_WITH_MICROSCALES
 from .._formats.elements import OPERAND_BITS
 from .._formats.granularities import Format
 from .._formats.recipe import Recipe
 from .formats import BY_METHOD
 from .formats.base import WIDE_BITS, word
-
-_FIRST_WITH_MICROSCALES = (10, 0)  # The capability whose tensor cores read them.
 
 
 def token_bits(settings: dict[str, Any], names: Iterable[str], weights: Format) -> int:
@@ -51,7 +50,7 @@ def recipe_for(weights: Format, bits: int, has_scale: bool, **options: Any) -> R
 
 def has_cores_for_microscales() -> bool:
     return (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() >= _FIRST_WITH_MICROSCALES
+        torch.cuda.is_available() and torch.cuda.get_device_capability() >= FIRST_WITH_MICROSCALES
     )
 
 

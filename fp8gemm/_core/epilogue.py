@@ -74,3 +74,5 @@ EPILOGUES = {
     "gated": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, APPLY_GATE, QUANTIZE)),
     "activated": Epilogue((SCALE_AND_BIAS_BY_CHANNEL, ACTIVATE, QUANTIZE)),
 }
+# With microscaled weights the next product takes wide tokens, so the gate's results stay wide.
+WIDE_GATE = Epilogue((SCALE_AND_BIAS_BY_CHANNEL, APPLY_GATE))

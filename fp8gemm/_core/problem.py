@@ -11,7 +11,7 @@ from .._formats.elements import FP6_TYPES, FP8_TYPES, OPERAND_BITS, OUTPUT_BYTES
 from .._formats.granularities import BLOCK, BY_NAME, BY_RECIPE, MICRO_BLOCKS
 from .._formats.recipe import ACCUMULATIONS, Recipe
 from .._support.words import parse_integer
-from .epilogue import EPILOGUES, Epilogue
+from .epilogue import EPILOGUES, WIDE_GATE, Epilogue
 
 MAX_DIMENSION = 2**31 - 2**12  # Kernels index in 32 bits, and a cluster of tiles may overhang.
 
@@ -79,12 +79,19 @@ class Variant:
             )
         if recipe == "mxfp6" and variant.grouping != "none":
             raise ValueError(f"grouping is {variant.grouping!r}, but {recipe} has no groups")
-        if variant.chain.quantizes:
-            usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))
-            if variant.microscaled or not usual_blocks or variant.grouping not in GROUPINGS[:2]:
+        if variant.microscaled and variant.epilogue != "plain":
+            if (variant.epilogue, variant.grouping, variant.a_dtype) != ("gated", "m", "bf16"):
                 raise ValueError(
-                    f"the {variant.epilogue} epilogue takes no microscales, no blocks but "
-                    "1x128-128x128, and groups only along m"
+                    f"the {variant.epilogue} epilogue takes no microscales, except that the gated "
+                    "one does for bf16 tokens in groups along m"
+                )
+            variant = replace(variant, out_dtype="bf16")
+        elif variant.chain.quantizes:
+            usual_blocks = variant.blocks in (NO_BLOCKS, next(iter(BLOCK_ROWS)))
+            if not usual_blocks or variant.grouping not in GROUPINGS[:2]:
+                raise ValueError(
+                    f"the {variant.epilogue} epilogue takes no blocks but 1x128-128x128, and "
+                    "groups only along m"
                 )
             if variant.epilogue == "activated" and variant.grouping != "none":
                 raise ValueError("the activated epilogue takes no groups")
@@ -129,7 +136,8 @@ class Variant:
 
     @property
     def chain(self) -> Epilogue:
-        return EPILOGUES[self.epilogue]
+        is_wide_gate = self.epilogue == "gated" and self.microscaled
+        return WIDE_GATE if is_wide_gate else EPILOGUES[self.epilogue]
 
     @property
     def fast_accum(self) -> bool:
@@ -204,7 +212,7 @@ class Problem:
             self.m * OPERAND_BITS[variant.a_dtype]
             + self.weight_rows * OPERAND_BITS[variant.b_dtype]
         )
-        scales = self.n * self.k // variant.micro_block if variant.microscaled else 0
+        scales = self.weight_rows * self.k // variant.micro_block if variant.microscaled else 0
         output = self.m * self.n * OUTPUT_BYTES[variant.out_dtype]
         return self.groups * (bits * self.k // 8 + scales + output)
 

@@ -24,6 +24,10 @@ def keeps_sources() -> bool:
     return environment_flag("FP8GEMM_KEEP_SOURCES")
 
 
+def has_random_delays() -> bool:
+    return environment_flag("FP8GEMM_RANDOM_DELAYS")
+
+
 class Settings(NamedTuple):
     batch_invariant: int  # How many requests for the mode are open.
     dependent_launch: bool

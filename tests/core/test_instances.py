@@ -14,7 +14,7 @@ from fp8gemm._core.build import obtain
 from fp8gemm._core.config import Config
 from fp8gemm._core.dispatch.layers import shipped_tables
 from fp8gemm._core.kernels import ARCHITECTURES
-from fp8gemm._core.kernels.instance import SMALL_UNITS, Kernel
+from fp8gemm._core.kernels.instance import SMALL_UNITS, Kernel, NormKernel
 from fp8gemm._core.problem import Variant
 from fp8gemm._core.runtime.library import Library
 from fp8gemm._support import paths
@@ -41,12 +41,18 @@ GATED = [
         {},
     )
 ]
+FUSED = [
+    *GATED,
+    *(replace(variant, epilogue="activated") for variant in GATED[1:]),
+    *(replace(variant, grouping="m", epilogue="gated") for variant in (*WEIGHT_ONLY, ROUNDING)),
+]
 ONE_PER_FAMILY = [
     ("sm89", BLOCKWISE, Config((128, 128, 128), "mma_sync")),
     ("sm89", GATED[0], Config((64, 128, 128), "mma_sync")),
     ("sm89", WEIGHT_ONLY[1], Config((32, 16, 128), "gemv", transposed=True)),
     ("sm90", BLOCKWISE, Config((256, 128, 128))),
-    *(("sm90", variant, Config((128, 128, 128))) for variant in GATED[:2]),
+    ("sm90", GATED[0], Config((128, 128, 128))),
+    ("sm90", GATED[1], Config((192, 128, 128))),  # Its gates have the fewest registers to spare.
     ("sm90", ACCURATE, Config((64, 24, 128), transposed=True)),
     ("sm100", BLOCKWISE, Config((128, 16, 128), "collective", transposed=True)),
     ("sm100", replace(ACCURATE, grouping="k"), Config((16, 64, 128), "mma_sync")),
@@ -67,7 +73,7 @@ def pytest_generate_tests(metafunc):
             (name, variant, config)
             for name in ARCHITECTURES
             for table in shipped_tables(name)
-            for variant in (*TABLE_VARIANTS, *GATED)
+            for variant in (*TABLE_VARIANTS, *FUSED)
             for config in table.configs_for(variant)
         ] + [HOPPERS_COLLECTIVE]
     kernels = dict.fromkeys(Kernel.serving(ARCHITECTURES[name], *rest) for name, *rest in entries)
@@ -110,6 +116,13 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
     assert Library(kernel, library).run
     assert str(paths.SOURCES).encode() not in library.read_bytes()
+
+
+def test_only_a_stress_tests_kernels_have_random_delays(arch, monkeypatch):
+    unit = NormKernel(ARCHITECTURES[arch])
+    assert "NANOSLEEP" not in cuobjdump("-sass", obtain(unit))
+    monkeypatch.setenv("FP8GEMM_RANDOM_DELAYS", "1")
+    assert "NANOSLEEP" in cuobjdump("-sass", obtain(unit))
 
 
 @pytest.mark.parametrize("kind", SMALL_UNITS)

@@ -89,6 +89,7 @@ def test_a_word_processors_quotes_are_refused_with_their_line(table_file):
         ("rules = 3", "unknown key 'rules'; did you mean 'rule'"),
         (rule("m = 1") + rule("recipie = 'rowwise'"), "rule 2: .*unknown key 'recipie'"),
         (rule("", "config = { tile = [256, 256] }"), "rule 1: .* is illegal: .*registers"),
+        (rule("accumulation = 'fast'", "config = { tile = [192, 208] }"), "one MMA has to fit"),
         (rule("", "config = { tile = [64, 64], stream_k = true }"), "has no stream_k setting"),
         (rule("", "config = { tile = [64, 64], schedule = 'a; b' }"), "schedule is 'a; b'"),
         (rule("", "config = { tile = [64, 64], transposed = 1 }"), "transposed is 1"),

@@ -72,14 +72,14 @@ def test_fp8_is_a_permission(device, recipe, tokens):
     assert max(relative_error(each, layer.oracle()) for each in (asked.run(), compiled)) < 0.03
 
 
-@pytest.mark.parametrize("tokens", [5, 150, 700])
+@pytest.mark.parametrize("tokens", [1, 150, 700])
 def test_experts(device, tokens):
     layer = expert_layer(tokens, 4, 2, recipe="mxfp4", device=device, bias=True)
     layer.ids[0, 0] = -1
     result = layer.but(activations="fp8").run()
     assert relative_error(result, layer.oracle(False)) < 0.06
     assert torch.equal(result, layer.run()) != (
-        (device, ARCH.name) == ("cuda", "sm90") and tokens > 5
+        (device, ARCH.name) == ("cuda", "sm90") and tokens > 1
     )
 
 

@@ -1,30 +1,32 @@
 """The mixture-of-experts layer, against an FP64 oracle."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
-from cases import BLOCKWISE, relative_error, shipped_configs
+from cases import relative_error
 from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
 
 import fp8gemm
 from fp8gemm._core import build as _build
-from fp8gemm._core.dispatch.table_writer import toml_value
+from fp8gemm._core.kernels.target import named_target
 from fp8gemm._core.runtime import library, steps
+from fp8gemm._core.runtime.rehearsal import Rehearsal
 from fp8gemm._ops.experts import lowering as experts
 from fp8gemm._ops.experts.calls import MOE
 
 MICRO = [pytest.param(recipe, marks=pytest.mark.microscaled) for recipe in MICRO_RECIPES]
-TOKENS = (1, 11, 100, 400)  # Direct kernels, a separate gate, and a fused one at two sizes.
+TOKENS = (1, 20, 100, 400)  # For the direct kernels, and for narrow and wide tiles.
+GATHERING = "[[rule]]\nepilogue = 'gated'\nm = [20, inf]\nconfig = { tile = [128, 128] }"
 each_path = pytest.mark.parametrize("tokens", TOKENS)
 
 
 @each_path
 @pytest.mark.parametrize("recipe", [*FP8_RECIPES, *MICRO])
-@pytest.mark.parametrize("width", [192, 256])
+@pytest.mark.parametrize("width", [192, 208, 256])
 def test_every_format(device, tokens, recipe, width):
-    expert_layer(tokens, width=width, recipe=recipe, device=device, bias=width == 192).check()
+    hidden = 288 if width == 192 else 272  # FP4's direct kernels take multiples of 32.
+    expert_layer(tokens, 6, 2, hidden, width, recipe, device, bias=width == 192).check()
 
 
 @each_path
@@ -172,20 +174,62 @@ def test_the_module(device, recipe):
     [
         ("rowwise", 1, "direct"),
         ("blockwise", 1, "direct"),
-        ("tensorwise", 11, "scatter gemm activate gemm combine"),
+        ("mxfp4", 1, "direct"),
+        ("nvfp4", 1, "direct"),
+        ("tensorwise", 20, "scatter gemm activate gemm combine"),
         ("1x128", 100, "scatter gemm activate gemm combine"),
-        ("rowwise", 100, "scatter gated gemm combine"),
-        ("blockwise", 700, "scatter gated gemm combine"),
-        ("mxfp4", 11, "scatter gemm activate gemm combine"),
-        ("nvfp4", 400, "scatter gemm gemm combine"),
+        ("rowwise", 100, "route gated gemm combine"),
+        ("blockwise", 700, "route gated gemm combine"),
+        ("mxfp4", 20, "scatter gated gemm combine"),
     ],
 )
-def test_the_lowering_computes_the_layer(request, recipe, tokens, steps):
-    layer = expert_layer(tokens, recipe=recipe, bias=True).but(activation="gelu")
+def test_the_lowering_computes_the_layer(request, table_file, recipe, tokens, steps):
+    fp8gemm.load_table(table_file(GATHERING))
+    layer = expert_layer(tokens, hidden=288, recipe=recipe, bias=True).but(activation="gelu")
     layer.ids[0, 0] = -1
     emulator = request.getfixturevalue("emulator")
     layer.check()
     assert emulator.launched == steps.split()
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("recipe", "activations", "width"),
+    [("rowwise", None, 200), ("blockwise", None, 384)]
+    + [
+        pytest.param(*each, 192, marks=pytest.mark.microscaled)
+        for each in (("rowwise", "wide"), ("mxfp4", None), ("mxfp4", "fp8"), ("nvfp4", None))
+    ],
+)
+def test_every_product_in_the_table(request, where, recipe, activations, width):
+    device = "cuda" if where == "cuda" else "cpu"
+    layer = expert_layer(400, 6, 2, 416, width, recipe, device, bias=True)
+    layer.ids[:130, 0], layer.ids[layer.ids == 5] = 1, 4  # Groups end all over a tile.
+    if where == "emulated":
+        request.getfixturevalue("emulator")
+    assert layer.but(activations=activations).check_every_product() > 1
+
+
+def test_a_rehearsal_finds_both_first_products_whichever_wins():
+    layer, target = expert_layer(400), named_target("sm90")
+    with Rehearsal(target) as needs:
+        fp8gemm.moe(*(t.to("meta") for t in (layer.x, *layer.weights, layer.ids, layer.shares)))
+    assert len(needs.problems) == 2
+    assert [variant.epilogue for variant in needs.variants] == ["plain", "gated"]
+
+
+def test_a_nearby_number_of_tokens_shares_the_plan(anywhere, monkeypatch):
+    whole = expert_layer(288, device=anywhere)
+    layers = [
+        whole.but(x=whole.x[:t], ids=whole.ids[:t], shares=whole.shares[:t])
+        for t in (270, 288, 257)
+    ]
+    layers[0].check()
+    layers[0].but(out=torch.empty_like(layers[0].x)).run()
+    monkeypatch.setattr(experts, "choose_products", lambda *_: pytest.fail("it planned again"))
+    for layer in layers:
+        layer.check()
+        layer.check(layer.but(out=torch.empty_like(layer.x)).run())
 
 
 def test_the_lowering_takes_many_tokens_in_parts(emulator, monkeypatch):
@@ -246,25 +290,6 @@ class TestOnAGpu:
         result = layer.run()
         assert torch.cuda.max_memory_allocated() - before - result.nbytes <= 3 << 20
         layer.check(result)
-
-    @pytest.mark.sm90
-    @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-    def test_every_configuration_in_the_table(self, table_file, recipe):
-        layer = expert_layer(
-            300,
-            width=384 if recipe == "blockwise" else 200,
-            recipe=recipe,
-            device="cuda",
-            bias=True,
-        )
-        grouped = replace(BLOCKWISE, grouping="m")
-        for variant in (grouped, replace(grouped, epilogue="gated", out_dtype="e4m3")):
-            for config in shipped_configs(variant):
-                fields = toml_value(config.changed_fields())
-                fp8gemm.load_table(
-                    table_file(f"[[rule]]\nepilogue = '{variant.epilogue}'\nconfig = {fields}")
-                )
-                layer.check()
 
     def test_after_warm_up_no_batch_size_needs_a_new_kernel(self, monkeypatch):
         whole = expert_layer(3000, device="cuda")

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from cases import FAST
+from model_cases import tiny
 from rich.console import Console
 
 import fp8gemm
@@ -148,6 +149,17 @@ def test_build_covers_the_tables(command, built):
         any(f"{kind}_e4m3_e4m3_bf16" in name for name in built)
         for kind in ("fast", "accurate", "128x128")
     )
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "nemotron_h"])
+def test_a_wheel_holds_all_that_a_converted_model_runs(command, built, emulator, kind, recipe):
+    command("build", "--arch", "sm90", "--grouping", "none,m", "--layers")  # As setup.py does.
+    model = fp8gemm.nn.convert(tiny(kind), recipe)
+    with torch.no_grad():
+        for tokens in (1, 40, 600):
+            model(torch.zeros(1, tokens, dtype=torch.long), use_cache=False)
+    assert emulator.kernels and {unit.name for unit in emulator.kernels} <= set(built)
 
 
 def test_the_command_that_a_missing_kernel_suggests_builds_one_product(command, built):

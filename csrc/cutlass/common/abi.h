@@ -62,7 +62,8 @@ struct Activation {
   alignas(8) float third;
 };
 
-// The second weights of a gated product, which are multiplied by the activation of the first.
+// The second weights of a gated product, which are multiplied by the activation of the first. Their
+// microscales follow the first's, in the same tensor.
 struct Gate {
   Operand up;
   View up_bias;
@@ -80,7 +81,8 @@ struct Gemm {
   alignas(8) float beta;
   float const* result_scale;
   // If not null, the row of `a` that each row of the product is made from, or -1. Only for kernels
-  // that gather. Then `a` is below 4 GiB, its scales' rows are contiguous, and zeros pad its K.
+  // that gather. For FP8, it is then below 4 GiB, its scales' rows are contiguous, and zeros pad
+  // its K.
   int32_t const* token_rows;
   // If not null, the tokens are gate.activation(a) times these, which lie as `a` does. Only for
   // kernels that prepare their tokens.

@@ -6,6 +6,14 @@
 
 namespace fp8gemm {
 
+// In a stress test, warps dawdle on both sides of every barrier, which brings out races.
+CUTLASS_DEVICE void random_delay() {
+#ifdef FP8GEMM_RANDOM_DELAYS
+  uint32_t const bits = (uint32_t(clock()) + threadIdx.x / 32 + blockIdx.z) * 0x9E3779B1u;
+  __nanosleep(bits >> 29 == 0 ? bits >> 16 & 0xFFF : 0);  // One time in eight, up to 4 us.
+#endif
+}
+
 // Whose accesses a wait has to be ordered after.
 enum class Scope { kBlock, kCluster };
 
@@ -32,14 +40,17 @@ class Barrier {
       FP8GEMM_WAIT(".relaxed.cluster", "fence.acquire.sync_restrict::shared::cluster.cluster;");
     }
 #undef FP8GEMM_WAIT
+    random_delay();
   }
 
   CUTLASS_DEVICE void arrive() {
+    random_delay();
     asm volatile("mbarrier.arrive.release.cta.shared::cta.b64 _, [%0];" ::"r"(address())
                  : "memory");
   }
 
   CUTLASS_DEVICE void arrive_and_expect(int bytes) {
+    random_delay();
     asm volatile(
         "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
         "r"(bytes)
@@ -48,6 +59,7 @@ class Barrier {
 
   // Arrives once this thread's cp.async copies have landed.
   CUTLASS_DEVICE void arrive_after_copies() {
+    random_delay();
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
@@ -55,6 +67,7 @@ class Barrier {
   // Arrives at this barrier's twin in the block of that rank. By itself that orders only accesses
   // which are known to have completed; others need release_to_cluster first.
   CUTLASS_DEVICE void arrive_at(int rank) {
+    random_delay();
     asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(
                      ptx::in_block(rank, address()))
                  : "memory");
@@ -85,16 +98,24 @@ CUTLASS_DEVICE void release_new_barriers() {
 CUTLASS_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.acquire.aligned;" ::
                    : "memory");
+  random_delay();
 }
 
-// Barrier 0 is __syncthreads's.
+CUTLASS_DEVICE void sync_block() {
+  __syncthreads();
+  random_delay();
+}
+
+// Barrier 0 is sync_block's.
 template <int kThreads>
 CUTLASS_DEVICE void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "n"(kThreads) : "memory");
+  random_delay();
 }
 
 template <int kThreads>
 CUTLASS_DEVICE void arrive_at_named(int barrier) {
+  random_delay();
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "n"(kThreads) : "memory");
 }
 

@@ -11,6 +11,7 @@ namespace fp8gemm {
 struct Queue {
   cudaStream_t stream;
   bool overlap;
+  int sm_count = 0;  // Only a SimpleStep's queue knows it.
 
   template <class Job>
   Error launch(void (*kernel)(Job), Job const& job, int64_t blocks, dim3 threads,
@@ -32,16 +33,17 @@ class SimpleStep {
   using Arguments = Job;
 
   Error plan(Job const&, Options const& options, int64_t&) {
-    overlap_ = options.dependent_launch;
+    overlap_ = options.dependent_launch, sm_count_ = options.sm_count;
     return nullptr;
   }
 
   Error launch(Job const& job, void*, cudaStream_t stream) const {
-    return kLaunch(job, {stream, overlap_});
+    return kLaunch(job, {stream, overlap_, sm_count_});
   }
 
  private:
   bool overlap_ = false;
+  int sm_count_ = 0;
 };
 
 }  // namespace fp8gemm

@@ -45,12 +45,48 @@ CUTLASS_DEVICE void const* plus_units(void const* base, uint32_t units) {
   return base;
 }
 
+// Loads that give `otherwise`, or zeros, unless they are wanted. With a plain `if`, the compiler
+// branches around each, and works out its whole address again inside.
+template <class Bits>
+CUTLASS_DEVICE uint32_t load_if(bool wanted, void const* place, uint32_t otherwise = 0) {
+#define FP8GEMM_LOAD(type)                                                               \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global." type " %0, [%2]; }" \
+               : "+r"(otherwise)                                                         \
+               : "r"(int(wanted)), "l"(place))
+  if constexpr (sizeof(Bits) == 1) FP8GEMM_LOAD("u8");
+  if constexpr (sizeof(Bits) == 2) FP8GEMM_LOAD("u16");
+  if constexpr (sizeof(Bits) == 4) FP8GEMM_LOAD("u32");
+#undef FP8GEMM_LOAD
+  return otherwise;
+}
+
+CUTLASS_DEVICE uint4 stream_if(bool wanted, void const* place) {
+  uint4 bits{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+      : "r"(int(wanted)), "l"(place));
+  return bits;
+}
+
 // Bits from `set` where the mask is set, and from `clear` elsewhere.
 template <uint32_t kMask>
 CUTLASS_DEVICE uint32_t select_bits(uint32_t set, uint32_t clear) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(set), "r"(clear), "n"(kMask));
   return result;
+}
+
+// Unlike __byte_perm, it does not clear the fourth bit of each selector first.
+CUTLASS_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
+// By a multiplication, for code that keeps the unit for shifts and logic busy.
+CUTLASS_DEVICE uint32_t upper_half(uint32_t value) {
+  asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(value));
+  return value;
 }
 
 // The lowest `count` bits, or all of them if that is 32 or more.

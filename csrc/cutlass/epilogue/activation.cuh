@@ -19,8 +19,14 @@ __device__ __forceinline__ float times_sigmoid(float x, float half_argument) {
 }
 
 // Unlike fminf and fmaxf, these keep NaN.
-__device__ __forceinline__ float at_most(float x, float limit) { return x > limit ? limit : x; }
-__device__ __forceinline__ float at_least(float x, float limit) { return x < limit ? limit : x; }
+__device__ __forceinline__ float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+__device__ __forceinline__ float at_least(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
 
 // A function's value, and its derivative.
 struct Sloped {
@@ -104,7 +110,9 @@ struct Clamped {
 
 // Like Clamped, but it limits the gate after SiLU.
 struct CappedSilu : Clamped {
-  __device__ float of_gate(float gate) const { return at_most(Silu::of_gate(gate), limit); }
+  __device__ float of_gate(float gate) const {
+    return at_most(gate * times_sigmoid(1.0f, 0.5f * gate), limit);
+  }
   __device__ Sloped sloped_gate(float gate) const {
     Sloped const free = Silu::sloped_gate(gate);
     return free.value > limit ? Sloped{limit, 0.0f} : free;
@@ -115,7 +123,9 @@ struct CappedSilu : Clamped {
 struct Situ {
   float limit, up_limit;
 
-  __device__ float of_gate(float gate) const { return sloped_gate(gate).value; }
+  __device__ float of_gate(float gate) const {
+    return times_sigmoid(within(gate, limit).value, 0.5f * gate);
+  }
   __device__ float of_up(float up) const { return sloped_up(up).value; }
   __device__ Sloped sloped_gate(float gate) const {
     Sloped const bound = within(gate, limit);
@@ -123,28 +133,31 @@ struct Situ {
     return {value, fmaf(value, 1.0f - sigmoid, bound.slope * sigmoid)};
   }
   __device__ Sloped sloped_up(float up) const {
-    return isinf(up_limit) ? Sloped{up, 1.0f} : within(up, up_limit);
+    Sloped const bound = within(up, up_limit);  // A branch for each value would spill.
+    return {isinf(up_limit) ? up : bound.value, bound.slope};
   }
 
   __device__ static Sloped within(float x, float limit) {
-    float const tanh = fast_tanh(__fdividef(x, limit));
+    float const tanh = fast_tanh(x * __fdividef(1.0f, limit));
     return {limit * tanh, 1.0f - tanh * tanh};
   }
 };
 
 // Calls use with one of the structs above. The choice stays outside the caller's loop.
-template <class Use>
+template <bool kMayBeGated = true, class Use>
 __device__ __forceinline__ void with_activation(Activation const& activation, Use use) {
   auto const& [function, first, second, third] = activation;
   if (function == Function::kSilu) return use(Silu{});
   if (function == Function::kGeluTanh) return use(GeluTanh{});
-  if (function == Function::kClamped) return use(Clamped{first, second, third});
   if (function == Function::kGelu) return use(Gelu{});
   if (function == Function::kQuickGelu) return use(QuickGelu{});
   if (function == Function::kRelu) return use(Relu{});
   if (function == Function::kRelu2) return use(Relu2{});
-  if (function == Function::kSitu) return use(Situ{first, second});
-  if (function == Function::kCappedSilu) return use(CappedSilu{{first, 1.0f, 0.0f}});
+  if constexpr (kMayBeGated) {
+    if (function == Function::kClamped) return use(Clamped{first, second, third});
+    if (function == Function::kSitu) return use(Situ{first, second});
+    if (function == Function::kCappedSilu) return use(CappedSilu{{first, 1.0f, 0.0f}});
+  }
   __trap();
 }
 

@@ -82,7 +82,7 @@ struct Activate {
 
   template <class Site>
   __device__ __forceinline__ static void apply(Gemm const& gemm, Site& site) {
-    with_activation(gemm.gate.activation, [&](auto kind) {
+    with_activation</*kMayBeGated=*/false>(gemm.gate.activation, [&](auto kind) {
       site.for_each([kind](float& value) { value = kind.of_gate(value); });
     });
   }

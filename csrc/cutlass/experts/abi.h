@@ -14,6 +14,13 @@ struct Tokens {
   alignas(8) int columns;
 };
 
+// The layer's input. With scales, it is e4m3 in rows that start on 16 bytes, and its type is
+// unused.
+struct Input {
+  Tokens values;
+  View scale;  // FP32, with a column for every 128 values.
+};
+
 // A token and one of its experts make a pair. Pairs are numbered token by token.
 struct Routing {
   void const* ids;
@@ -34,21 +41,46 @@ struct Rows {
 
 // Gives each pair a row, sorted by expert and then by number, and puts its token there.
 struct Scatter {
-  Tokens x;
+  Input x;
   Routing routing;
   alignas(8) int alignment;  // Each expert's rows are padded to a multiple of this.
   Rows out;
   int32_t* ends;    // Of each expert's rows.
   int32_t* places;  // Each pair's row, or -1 if its expert is not here.
-  // If not null, each token is put into its own row, and this says which token each sorted row has.
-  // Then tokens have no weights.
-  int32_t* token_rows;
 };
 
-// A Scatter with no tokens to move. Its `token_rows` get each row's pair, or -1, up to `rows`.
+// A Scatter that leaves each token in its own row of `out`, if there is one, and says what the
+// sorted rows have. Tokens have no weights here.
 struct Route {
   Scatter scatter;
+  int32_t* sources;  // Each row's pair divided by `divisor`, or -1.
+  alignas(8) int divisor;
   alignas(8) int rows;
+};
+
+// Tokens that come sorted, in a batch for each expert. Only a window of each batch is taken, of as
+// many rows as its Tokens have.
+struct Batches {
+  int32_t const* counts;  // From a batch's start, how many of its tokens count.
+  alignas(8) int experts;
+  alignas(8) int skipped;    // Tokens before the window.
+  alignas(8) int alignment;  // As in Scatter.
+  int64_t stride;            // Between the batches of its Tokens, in elements.
+};
+
+// Puts the batches' tokens behind each other.
+struct Join {
+  Input x;
+  Batches batches;
+  Rows out;
+  int32_t* ends;
+};
+
+// The reverse, for rows of bf16. It leaves the rest of each batch as it is.
+struct Split {
+  Tokens rows;
+  Batches batches;
+  Tokens out;
 };
 
 // Applies an activation. If it is gated, rows hold the gate's values and then the up projection's.
@@ -68,7 +100,8 @@ struct Combine {
   Tokens out;
 };
 
-// A stack of e4m3 matrices, whose scales are all in Operand::scale.
+// A stack of matrices: e4m3 whose scales are all in Operand::scale, or FP4 with microscales too.
+// That has FP32 values, and fewer than 2^31.
 struct Weights {
   Operand matrices;
   int64_t row_shift;  // A scale serves two to this power of rows.
@@ -80,6 +113,7 @@ struct Direct {
   Tokens x;
   Routing routing;
   Weights gate_up, down;
+  int64_t micro_block;  // Or 0.
   Activation activation;
   int64_t is_gated;
   Tokens inner;  // A row of bf16 for each pair.

@@ -47,19 +47,8 @@ __global__ void __launch_bounds__(kCombineThreads) combine(__grid_constant__ Com
     }
   }
 
-  quantize::Vector<Element> result;
-  auto* const rounded = reinterpret_cast<Element*>(result.words);
-#pragma unroll
-  for (int j = 0; j < kWidth; ++j) rounded[j] = static_cast<Element>(sums[j]);
-  Element* const out = static_cast<Element*>(job.out.data) + token * job.out.pitch + column;
-  if (job.out.columns % kWidth == 0) {
-    *reinterpret_cast<quantize::Vector<Element>*>(out) = result;
-  } else {
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      if (column + j < job.out.columns) out[j] = rounded[j];
-    }
-  }
+  store_wide(static_cast<Element*>(job.out.data) + token * job.out.pitch + column, sums,
+             job.out.columns - column);
 }
 
 inline Error launch_combine(Combine const& job, Queue queue) {

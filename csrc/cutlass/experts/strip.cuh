@@ -22,11 +22,17 @@ Error with_element(DataType type, Use use) {
   return type == DataType::kFloat16 ? use(__half{}) : use(__nv_bfloat16{});
 }
 
+// Calls use(ids) with the routing's, as unsigned numbers.
+template <class Use>
+__device__ __forceinline__ auto with_ids(Routing const& routing, Use use) {
+  return routing.ids_are_wide ? use(static_cast<uint64_t const*>(routing.ids))
+                              : use(static_cast<uint32_t const*>(routing.ids));
+}
+
 // The expert of a pair, or -1 if it is not here.
 __device__ __forceinline__ int expert_of(Routing const& routing, int pair) {
-  int64_t const id = routing.ids_are_wide ? static_cast<int64_t const*>(routing.ids)[pair]
-                                          : static_cast<int32_t const*>(routing.ids)[pair];
-  return id >= 0 && id < routing.experts ? int(id) : -1;
+  uint64_t const id = with_ids(routing, [=](auto const* ids) -> uint64_t { return ids[pair]; });
+  return id < unsigned(routing.experts) ? int(id) : -1;
 }
 
 template <class Element>
@@ -46,6 +52,70 @@ struct Strip {
   }
 };
 
+// Rounds and stores the first `count` of eight values.
+template <class Element, class Values>
+__device__ __forceinline__ void store_wide(Element* out, Values const& values, int count) {
+  quantize::Vector<Element> result;
+  auto* const rounded = reinterpret_cast<Element*>(result.words);
+#pragma unroll
+  for (int i = 0; i < quantize::kWidth; ++i) rounded[i] = static_cast<Element>(values[i]);
+  if (count >= quantize::kWidth && reinterpret_cast<uintptr_t>(out) % sizeof(uint4) == 0) {
+    *reinterpret_cast<quantize::Vector<Element>*>(out) = result;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < quantize::kWidth; ++i) {
+    if (i < count) out[i] = rounded[i];
+  }
+}
+
+// A strip of tokens that are quantised already.
+template <>
+struct Strip<__nv_fp8_e4m3> {
+  uint4 codes;
+  float scale;
+
+  __device__ __forceinline__ float operator[](int i) const {
+    return float(reinterpret_cast<__nv_fp8_e4m3 const*>(&codes)[i]) * scale;
+  }
+};
+
+// A strip of the layer's input, from a batch that is `stride` elements after the one before.
+template <class Element>
+__device__ __forceinline__ Strip<Element> load_input(Input const& x, int row, int column, int count,
+                                                     int batch = 0, int64_t stride = 0) {
+  Strip<Element> strip{};
+  Tokens values = x.values;
+  values.data = static_cast<Element*>(values.data) + batch * stride;
+  if constexpr (sizeof(Element) > 1) {
+    strip.load(values, row, column, count);
+  } else if (count > 0) {
+    auto const* const first =
+        static_cast<uint8_t const*>(values.data) + row * values.pitch + column;
+    if (count >= kStripWidth) strip.codes = *reinterpret_cast<uint4 const*>(first);
+#pragma unroll
+    for (int i = 0; count < kStripWidth && i < kStripWidth; ++i) {
+      if (i < count) reinterpret_cast<uint32_t*>(&strip.codes)[i / 4] |= first[i] << i % 4 * 8;
+    }
+    strip.scale = static_cast<float const*>(
+        x.scale.data)[batch * x.scale.batch_stride + row * x.scale.row_stride +
+                      column / kScaleBlock * x.scale.column_stride];
+  }
+  return strip;
+}
+
+// Calls use(Element{}, quantizes) for an input and the rows that it becomes. The second is a type
+// that stands for a bool.
+template <class Use>
+Error with_forms(Input const& x, Rows const& out, Use use) {
+  auto const with_rows = [&](auto element) {
+    return out.scaling.scale != nullptr ? use(element, std::true_type{})
+                                        : use(element, std::false_type{});
+  };
+  return x.scale.data != nullptr ? with_rows(__nv_fp8_e4m3{})
+                                 : with_element(x.values.type, with_rows);
+}
+
 // A strip in the form that a product reads. The whole warp has to make one together.
 template <bool kQuantized>
 class Packed {
@@ -53,7 +123,9 @@ class Packed {
   template <class Values>
   __device__ __forceinline__ Packed(Rows const& rows, Values const& values) {
     auto half = [&](int first) { return [&, first](int i) { return values[first + i]; }; };
-    if constexpr (kQuantized) {
+    if constexpr (kQuantized && std::is_same_v<Values, Strip<__nv_fp8_e4m3>>) {
+      words_[0] = values.codes, scale_ = values.scale;
+    } else if constexpr (kQuantized) {
       quantize::Magnitude largest =
           max(quantize::largest_of(half(0)), quantize::largest_of(half(quantize::kWidth)));
 #pragma unroll

@@ -4,6 +4,7 @@
 
 #include <cuda_fp8.h>
 
+#include "common/ptx.cuh"
 #include "common/warp.cuh"
 
 namespace fp8gemm {
@@ -37,7 +38,8 @@ class E4m3Decoder {
 
   // The first or the last four of a word's eight values.
   __device__ __forceinline__ uint32_t four(uint32_t word, int half) const {
-    uint32_t const magnitudes = __byte_perm(low_, high_, (word & 0x7777'7777) >> 16 * half);
+    uint32_t const codes = word & 0x7777'7777;
+    uint32_t const magnitudes = ptx::permute(low_, high_, half ? ptx::upper_half(codes) : codes);
     uint32_t const signs = __byte_perm(word << 4, word, half ? 0x7362 : 0x5140);
     return magnitudes | (signs & 0x8080'8080);
   }

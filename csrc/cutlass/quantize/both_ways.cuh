@@ -34,9 +34,9 @@ class Columns {
   __device__ __forceinline__ void store_as_segments(BothWays const& both,
                                                     Square<Element> const& patch) {
     measure(patch, both.sums != nullptr);
-    __syncthreads();
+    sync_block();
     if (threadIdx.x < kScaleBlock) find_scale(both, patch.row / kScaleBlock, first_column(patch));
-    __syncthreads();
+    sync_block();
     store(both.transposed, patch.afresh(), [&](int column) { return inverses_[column]; });
   }
 
@@ -115,7 +115,7 @@ class Columns {
       int const column = own_strip() * kWidth + j;
       staged(column, own_band()) = to_fp8(Format::kE4m3, inverse_of(column), values_of(patch, j));
     }
-    __syncthreads();
+    sync_block();
     int const column = patch.row + (own_strip() - own_band()) * kWidth;
     int const row = first_column(patch) + own_band();
     int const rows = column < job.columns ? job.rows - row : 0;

@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
     }
   });
   gates.take(patch);
-  __syncthreads();
+  sync_block();
   store_with_block(job.out, patch, gate_storage().columns);
 }
 
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(kTileThreads, kGateBlocksPerSm)
 #pragma unroll 1
   for (int half = 0; half <= forward.has_up(); ++half, patch.column += forward.gate.columns) {
     shelves[half].take(patch);
-    __syncthreads();
+    sync_block();
     store_with_segments(forward.out, patch, gate_storage().columns);
   }
 }

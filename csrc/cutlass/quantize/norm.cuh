@@ -51,7 +51,7 @@ __device__ __forceinline__ float sum_over_block(float own) {
   own = over_warp(own);
   if (blockDim.x <= kWarpThreads) return own;
   if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
-  __syncthreads();
+  sync_block();
   return over_warp(lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0.0f);
 }
 

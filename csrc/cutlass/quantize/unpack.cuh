@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kTileThreads)
     columns[2][place] = {upper.z, lower.z};
     columns[3][place] = {upper.w, lower.w};
   }
-  __syncthreads();
+  sync_block();
   auto* const out = static_cast<uint8_t*>(job.out.data) + matrix * job.out.batch_stride + top;
 #pragma unroll
   for (int step = 0; step < kScaleBlock; step += kPatchesAcross) {
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kTileThreads) decode_weights(__grid_constant__
       staged[word][threadIdx.x] = values.words[0];
     }
   }
-  __syncthreads();
+  sync_block();
   // The result is contiguous, so a block's runs lie together in it.
   auto* const out = static_cast<__nv_bfloat16*>(job.out.data) + matrix * job.out.batch_stride;
 #pragma unroll

@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "common/barrier.cuh"
 #include "common/warp.cuh"
 #include "formats/scaling.cuh"
 #include "quantize/abi.h"
@@ -157,7 +158,7 @@ __device__ __forceinline__ Magnitude largest_along_x(Magnitude own) {
   if (blockDim.x == kWarpThreads) return own;
   unsigned const lane = lane_index();
   if (lane == 0) by_warp[threadIdx.x / kWarpThreads] = own;
-  __syncthreads();
+  sync_block();
   return __reduce_max_sync(~0u, lane < blockDim.x / kWarpThreads ? by_warp[lane] : 0);
 }
 

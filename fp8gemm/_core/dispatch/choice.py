@@ -93,9 +93,8 @@ def rows_alike(problem: Problem, target: Target) -> range:
     own = entry_for(weights, m)
     if own.model is not None and not own.model.coarse_m:
         return range(m, m + 1)
-    high = coarse_m(m)
-    low = next((each for each in range(m, max(m - 64, 1), -1) if coarse_m(each - 1) != high), 1)
-    low, high = max(low, own.rows[0]), min(high, own.rows[1])
+    coarse = coarse_range(m)
+    low, high = max(coarse[0], own.rows[0]), min(coarse[-1], own.rows[1])
     for earlier in itertools.takewhile(lambda entry: entry is not own, _entries(weights)):
         if earlier.rows[1] < m:
             low = max(low, earlier.rows[1] + 1)
@@ -157,6 +156,13 @@ def coarse_m(m: int) -> int:
         return 1 << (m - 1).bit_length()
     step = 8 if m <= 128 else 16 if m <= 256 else 32 if m <= 1024 else 64
     return min(round_up(m, step), MAX_DIMENSION)
+
+
+def coarse_range(m: int) -> range:
+    """All that round to the same."""
+    high = coarse_m(m)
+    low = next((each for each in range(m, max(m - 64, 1), -1) if coarse_m(each - 1) != high), 1)
+    return range(low, high + 1)
 
 
 def set_aside(target: Target, variant: Variant, config: Config) -> None:

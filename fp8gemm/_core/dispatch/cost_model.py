@@ -61,6 +61,7 @@ SHARE_COEFFICIENTS = (
     "share_by_plain_time",
     "share_by_m",
     "share_by_k",
+    "share_by_n",
 )
 
 MAX_CORRECTION = 0.3  # Of the logarithm of a time.
@@ -106,7 +107,7 @@ class CostModel:
 
 
 def share_terms(problem: Problem, time: float, plain_time: float) -> tuple[float, ...]:
-    return 1.0, *map(math.log2, (time, plain_time, problem.m, problem.k))
+    return 1.0, *map(math.log2, (time, plain_time, problem.m, problem.k, problem.n))
 
 
 def favourites(times: Array, most: int) -> Array:

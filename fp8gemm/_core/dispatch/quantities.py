@@ -62,8 +62,8 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
     transposed, pingpong, share_sm, stream_k, gemv, requantizing = columns[6:]
     variant = problem.variant
     if variant.chain.weight_sets == 2:  # It has the work of a plain product that is twice as wide.
-        tile_n = 2 * tile_n
-    m = np.where(transposed, problem.n, problem.m)
+        tile_n = np.where(transposed, tile_n, 2 * tile_n)
+    m = np.where(transposed, problem.weight_rows, problem.m)
     n = np.where(transposed, problem.m, problem.weight_rows)
     clusters_m, clusters_n = np.ceil(m / (tile_m * cluster_m)), np.ceil(n / (tile_n * cluster_n))
     if variant.has_ragged_tiles:  # Groups vary, and half a tile each is wasted.

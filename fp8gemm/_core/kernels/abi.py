@@ -194,6 +194,7 @@ Unpack = _struct(
 Tokens = _struct(
     "experts::Tokens", data=_POINTER, type="DataType", pitch="int64_t", rows="int", columns="int"
 )
+Input = _struct("experts::Input", values=Tokens, scale=View)
 Routing = _struct(
     "experts::Routing",
     ids=_POINTER,
@@ -209,15 +210,24 @@ Rows = _struct(
 Weights = _struct("experts::Weights", matrices=Operand, row_shift="int64_t", bias=View)
 Scatter = _struct(
     "experts::Scatter",
-    x=Tokens,
+    x=Input,
     routing=Routing,
     alignment="int",
     out=Rows,
     ends=_POINTER,
     places=_POINTER,
-    token_rows=_POINTER,
 )
-Route = _struct("experts::Route", scatter=Scatter, rows="int")
+Route = _struct("experts::Route", scatter=Scatter, sources=_POINTER, divisor="int", rows="int")
+Batches = _struct(
+    "experts::Batches",
+    counts=_POINTER,
+    experts="int",
+    skipped="int",
+    alignment="int",
+    stride="int64_t",
+)
+Join = _struct("experts::Join", x=Input, batches=Batches, out=Rows, ends=_POINTER)
+Split = _struct("experts::Split", rows=Tokens, batches=Batches, out=Tokens)
 Activate = _struct(
     "experts::Activate",
     both=Tokens,
@@ -233,6 +243,7 @@ Direct = _struct(
     routing=Routing,
     gate_up=Weights,
     down=Weights,
+    micro_block="int64_t",
     activation=Activation,
     is_gated="int64_t",
     inner=Tokens,

@@ -12,6 +12,8 @@ from ..config import Config
 from ..epilogue import BASIC_SITE, Epilogue
 from ..problem import Variant
 
+FIRST_WITH_MICROSCALES = (10, 0)  # The capability whose tensor cores read them.
+
 
 class Family(ABC):
     """One C++ template, instantiated over configurations."""
@@ -122,6 +124,10 @@ class Architecture:
     @property
     def has_dependent_launch(self) -> bool:
         return self.nvcc_target != "89"
+
+    @property
+    def has_microscaled_mma(self) -> bool:
+        return min(self.capabilities) >= FIRST_WITH_MICROSCALES
 
     def family(self, config: Config) -> Family:
         return self._by_name[config.family]

@@ -40,6 +40,8 @@ class Dequantizing(Persistent):
             return "FP6 has to lie along tile M, so the tile must be transposed"
         if variant.grouping != "none" and not config.transposed:
             return "groups have to lie along tile N, so the tile must be transposed"
+        if variant.epilogue == "gated" and config.tile[0] != 2 * SLAB_ROWS:
+            return "a gate needs a tile M of 128, half for each set of weights"
         if (config.tile[0], config.tile[2]) not in _WIDTHS:
             return "tile M must be 128 with a K of 128 or 256, or 64 with a K of 256"
         if config.tile[::2] == (128, 256) and config.tile[1] < 32 and variant.a_dtype != "bf16":
@@ -67,15 +69,18 @@ class Dequantizing(Persistent):
     def stage_bytes(self, config: Config, variant: Variant) -> int:
         rows, columns, depth = config.tile
         weights = rows * _packed_bits(config.transposed, variant) // 8
-        return (weights + self.token_bytes * columns + _SCALE_BYTES) * depth
+        return (
+            weights + self.token_bytes * columns + variant.chain.weight_sets * _SCALE_BYTES
+        ) * depth
 
     def is_batch_invariant(self, config: Config) -> bool:
         whole_k = config.split_k == 1 and config.tile[0] != 64
         return whole_k and config.transposed
 
     def operand_registers(self, config: Config, variant: Variant) -> int:
-        """The weights, decoded and still packed."""
-        return 32 + 2 * _packed_bits(config.transposed, variant)
+        """The weights, decoded and still packed. With eight bits, groups need more."""
+        bits = _packed_bits(config.transposed, variant)
+        return 32 + 2 * bits + 8 * (bits == 8 and variant.grouping != "none")
 
     def search_space(self, variant: Variant) -> Iterator[Config]:
         for (rows, depth), widths in _WIDTHS.items():

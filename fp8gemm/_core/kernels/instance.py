@@ -70,7 +70,8 @@ class Unit(ABC):
         target = self.arch.nvcc_target
         gencode = f"-gencode=arch=compute_{target},code=sm_{target}"
         inspection = ("-lineinfo", "-Xptxas=-v") if settings.keeps_sources() else ()
-        return (*_COMMON_FLAGS, gencode, *self.arch.flags, *inspection)
+        delays = ("-DFP8GEMM_RANDOM_DELAYS",) if settings.has_random_delays() else ()
+        return (*_COMMON_FLAGS, gencode, *self.arch.flags, *inspection, *delays)
 
 
 @dataclass(frozen=True)
@@ -156,11 +157,20 @@ class ExpertKernels(Unit):
 
     @property
     def declarations(self) -> str:
-        return "".join(f'#include "experts/{name}.cuh"\n' for name in self.steps)
+        headers = ("scatter", "route", "batches", "activate", "combine", "direct")
+        return "".join(f'#include "experts/{name}.cuh"\n' for name in headers)
 
     @property
     def steps(self) -> dict[str, tuple[str, type[abi.Struct]]]:
-        structs = (abi.Scatter, abi.Route, abi.Activate, abi.Combine, abi.Direct)
+        structs = (
+            abi.Scatter,
+            abi.Route,
+            abi.Join,
+            abi.Split,
+            abi.Activate,
+            abi.Combine,
+            abi.Direct,
+        )
         return {s.__name__.lower(): (f"{s.cpp_name}Step", s) for s in structs}
 
 

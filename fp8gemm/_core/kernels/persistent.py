@@ -24,13 +24,15 @@ from .warpgroups import (
 MAX_CLUSTER = 8
 _STAGING_KIB, _CONTROL_KIB = 2, 12  # For each math warp; and the most that small buffers need.
 _STOCK_MMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
+_MMA_OPERAND_REGISTERS = 26  # What ptxas counts for one MMA besides its sums.
 _SPARE_REGISTERS = 3  # An option that only gains speed is not worth the risk of a spill.
 
 # Tile widths worth timing, by (schedule, transposed, tile height).
 _WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32, 48, 64, 96, 128),
     # Wide transposed tiles can follow an M that is no multiple of 64.
-    ("cooperative", True, 128): (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 208, 224),
+    ("cooperative", True, 128): (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, *range(184, 233, 8)),
+    ("cooperative", True, 192): (160, 176, 192, 200),
     ("cooperative", True, 256): (72, 80, 96, 112, 136, 144, 160, 176),
     ("pingpong", True, 128): (112, 144, 160, 176),
     ("cooperative", False, 64): (32, 48, 64, 80, 96, 112, 128, 160),
@@ -42,8 +44,8 @@ _WIDTHS = {
 }
 _GROUPED_WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32),
-    ("cooperative", True, 128): (16, 32, 48, 64, 96),
-    ("cooperative", True, 256): (16,),
+    ("cooperative", True, 128): (16, 32, 48, 64, 80, 96, 144, 160),
+    ("cooperative", True, 256): (16, 32, 48, 80),
     ("cooperative", False, 64): (128,),
     ("pingpong", False, 64): (128, 256),
     ("pingpong", False, 128): (128,),
@@ -95,6 +97,8 @@ class Persistent(Family):
         available = warpgroups.math_registers(1, warpgroups.fewest_loader_registers)
         if needed > available:
             return f"the tile needs about {needed} registers per thread, and {available} exist"
+        if columns // 2 + _MMA_OPERAND_REGISTERS > warpgroups.launch_registers(1):
+            return "one MMA has to fit in the registers that a thread starts with"
         staging_kib = 4 * warpgroups.teams * warpgroups.along_m * _STAGING_KIB
         room = 1024 * (self.shared_kib - staging_kib - _CONTROL_KIB)
         if 2 * self.stage_bytes(config, variant) + self._partial_bytes(config, variant) > room:
@@ -119,7 +123,7 @@ class Persistent(Family):
         one_mma = config.tile[1] // 2 + 32 <= warpgroups.launch_registers(2)
         blocks = 2 if warpgroups.math < 3 and one_mma and fits(scratches, 2) else 1
         # A warpgroup that has the tensor cores to itself keeps them busy with a second scratch.
-        alone = config.tile[0] == SLAB_ROWS and self.epilogue(variant).weight_sets == 1
+        alone = config.tile[0] == SLAB_ROWS and variant.chain.weight_sets == 1
         return {
             "kRowWarpgroups": warpgroups.along_m,
             "kDepthWarpgroups": warpgroups.along_k,
@@ -132,7 +136,7 @@ class Persistent(Family):
         }
 
     def gathers(self, config: Config, variant: Variant) -> bool:
-        return self._gathers_in_loader(config, variant) and config.cluster_size == 1
+        return self._gathers_in_loader(config, variant) and config.cluster_size == config.cluster[0]
 
     def warpgroups(self, config: Config, variant: Variant) -> Warpgroups:
         rows = config.tile[0]
@@ -141,7 +145,7 @@ class Persistent(Family):
         return Warpgroups(along_m=2 if rows > 192 else rows // SLAB_ROWS)
 
     def stage_bytes(self, config: Config, variant: Variant) -> int:
-        return (config.tile[0] + self.epilogue(variant).weight_sets * config.tile[1]) * BLOCK
+        return (config.tile[0] + _sets_along_n(config, variant) * config.tile[1]) * BLOCK
 
     def operand_registers(self, config: Config, variant: Variant) -> int:
         """What a thread's mainloop holds of a stage: here, its block scales."""
@@ -168,21 +172,16 @@ class Persistent(Family):
                 yield from _launch_choices(tile)
 
     def _gathers_in_loader(self, config: Config, variant: Variant) -> bool:
-        """One warp's copies keep up with one math warpgroup on a gated tile, and with no more."""
-        alone = self.warpgroups(config, variant).math == 1
-        return (
-            alone
-            and variant.chain.weight_sets == 2
-            and variant.block_rows[0] == 1
-            and variant.grouping == "m"
-        )
+        """That takes registers from the math warpgroups, which three of them cannot spare."""
+        is_for_experts = variant.grouping == "m" and variant.epilogue == "gated"
+        return is_for_experts and variant.block_scaled and self.warpgroups(config, variant).math < 3
 
     def _fewest_scratches(self, variant: Variant) -> int:
         return int(not variant.fast_accum and not variant.microscaled)
 
     def _sums(self, config: Config, variant: Variant) -> int:
         """Of a whole tile."""
-        return config.tile[0] * config.tile[1] * self.epilogue(variant).weight_sets
+        return config.tile[0] * config.tile[1] * _sets_along_n(config, variant)
 
     def _registers(self, config: Config, variant: Variant, scratches: int) -> int:
         threads = WARPGROUP_THREADS * self.warpgroups(config, variant).along_m
@@ -196,6 +195,11 @@ class Persistent(Family):
         across_blocks = max(ceil_div(warps, ways) * (ways - 1) for ways in splits)
         messages = warps * (warpgroups.along_k - 1) + across_blocks
         return messages * 4 * self._sums(config, variant) // warps
+
+
+def _sets_along_n(config: Config, variant: Variant) -> int:
+    """Along M, a gate's two sets of weights share the tile."""
+    return 1 if config.transposed else variant.chain.weight_sets
 
 
 def _launch_choices(tile: Config) -> Iterator[Config]:

@@ -11,11 +11,10 @@ from ..problem import Variant
 from .dequantizing import Dequantizing
 from .warpgroups import Warpgroups
 
-_NARROWEST = 32
 # Tile widths worth timing, by height and depth.
 _WIDTHS = {
-    (64, 256): (32, 64, 128),
-    (128, 256): (32, 64, 96, 128),
+    (64, 256): (8, 16, 32, 64, 128),
+    (128, 256): (8, 16, 32, 48, 64, 96, 128),
     (128, 128): (32, 64, 96, 128, 160, 192, 224, 256),
 }
 
@@ -29,8 +28,6 @@ class Requantizing(Dequantizing):
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
         if not variant.rounds_tokens:
             return 'the requantizing family takes MXFP4 weights with activations="fp8"'
-        if config.tile[1] < _NARROWEST:
-            return f"tile N must be at least {_NARROWEST}"
         return super().why_illegal(config, variant)
 
     def policy(self, variant: Variant) -> str:
@@ -47,7 +44,7 @@ class Requantizing(Dequantizing):
 
     def operand_registers(self, config: Config, variant: Variant) -> int:
         """Also the tables that decode the weights."""
-        return super().operand_registers(config, variant) + 10
+        return super().operand_registers(config, variant) + 8
 
     def search_space(self, variant: Variant) -> Iterator[Config]:
         for (rows, depth), widths in _WIDTHS.items():
@@ -56,3 +53,4 @@ class Requantizing(Dequantizing):
                 yield from (replace(tile, split_k=splits) for splits in (1, 2, 3, 4, 6))
                 yield from (replace(tile, cluster=(2, 1), split_k=splits) for splits in (1, 2))
                 yield replace(tile, cluster=(1, 2))
+                yield from [replace(tile, share_sm=True)] * (columns <= 32)

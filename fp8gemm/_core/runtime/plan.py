@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
     key = op.templates.key_of(tensors, (options, pairs := touching(tensors, op.neighbours)))
+    out = None if op.out_place is None else tensors[op.out_place]
     if (plan := op.templates.find(key, tensors)) is not None:
-        return plan
+        return plan if out is None else _guarding_out(op, tensors, plan)
     op.check_inputs(tensors)
     layouts = layouts_of(tensors, pairs)
     checked = op.check(op.arguments(layouts, options))
     results = checked.results
-    out = None if op.out_place is None else tensors[op.out_place]
     if out is not None and check_out_shape(out, results[0]):
         return _resizing(op, options, results[0].shape)
     if (device := gpu.device_of(tensors[0])) is None:
@@ -35,7 +35,7 @@ def make_plan(op: Op[Any], tensors: Tensors, options: tuple[Any, ...]) -> Plan:
             program = Program(device, results, op.scalars, len(tensors))
             other_way = _lower(op, tensors, options, checked, layouts, program)
         plan = other_way or program.finish()
-        if out is None and other_way is None:
+        if other_way is None and (out is None or op.inputs[op.out_place or 0].by_token):
             op.templates.add(key, program)
     return plan if out is None else _guarding_out(op, tensors, plan)
 

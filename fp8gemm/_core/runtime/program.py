@@ -1,7 +1,7 @@
 """The kernels of one kind of call. They are planned once, and launched together by one C call.
 
 A call is packed as words: the stream, scratch memory, the addresses of the inputs and of the
-results, and the scalars.
+results, the scalars, and perhaps the number of rows.
 """
 
 from __future__ import annotations
@@ -67,8 +67,10 @@ class Program:
     _library: Library | None = None
     _out_place: int | None = None
     _staging: Result | None = None
-    # A lowering may promise that it would do the same for these, but for what `set_rows` changes.
+    # A lowering may promise that it would do the same for these, but for the number of rows.
     rows_served = range(0)
+    _open_rows: int | None = None
+    _owner: Program | None = None  # Of the steps, if they are another program's.
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class Program:
         self._own_scratch = 0  # Where the last that `scratch` gave out ends.
 
     def __del__(self) -> None:
-        if self._library is not None:
+        if self._library is not None and self._owner is None:
             self._library.destroy(self._handle)
 
     def write_to(self, place: int | None, inputs: list[Any], reachable: bool) -> None:
@@ -113,6 +115,12 @@ class Program:
                 return input_word(self._first_scalar + index)
         return abi.real(default)
 
+    def open_rows(self, rows: int) -> int:
+        """A word that stands for the number of rows. Steps that have it serve other numbers as they
+        are; without it, each is copied and changed by its `set_rows`."""
+        self._open_rows = rows
+        return input_word(self._first_scalar + len(self._scalars))
+
     def scratch(self, result: Result) -> Layout:
         """Temporary memory that lasts for one call."""
         offset = round_up(self._state.scratch_bytes, _SCRATCH_ALIGNMENT)
@@ -134,8 +142,11 @@ class Program:
             return None
         (shape, _, dtype, _), old = self._results[0], self._state
         twin = object.__new__(Program)
-        vars(twin).update(vars(self), _library=None, _steps=[])
-        twin._results = (Result.contiguous((*leading, shape[-1]), dtype),)
+        results = (Result.contiguous((*leading, shape[-1]), dtype),)
+        if self._open_rows is not None:
+            vars(twin).update(vars(self), _owner=self, _open_rows=rows, _results=results)
+            return twin.finish()
+        vars(twin).update(vars(self), _library=None, _steps=[], _results=results)
         twin._state = abi.Program(0, old.device, old.context, _SCRATCH_WORD, self._own_scratch)
         twin._handle = byref(twin._state)
         for step in self._steps:
@@ -146,7 +157,10 @@ class Program:
         return twin.finish()
 
     def finish(self) -> Plan:
-        self._pack = _packer(2 + self._first_scalar, len(self._scalars))
+        self._pack = pack = _packer(2 + self._first_scalar, len(self._scalars))
+        if self._open_rows is not None:
+            rows = struct.pack("Q", self._open_rows)
+            self._pack = lambda *words: pack(*words) + rows
         self._scratch = (
             ((size,), (1,), torch.uint8) if (size := self._state.scratch_bytes) else None
         )

@@ -11,7 +11,7 @@ from ..kernels.instance import Unit
 from ..kernels.target import Target
 from ..problem import Problem, Variant
 
-# Between them, these numbers of tokens take every way through a layer.
+# Between them, these numbers of tokens meet every choice that a layer makes.
 TOKEN_COUNTS = tuple(2**power for power in range(16))
 
 _current: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
@@ -26,6 +26,7 @@ class Rehearsal:
     target: Target
     problems: dict[Problem, None] = field(default_factory=dict)
     units: dict[Unit, None] = field(default_factory=dict)  # The libraries of all other kernels.
+    rivals: set[Variant] = field(default_factory=set)  # Another number of tokens may choose them.
 
     def __enter__(self) -> Rehearsal:
         self._stack = ExitStack()
@@ -39,4 +40,4 @@ class Rehearsal:
 
     @property
     def variants(self) -> list[Variant]:
-        return sorted({problem.variant for problem in self.problems})
+        return sorted({problem.variant for problem in self.problems} | self.rivals)

@@ -188,7 +188,7 @@ class _Lowering:
         if product.is_block_scaled and for_block_scales(product):
             return False
         problem = replace(product.problem(variant), n=width)
-        pays, rows = dispatch.fusion_pays(problem, program.target)
+        pays, rows = lowering.fusion_pays(problem, program.target)
         self._served.append(rows)
         if not pays:
             return False

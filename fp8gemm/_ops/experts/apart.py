@@ -55,6 +55,8 @@ def run_routed(
 
 
 def run_frozen(layer: ExpertLayer, gate: Gate) -> Tensor:
+    """For wide tokens that come with their ids."""
+
     def project(projection: Projection) -> Project:
         def run(rows: Tensor, routing: Routing) -> Tensor:
             result = _Frozen.apply(rows, routing, projection)

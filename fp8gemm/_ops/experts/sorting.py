@@ -67,10 +67,10 @@ def _append_sort(program: Program, job: _Sort) -> None:
         raise Evaluate
     is_wide = job.ids.dtype == torch.int64
     routing = abi.Routing(job.ids.word, is_wide, top_k=top_k, experts=job.experts)
-    words = ends.word, places.word, pairs.word
-    scatter = abi.Scatter(abi.Tokens(rows=tokens), routing, job.alignment, abi.Rows(), *words)
+    x = abi.Input(abi.Tokens(rows=tokens))
+    scatter = abi.Scatter(x, routing, job.alignment, abi.Rows(), ends.word, places.word)
     kernels = ExpertKernels(program.target.arch)
-    steps.append_simple(program, kernels, "route", abi.Route(scatter, job.rows))
+    steps.append_simple(program, kernels, "route", abi.Route(scatter, pairs.word, 1, job.rows))
 
 
 class _Sum(NamedTuple):

@@ -1,8 +1,9 @@
-"""The first half of an MLP: a product, an activation, and quantisation in 1x128 blocks."""
+"""The first half of an MLP: a product and an activation. Beside FP8 weights, their results are
+quantised in 1x128 blocks."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +13,20 @@ from ..._core import dispatch
 from ..._core.epilogue import EPILOGUES
 from ..._core.kernels import abi
 from ..._core.kernels.instance import ExpertKernels
+from ..._core.problem import Variant
 from ..._core.runtime import copies, steps
 from ..._core.runtime.declaration import Input, Option
 from ..._core.runtime.op import Op
 from ..._core.runtime.program import Program
 from ..._formats.activations import activated
-from ..._formats.elements import FP8_DTYPES
+from ..._formats.elements import ANY_SCALE_DTYPES, FP8_DTYPES, PACKED_DTYPES
 from ..._formats.recipe import TokenRule
 from ..._formats.request import Request
 from ..._support.layout import Layout, Result
 from . import reference
 from .check import Product, Projection, check_product
 from .check_groups import check_grouped
-from .lowering import describe_inner, describe_product, lower_gemm
+from .lowering import describe_inner, describe_product, fused_variant, lower_gemm
 
 _REQUEST = Request("1x128")
 APART = "apart"  # In place of a configuration: the tables' plain product, and a kernel after it.
@@ -55,9 +57,16 @@ class _Inner(NamedTuple):
     epilogue: str
 
     @property
-    def results(self) -> tuple[Result, Result]:
+    def results(self) -> tuple[Result, ...]:
         rows, channels = self.product.out_shape
-        return _REQUEST.results(rows, channels // EPILOGUES[self.epilogue].weight_sets)
+        shape = rows, channels // EPILOGUES[self.epilogue].weight_sets
+        return (
+            (Result.aligned(shape, torch.bfloat16),) if self.is_wide else _REQUEST.results(*shape)
+        )
+
+    @property
+    def is_wide(self) -> bool:
+        return self.product.b.format.is_microscaled
 
 
 class _InnerOp(Op[_Inner]):
@@ -67,25 +76,31 @@ class _InnerOp(Op[_Inner]):
         rest = {k: v for k, v in arguments.items() if k not in ("offs", "config", "epilogue")}
         check = check_product if (offs := arguments["offs"]) is None else check_grouped
         rest |= {"out_dtype": torch.bfloat16} | ({} if offs is None else {"offs": offs})
-        return _Inner(check(**rest), arguments["epilogue"])
+        checked = _Inner(check(**rest, rounds_tokens=rest["use_fast_accum"]), arguments["epilogue"])
+        variant, form = checked.product.variant, checked.product.b.format
+        if checked.is_wide and not fused_variant(variant, form, checked.results[0].shape[1]):
+            raise ValueError("with microscales, a gate takes groups, and N in multiples of 64")
+        return checked
 
     def evaluate(self, arguments: dict[str, Any], scalars: tuple[float, ...]) -> Any:
-        product, epilogue = self.check(arguments)
+        product, epilogue = checked = self.check(arguments)
         wide = reference.evaluate(product._replace(out_dtype=torch.float32))
-        return _REQUEST.evaluate(typically_activated(wide, epilogue))
+        values = typically_activated(wide, epilogue)
+        return values.bfloat16() if checked.is_wide else _REQUEST.evaluate(values)
 
     def lower(self, checked: _Inner, arguments: dict[str, Any], program: Program) -> None:
-        (product, epilogue), (data, scale) = checked, program.results
+        (product, epilogue), data, scaling = checked, program.results[0], abi.Scaling()
         activation, target = TYPICAL_ACTIVATIONS[epilogue], program.target
-        scaling = steps.describe_scaling(scale, None, _REQUEST.largest_amax)
+        if not checked.is_wide:
+            scaling = steps.describe_scaling(program.results[1], None, _REQUEST.largest_amax)
         if arguments["config"] == APART:
             wide = program.scratch(Result.aligned(product.out_shape, torch.bfloat16))
             gemm, problem = describe_product(program, product, wide), product.problem()
             lower_gemm(program, gemm, problem, dispatch.choose(problem, target).config)
             append_activation(program, wide, activation, data, scaling)
             return
-        problem = product.problem(replace(product.variant, epilogue=epilogue, out_dtype="e4m3"))
-        problem = replace(problem, n=data.shape[1])
+        variant = Variant.of(**asdict(product.variant) | {"epilogue": epilogue})
+        problem = replace(product.problem(variant), n=data.shape[1])
         projection = Projection(product.b, None, TokenRule(None))
         gemm = describe_inner(product.a, projection, product.groups, epilogue == "gated")
         gemm.gate.activation = abi.activation(activation)
@@ -100,10 +115,10 @@ def typically_activated(wide: Tensor, epilogue: str) -> Tensor:
 
 INNER = _InnerOp(
     "inner",
-    Input("input", FP8_DTYPES, copies.K_LAST),
-    Input("mat2", FP8_DTYPES, copies.K_BEFORE_LAST),
-    Input("scale_a", (torch.float32,)),
-    Input("scale_b", (torch.float32,)),
+    Input("input", (*FP8_DTYPES, torch.bfloat16), copies.K_LAST),
+    Input("mat2", PACKED_DTYPES, copies.K_BEFORE_LAST),
+    Input("scale_a", (torch.float32, torch.bfloat16)),
+    Input("scale_b", ANY_SCALE_DTYPES),
     Input("offs", (torch.int32,), copies.CONTIGUOUS, optional=True),
     Option("use_fast_accum", "bool", False),
     Option("epilogue", "str"),

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ..._core import dispatch
 from ..._core.config import Config
 from ..._core.kernels import abi
+from ..._core.kernels.target import Target
 from ..._core.problem import BLOCK_ROWS, Problem, Variant
-from ..._core.runtime import shape_log, steps
+from ..._core.runtime import rehearsal, shape_log, steps
 from ..._core.runtime.program import ClusterTooLarge, Evaluate, Program, Replace
 from ..._formats.elements import depth
 from ..._formats.granularities import BLOCK, Format
@@ -19,6 +20,7 @@ from . import copies
 from .check import Product, Projection
 
 _WITH_WIDE_TOKENS = Problem(1, BLOCK, BLOCK, Variant.of(recipe="mxfp8", a_dtype="bf16"))
+_GATED_MICROSCALES = 64  # The channels of a tile, which must not cross a row of atoms.
 
 
 def lower_product(program: Program, product: Product, forced: Config | None = None) -> None:
@@ -156,7 +158,9 @@ def describe_inner(
 
     gate, up = (
         weights._replace(
-            data=weights.data.narrow(1, i * width, width), scale=half(weights.scale, i)
+            data=weights.data.narrow(1, i * width, width),
+            scale=weights.scale if weights.format.is_microscaled else half(weights.scale, i),
+            global_scale=half(weights.global_scale, i),
         )
         for i in range(2)
     )
@@ -173,10 +177,21 @@ def fused_variant(
 ) -> Variant | None:
     """A layer's first product's, if its epilogue can do all that lies before the second. For that,
     the up projection's rows have to start on a block. Its bits differ from a separate gate's."""
-    cuts_blocks = weights.has_blocks and (weights.block_rows == 1 or (is_gated and width % BLOCK))
-    if weights.is_microscaled or cuts_blocks or settings.current.batch_invariant:
+    if settings.current.batch_invariant:
+        return None
+    if weights.is_microscaled:
+        is_for_experts = is_gated and plain.grouping == "m" and width % _GATED_MICROSCALES == 0
+        return replace(plain, epilogue="gated") if is_for_experts else None
+    if weights.has_blocks and (weights.block_rows == 1 or (is_gated and width % BLOCK)):
         return None
     return replace(plain, epilogue="gated" if is_gated else "activated", out_dtype="e4m3")
+
+
+def fusion_pays(fused: Problem, target: Target) -> tuple[bool, range]:
+    """As the tables say. Their answer can change with every few rows, so a rehearsal gets both."""
+    if (needs := rehearsal.current()) is not None and dispatch.is_served(fused, target):
+        needs.rivals |= {fused.variant, replace(fused.variant, epilogue="plain", out_dtype="bf16")}
+    return dispatch.fusion_pays(fused, target)
 
 
 def _could_mix(product: Product) -> bool:

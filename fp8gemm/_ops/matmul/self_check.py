@@ -39,7 +39,7 @@ _Case = dict[str, Tensor]  # A product's tensors by name.
 def check_product_kernel(subject: first_use.Subject, device: int) -> first_use.Counts:
     assert subject.product is not None
     variant, config = subject.product
-    if variant.chain.quantizes:
+    if variant.epilogue != "plain":
         return [_check_inner(variant, config, device)]
     case, expected = _exact_case(variant)
 
@@ -61,17 +61,26 @@ def check_product_kernel(subject: first_use.Subject, device: int) -> first_use.C
 def _check_inner(variant: Variant, config: Config, device: int) -> tuple[int, int]:
     """Its activation is approximate, so a value may be a step of FP8 away."""
     rows, kinds = _BATCHES * _M, ("1x128", "128x128") if variant.block_scaled else ("rowwise",) * 2
-    a, scale_a = Request(kinds[0], DTYPES[variant.a_dtype]).evaluate(first_use.normal(rows, _K) / 4)
-    weights = first_use.normal(6 * BLOCK, _K, seed=1) / 4
-    b, scale_b = (t.t() for t in Request(kinds[1], DTYPES[variant.b_dtype]).evaluate(weights))
-    tensors = INNER.Inputs(input=a, mat2=b, scale_a=scale_a, scale_b=scale_b)
+    a, weights = first_use.normal(rows, _K) / 4, first_use.normal(6 * BLOCK, _K, seed=1) / 4
+    if variant.microscaled:
+        a, scale_a = a.bfloat16(), a.new_empty(0)
+        b, scale_b = Request(variant.recipe, DTYPES[variant.b_dtype]).evaluate(
+            weights, a.new_ones(1).float()
+        )
+    else:
+        a, scale_a = Request(kinds[0], DTYPES[variant.a_dtype]).evaluate(a)
+        b, scale_b = Request(kinds[1], DTYPES[variant.b_dtype]).evaluate(weights)
+    tensors = INNER.Inputs(input=a, mat2=b.t(), scale_a=scale_a, scale_b=scale_b.t())
     if variant.grouping != "none":
-        tensors = tensors._replace(mat2=b[None], scale_b=scale_b[None], offs=_ends(rows)[1:])
+        tensors = tensors._replace(
+            mat2=b.t()[None], scale_b=scale_b.t()[None], offs=_ends(rows)[1:]
+        )
     options = INNER.Options(
         use_fast_accum=variant.fast_accum, epilogue=variant.epilogue, config=config
     )
     found, expected = (
-        dequantize(*each) for each in first_use.both_results(INNER, tensors, options, device)
+        each if variant.microscaled else dequantize(*each)
+        for each in first_use.both_results(INNER, tensors, options, device)
     )
     return first_use.count_far(found, expected, roundings=2)
 

@@ -139,7 +139,7 @@ class Workload:
             product = self._product(group)
             a = product.a.values()[0, rows]
             expected = a @ product.b.values()[0].T
-            if self.problem.variant.chain.quantizes:
+            if self.problem.variant.epilogue != "plain":
                 expected = typically_activated(expected, self.problem.variant.epilogue)
             samples.append((group, rows, expected, float(expected.norm(dim=1).mean())))
         return samples
@@ -180,7 +180,7 @@ class MicroscaledWorkload(Workload):
     def _make_operands(self) -> None:
         problem, variant = self.problem, self.problem.variant
         self.a, self.scale_a = self._quantized(sum(self.counts), variant.a_dtype)
-        weight, self.scale_b = self._quantized(problem.n, variant.b_dtype)
+        weight, self.scale_b = self._quantized(problem.weight_rows, variant.b_dtype)
         if variant.grouping != "none":  # Each expert has its own copy of the same weights.
             weight, self.scale_b = (
                 t.view(torch.uint8).expand(problem.groups, *t.shape).contiguous().view(t.dtype)
@@ -204,6 +204,8 @@ class MicroscaledWorkload(Workload):
             )
             return lambda i: layer(a, self.weights[i % count], scales[i % count])
         offs = None if variant.grouping == "none" else self.offsets
+        if variant.epilogue != "plain":
+            return InnerWorkload.ours(self, config)  # type: ignore[arg-type]
         options = (self.out_dtype, variant.rounds_tokens, self._fp6, config)
         return lambda i: products.ANY_MICROSCALED_MM(
             (a, self.mat2[i % count], self.scale_a, scales[i % count], offs), options

@@ -43,16 +43,30 @@ _PLAIN: _Words = {
 }
 _ROUNDING: _Words = {"recipe": ("mxfp4",), "accumulation": ("fast",)}
 _DENSE: _Words = {"grouping": ("none",)}
+_EXPERTS: _Words = {"grouping": ("m",)}
+_SEGMENTS: _Words = {"blocks": ("1x128-128x128",)}
+_MICROSCALED: _Words = {"recipe": tuple(MICRO_BLOCKS)}
 # A problem belongs to the first kind that has enough of its like.
 _KINDS = {
     "rounded tokens": Condition({"m": (33, ANY_SIZE[1])}, _ROUNDING | _DENSE),
-    "microscaled": Condition(words={"recipe": tuple(MICRO_BLOCKS)} | _DENSE),
+    "microscaled": Condition(words=_MICROSCALED | _DENSE),
     "many rows": Condition({"m": (129, ANY_SIZE[1])}, _PLAIN | _DENSE),
     "dense": Condition(words=_PLAIN | _DENSE),
+    "experts": Condition(words=_SEGMENTS | _EXPERTS | {"epilogue": ("plain",)}),
     "grouped": Condition(words=_PLAIN | {"grouping": GROUPINGS[1:]}),
-    "grouped microscaled": Condition(words={"recipe": tuple(MICRO_BLOCKS), "grouping": ("m",)}),
+    **{
+        f"{epilogue} {name} experts": Condition(words=words | _EXPERTS | {"epilogue": (epilogue,)})
+        for name, words in (
+            ("rounded", _ROUNDING),
+            ("microscaled", _MICROSCALED | {"a_dtype": ("bf16",)}),
+        )
+        for epilogue in ("plain", "gated")
+    },
     "gated": Condition(words={"epilogue": ("gated",)} | _DENSE),
-    "grouped gated": Condition(words={"epilogue": ("gated",), "grouping": ("m",)}),
+    # With fewer rows the gate, whose tiles are tall, never wins.
+    "gated experts": Condition(
+        {"m": (20, ANY_SIZE[1])}, _SEGMENTS | _EXPERTS | {"epilogue": ("gated",)}
+    ),
     "activated": Condition(words={"epilogue": ("activated",)}),
 }
 

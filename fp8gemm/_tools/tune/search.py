@@ -73,7 +73,7 @@ def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer
     baseline = dispatch.choose(problem, target).config if is_served else best[0]
     finalists = list(dict.fromkeys([baseline, *best, min(varied, key=varied.__getitem__)]))
     calls = [work.ours(config) for config in finalists]
-    is_fused = problem.variant.chain.quantizes
+    is_fused = problem.variant.epilogue != "plain"
     other = work.ours(APART) if is_fused else peers.checked_call("torch", work)  # type: ignore[arg-type]
     times = timer.microseconds([*calls, *[other] * callable(other)], work.calls_per_graph)  # type: ignore[list-item]
     other_time = times.pop() if callable(other) else None

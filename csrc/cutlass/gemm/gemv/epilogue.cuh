@@ -3,6 +3,7 @@
 
 #include <cutlass/numeric_conversion.h>
 
+#include "common/barrier.cuh"
 #include "common/view.cuh"
 #include "common/warp.cuh"
 #include "gemm/gemv/scheduler.cuh"
@@ -25,7 +26,7 @@ class Epilogue {
   CUTLASS_DEVICE void run(typename T::Accumulators const& sums, typename T::WarpMemory* warps,
                           int warp) const {
     share(sums, warps[warp]);
-    __syncthreads();
+    sync_block();
     if (index() >= tile_.places) return;
     int const tokens = min(int(gemm_.b.rows) - tile_.first_token, T::kTileN);
 #pragma unroll

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     gemm_kernel(__grid_constant__ Params<Spec> const params) {
   extern __shared__ __align__(128) uint8_t memory[];
   for (int index = blockIdx.x; index < params.scheduler.size(); index += gridDim.x) {
-    if (index != blockIdx.x) __syncthreads();
+    if (index != blockIdx.x) sync_block();
     compute_tile<T>(params.gemm, params.scheduler[index], params.prefetch,
                     reinterpret_cast<typename T::WarpMemory*>(memory));
   }

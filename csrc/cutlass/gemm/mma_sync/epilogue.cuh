@@ -1,6 +1,7 @@
 // The epilogue: runs the shared visitor tree over a tile's sums, and stores whole 16-byte units.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "epilogue/evt.cuh"
 #include "gemm/mma_sync/traits.cuh"
 #include "scheduler/groups.cuh"
@@ -67,7 +68,7 @@ struct Store {
   CUTLASS_DEVICE void flush(Gemm const& gemm, Tile const& tile) const {
     constexpr int kWidth = kVectorBytes / sizeof(Element), kPerRow = T::kTileN / kWidth;
     Output const& out = gemm.out;
-    __syncthreads();
+    sync_block();
     for (int unit = threadIdx.x; unit < T::kTileM * kPerRow; unit += T::kThreads) {
       int const row = unit / kPerRow, column = unit % kPerRow * kWidth;
       int const m = tile.m + row, n = tile.n + column;
@@ -81,7 +82,7 @@ struct Store {
         for (int i = 0; i < kWidth && n + i < tile.n_end; ++i) target[i] = source[i];
       }
     }
-    __syncthreads();
+    sync_block();
   }
 };
 

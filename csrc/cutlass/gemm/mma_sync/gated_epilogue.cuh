@@ -45,7 +45,7 @@ struct TileSite {
       largest = larger_magnitude(largest, __shfl_xor_sync(~0u, largest, 2));
       if (is_first) staging.largest[row][warp_n] = largest;
     });
-    __syncthreads();
+    sync_block();
     float* const scales = gemm.scaling.scale + tile.n / kScaleBlock * gemm.scaling.scale_pitch;
     by_row([&](int row, auto own) {
       float largest = 0.0f;

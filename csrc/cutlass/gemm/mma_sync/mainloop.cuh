@@ -4,6 +4,7 @@
 // promoted: added to the sums by FP32 arithmetic, which is also where block scales come in.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "gemm/mma_sync/loader.cuh"
 
 namespace fp8gemm::mma_sync {
@@ -65,7 +66,7 @@ CUTLASS_DEVICE void run_mainloop(Operand const& tokens, Operand const& weights, 
 #pragma unroll 1
   for (int k = 0; k < blocks; ++k) {
     ptx::wait_for_copies<T::kStages - 2>();
-    __syncthreads();  // This stage has arrived for all, and all are done with the previous one.
+    sync_block();  // This stage has arrived for all, and all are done with the previous one.
     load(k + T::kStages - 1);
     if constexpr (T::kPromoting) {
       typename T::Sums scratch;
@@ -76,7 +77,7 @@ CUTLASS_DEVICE void run_mainloop(Operand const& tokens, Operand const& weights, 
       multiply_stage<T>(stage_of(k), sums);
     }
   }
-  __syncthreads();
+  sync_block();
 }
 
 }  // namespace fp8gemm::mma_sync

@@ -2,6 +2,7 @@
 // finishes last adds them up in the order of K. So none waits, and every run gives the same bits.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "gemm/mma_sync/scheduler.cuh"
 #include "gemm/mma_sync/traits.cuh"
 
@@ -29,7 +30,7 @@ struct Reducer {
 #pragma unroll
     for (int i = 0; i < cute::size(sums); ++i) __stcg(own + i * T::kThreads, sums(i));
     __threadfence();
-    __syncthreads();
+    sync_block();
     unsigned* const count = arrivals + (index - work.whole_tiles);
     if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(count, 1) == last - first)) return false;
     __threadfence();

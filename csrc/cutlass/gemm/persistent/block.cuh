@@ -18,9 +18,10 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<
   bool const is_first = warp % 2 == 0;
   if constexpr (T::kGathersInLoader) {
     using Gather = typename T::template Gather<T>;
-    if (params.gemm.token_rows != nullptr) {
-      if (warp == 0) return Gather::pass_on(params, shared);
-      if (warp == 3) return Gather::copy(params, shared, walk);
+    if (is_gathering<T>(params) && warp != 1) {
+      if (warp == 2) return Gather::pass_on(params, shared, walk);
+      return is_first ? Gather::template copy<0>(params, shared, walk)
+                      : Gather::template copy<1>(params, shared, walk);
     }
   }
   if (warp < 2) {
@@ -29,7 +30,7 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<
   } else if (T::kLoaderWarpgroups > 1 && warp >= kWarpgroupWarps) {
     T::template Tokens<T>::help(params, shared, warp - kWarpgroupWarps);
   } else if (is_first) {
-    load_channel_vectors(params, shared, walk);
+    load_channel_vectors(params, shared, walk, [](Tile const&) {});
   } else {
     T::template ScaleLoader<T>::run(params, shared, walk);
   }
@@ -39,7 +40,7 @@ CUTLASS_DEVICE void load_tiles(Params const& params, Shared<T> shared, TileWalk<
 template <class T>
 CUTLASS_DEVICE void initialise(Params const& params, Shared<T> shared, int math_warp) {
   if (math_warp >= kWarpgroupWarps || !cute::elect_one_sync()) return;
-  if (math_warp != 0) return shared.control().initialise(math_warp - 1, params.grid);
+  if (math_warp != 0) return shared.control().initialise(math_warp - 1, params);
   cute::prefetch_tma_descriptor(&params.maps_a.whole);
   cute::prefetch_tma_descriptor(&params.maps_b.whole);
   if (params.a.has_edge) cute::prefetch_tma_descriptor(&params.maps_a.edge);
@@ -80,6 +81,12 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
       }
       turn[team].wait(order.phase ^ (team == 0));
     }
+    if constexpr (T::kSkipsPadding) {
+      if (mainloop.sits_out(blocks)) {
+        epilogue.sit_out();
+        continue;
+      }
+    }
     typename T::Accumulators sums;
     mainloop.run(blocks, sums, [&] {
       if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
@@ -98,14 +105,14 @@ CUTLASS_DEVICE void run_block(Params const& params, uint8_t* memory) {
   if (warp >= kLoaderWarps) initialise(params, shared, warp - kLoaderWarps);
   if constexpr (T::kGrouped) {
     list_groups<T>(params, shared.groups());
-    __syncthreads();
+    sync_block();
   }
 
   // The last block to start sets the pace of a chain of kernels, so the loaders find their first
   // tile while the barriers are being initialised.
   TileWalk<T> walk{{params, shared.groups()}};
   if (warp < kLoaderWarps) walk.advance();
-  __syncthreads();
+  sync_block();
   if (params.grid.cluster_m * params.grid.cluster_n * params.grid.splits > 1) sync_cluster();
 
   if (warp < kLoaderWarps) {

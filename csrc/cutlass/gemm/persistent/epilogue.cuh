@@ -40,7 +40,8 @@ struct VectorSite {
     for (int i = 0; i < T::kFragmentSize; ++i) {
 #pragma unroll
       for (int f = 0; f < T::kFragments; ++f) {
-        function(sums[f][i], T::set_of(f), T::warp_row(warp, T::slab_of(f)) + row_of(i), i);
+        function(sums[f][i], T::set_of(f, i), T::warp_row(warp, T::slab_of(f)) + result_of<T>(i),
+                 i);
       }
     }
   }
@@ -63,7 +64,9 @@ struct SlabSite {
   template <class Function>
   CUTLASS_DEVICE void with_up(Function function) {
 #pragma unroll
-    for (int i = 0; i < T::kFragmentSize; ++i) function(values[i], up[i]);
+    for (int i = 0; i < T::kFragmentSize; ++i) {
+      if (T::set_of(0, i) == 0) function(values[i], T::kSetsA > 1 ? values[i ^ 2] : up[i]);
+    }
   }
 
   template <class Function>
@@ -131,6 +134,12 @@ class Epilogue {
           gemm_, SlabSite<T>{gemm_, sums[slab], sums[T::kFragments - 1], tile, m});
       store_.run(sums[slab], tile, m);
     }
+  }
+
+  CUTLASS_DEVICE void sit_out() {
+    control_.vectors_full[team_].wait(phase_);
+    phase_ ^= 1;
+    control_.vectors_empty[team_].arrive();
   }
 
   CUTLASS_DEVICE void drain() const { store_.drain(); }

@@ -36,7 +36,8 @@ class PersistentGemm {
     if (gemm.token_rows != nullptr && !gathers) return "this configuration cannot gather tokens";
     if (gemm.up_tokens != nullptr && !Tokens::kGathers) return "this kernel cannot gate tokens";
     workspace = Tokens::use_workspace(gemm, nullptr);
-    params_.settled_groups = options.settled_groups;
+    // The kernel that gathers tokens has read the groups before it lets this one start.
+    params_.settled_groups = options.settled_groups || Tokens::kGathers;
     dependent_launch_ = options.dependent_launch;
     Grid& grid = params_.grid;
     int64_t const k_blocks = divide_up(gemm.k, T::kTileK);
@@ -44,7 +45,7 @@ class PersistentGemm {
     grid.cluster_n = options.cluster_n;
     grid.splits = int(std::min(options.split_k, k_blocks));
 
-    int64_t const clusters_m = divide_up(gemm.a.rows, T::kTileM * options.cluster_m);
+    int64_t const clusters_m = divide_up(gemm.a.rows, T::kResultsM * options.cluster_m);
     int64_t const clusters_n = divide_up(gemm.b.rows, T::kTileN * options.cluster_n);
     int64_t const work = clusters_m * clusters_n * gemm.batches;  // At most, if they are grouped.
     if (work > INT_MAX / 2) return "the problem has too many tiles";
@@ -52,7 +53,10 @@ class PersistentGemm {
         TileOrder(gemm.batches, clusters_m, clusters_n, options.swizzle, options.raster);
     if constexpr (T::kGrouped) shape_groups(T::kRaggedM ? clusters_n : clusters_m, options.swizzle);
 
-    int64_t const slots = std::max<int64_t>(options.sm_count / cluster_size(), 1);
+    // Experts' weights are decoded faster by two blocks on each SM, which fill each other's pauses.
+    bool const doubles = T::kMicroscaled && T::kGrouped && options.share_sm;
+    int64_t const places = options.sm_count * (doubles ? T::kBlocksPerSm : 1);
+    int64_t const slots = std::max<int64_t>(places / cluster_size(), 1);
     int64_t const blocks_each = divide_up(k_blocks, grid.splits) * divide_up(work, slots);
     int whole_sm;
     FP8GEMM_TRY(
@@ -77,7 +81,9 @@ class PersistentGemm {
     params.gemm = gemm;
     FP8GEMM_TRY(aim(params.maps_a, params.a, gemm.a.data));
     FP8GEMM_TRY(aim(params.maps_b, params.b, gemm.b.data));
-    if constexpr (T::kGated) FP8GEMM_TRY(aim(params.maps_up, params.b, gemm.gate.up.data));
+    if constexpr (T::kGated) {
+      FP8GEMM_TRY(aim(params.maps_up, T::kTransposed ? params.a : params.b, gemm.gate.up.data));
+    }
     if (params.shared.staging_slots != 0) FP8GEMM_TRY(set_address(params.map_out, gemm.out.data));
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = launch_config(params.grid.clusters, attributes);
@@ -137,13 +143,10 @@ class PersistentGemm {
   }
 
   Error describe_tensors(Gemm const& gemm) {
-    Grid const& grid = params_.grid;
-    FP8GEMM_TRY(describe_feed<true>(params_.maps_a, params_.a, gemm, gemm.a, grid.cluster_n,
-                                    grid.cluster_m));
-    FP8GEMM_TRY(describe_feed<false>(params_.maps_b, params_.b, gemm, gemm.b, grid.cluster_m, 1));
+    FP8GEMM_TRY(describe_feed<true>(params_.maps_a, gemm, gemm.a));
+    FP8GEMM_TRY(describe_feed<false>(params_.maps_b, gemm, gemm.b));
     if constexpr (T::kGated) {
-      FP8GEMM_TRY(
-          describe_feed<false>(params_.maps_up, params_.b, gemm, gemm.gate.up, grid.cluster_m, 1));
+      FP8GEMM_TRY(describe_feed<T::kTransposed>(params_.maps_up, gemm, gemm.gate.up));
     }
     if (params_.shared.staging_slots == 0) return nullptr;
     BoxedTensor const out{Chunk<T>::kElementBytes,
@@ -158,9 +161,12 @@ class PersistentGemm {
   }
 
   template <bool kIsA>
-  Error describe_feed(OperandMaps& maps, Feed& feed, Gemm const& gemm, Operand const& operand,
-                      int sharers, int rank_stride) {
-    constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
+  Error describe_feed(OperandMaps& maps, Gemm const& gemm, Operand const& operand) {
+    Grid const& grid = params_.grid;
+    Feed& feed = kIsA ? params_.a : params_.b;
+    int const sharers = kIsA ? grid.cluster_n : grid.cluster_m;
+    int const rank_stride = kIsA ? grid.cluster_m : 1;
+    constexpr int kTileRows = kIsA ? T::kResultsM : T::kTileN;
     constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
     feed.slice_rows =
         sharers > 1 ? kTileRows / sharers : std::min<int64_t>(kTileRows, operand.rows);

@@ -1,6 +1,7 @@
 // The groups of a grouped product. Their sizes stay on the device, so each block lists them itself.
 #pragma once
 
+#include "common/barrier.cuh"
 #include "common/dependent_launch.cuh"
 #include "gemm/persistent/tile.cuh"
 
@@ -33,7 +34,7 @@ CUTLASS_DEVICE void list_groups(Params const& params, Group* groups) {
   for (int i = threadIdx.x; i < count; i += T::kThreads) {
     groups[i + 1].begin = group_end<T>(params.gemm, i);
   }
-  __syncthreads();
+  sync_block();
   if (threadIdx.x < kWarpThreads) {
     Group last{0, 0};
     if (threadIdx.x == 0) groups[0] = last;

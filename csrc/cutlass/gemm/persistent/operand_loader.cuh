@@ -37,8 +37,10 @@ class OperandLoader {
  private:
   static constexpr bool kHasMulticast = __CUDA_ARCH__ < 1200;
   static constexpr bool kIsWeights = kIsA == T::kWeightsAreA;
-  static constexpr int kSets = kIsA ? 1 : T::kWeightSets;
-  static constexpr int kTileRows = kIsA ? T::kTileM : T::kTileN;
+  // One of the two lets the next kernel start. That of gathered tokens does not run.
+  static constexpr bool kReleases = kIsWeights == T::kGathersInLoader;
+  static constexpr int kSets = kIsA ? T::kSetsA : T::kSetsB;
+  static constexpr int kSetRows = kIsA ? T::kResultsM : T::kTileN;
   static constexpr int kRowBytes = kIsA ? T::kRowBytesA : T::kRowBytesB;
   static constexpr int kBoxWidth = box_width(kRowBytes);
   static constexpr bool kIsRagged =
@@ -96,11 +98,16 @@ class OperandLoader {
                                                            : control.stage_full[cursor.slot];
         auto* const barrier = full.word();
         control.stage_empty[cursor.slot].template wait<kScope>(cursor.phase ^ 1);
+        if constexpr (T::kSkipsPadding && !kIsA) {
+          // The blocks of a split wait for each other's sums, so all of their warps take part.
+          control.rows_in_use[cursor.slot] =
+              params_.grid.splits > 1 ? INT_MAX : tile.m_end - tile.m;
+        }
 #pragma unroll
         for (int box = 0; map != nullptr && box < kSets * kRowBytes / kBoxWidth; ++box) {
-          int const set = box * kBoxWidth / kRowBytes;
-          uint8_t* const start = target + box * kBoxWidth * kTileRows;
-          int const column = block * kRowBytes + shift + box * kBoxWidth % kRowBytes;
+          int const set = box % kSets;
+          uint8_t* const start = target + box * kBoxWidth * kSetRows;
+          int const column = block * kRowBytes + shift + box / kSets * kBoxWidth;
           if constexpr (kMulticast) {
             cute::SM90_TMA_LOAD_MULTICAST_3D::copy(in_set(map, set), barrier, receivers,
                                                    feed_.policy, start, column, row, batch);
@@ -112,10 +119,10 @@ class OperandLoader {
         full.arrive_and_expect(
             tile_bytes + Scales(params_.gemm, tile).copy(block, shared_, cursor.slot, barrier));
         cursor.advance(stages);
-        if (!kIsWeights && --until_release == 0) release_following_kernel();
+        if (kReleases && --until_release == 0) release_following_kernel();
       }
     }
-    if (!kIsWeights) release_following_kernel();
+    if (kReleases) release_following_kernel();
 
     // Other blocks free this block's stages, so it has to outlive their last reads.
 #pragma unroll 1

@@ -66,7 +66,7 @@ struct Params {
 };
 
 struct GatedParams : Params {
-  OperandMaps maps_up;  // It is fed like b.
+  OperandMaps maps_up;  // It is fed like the gate's weights.
 };
 
 template <class T>

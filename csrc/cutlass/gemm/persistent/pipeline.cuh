@@ -25,14 +25,14 @@ struct Cursor {
 template <class T>
 struct Stage {
   uint8_t a[T::kTileM * T::kRowBytesA];
-  uint8_t b[T::kWeightSets * T::kTileN * T::kRowBytesB];
+  uint8_t b[T::kSetsB * T::kTileN * T::kRowBytesB];
 };
 
 // The epilogue's inputs for one tile.
 template <class T>
 struct alignas(16) Vectors {
   static constexpr int kTokens = T::kTransposed ? T::kTileN : T::kTileM;
-  static constexpr int kChannels = T::kTransposed ? T::kTileM : T::kTileN;
+  static constexpr int kChannels = T::kTransposed ? T::kResultsM : T::kTileN;
 
   // A thread's columns come in pairs, so one load fetches all that two of them need.
   struct alignas(16) ChannelPair {
@@ -41,13 +41,23 @@ struct alignas(16) Vectors {
   ChannelPair channels[T::kWeightSets][kChannels / 2];
   float token_scales[T::kTokenScaled ? kTokens : 2];
   Tile tile;
+  typename T::template ChannelScales<T>::ForMainloop for_mainloop[T::kWeightSets];
 };
+
+constexpr int kGatheringWarps = 2;
+
+template <class T>
+CUTLASS_DEVICE bool is_gathering(Params const& params) {
+  return T::kGathersInLoader && params.gemm.token_rows != nullptr;
+}
 
 template <class T>
 struct Control {
   static constexpr int kHelpers = T::template Tokens<T>::kHelpers;
 
   Vectors<T> vectors[T::kTeams];
+  alignas(16) uint32_t
+      row_starts[kGatheringWarps][T::kGathersInLoader ? T::kTileM / kGatheringWarps : 1];
   Barrier stage_full[kMaxStages];
   Barrier stage_empty[kMaxStages];
   Barrier tokens_landed[kHelpers != 0 || T::kGathersInLoader ? kMaxStages : 1];
@@ -55,11 +65,14 @@ struct Control {
   Barrier turn[T::kTeams];
   Barrier partials_full[T::kRowWarps];
   Barrier partials_empty[T::kRowWarps];
+  int rows_in_use[T::kSkipsPadding ? kMaxStages : 1];  // Of the tile that begins with a stage.
 
   // Barriers are initialised one at a time, so three threads take a part each.
-  CUTLASS_DEVICE void initialise(int part, Grid const& grid) {
+  CUTLASS_DEVICE void initialise(int part, Params const& params) {
+    Grid const& grid = params.grid;
     if (part == 0) {
-      initialise(stage_full, 1 + (kHelpers != 0 ? kHelpers : 1) + T::kScaleArrivals);
+      int const scale_warps = is_gathering<T>(params) ? kGatheringWarps : 1;
+      initialise(stage_full, 1 + (kHelpers != 0 ? kHelpers : 1) + scale_warps * T::kScaleArrivals);
     } else if (part == 1) {
       // A stage is freed by every block that shares loads, even a diagonal neighbour. One that
       // lies outside the output waits for no data, and could otherwise get a lap ahead of it.
@@ -67,7 +80,7 @@ struct Control {
       initialise(stage_empty, (own + grid.cluster_m * grid.cluster_n - 1) * T::kTeamWarps);
     } else {
       if constexpr (kHelpers != 0) initialise(tokens_landed, 1);
-      if constexpr (T::kGathersInLoader) initialise(tokens_landed, kWarpThreads);
+      if constexpr (T::kGathersInLoader) initialise(tokens_landed, kGatheringWarps * kWarpThreads);
       initialise(vectors_full, (T::kTokenScaled ? 2 : 1) * kWarpThreads);
       initialise(vectors_empty, T::kTeamWarps * kWarpThreads);
       initialise(turn, T::kTeamWarps);
@@ -140,6 +153,12 @@ class StageReader {
       if (reports_to_ >= 0) release_to_cluster();
     }
     if (reports_to_ >= 0) control_.stage_empty[slot].arrive_at(reports_to_);
+  }
+
+  // Waits for the next tile's first stage, which tells.
+  CUTLASS_DEVICE int rows_in_use() const {
+    control_.stage_full[cursor_.slot].wait(cursor_.phase);
+    return __shfl_sync(~0u, control_.rows_in_use[cursor_.slot], 0);
   }
 
   // Passes over the stages of a tile that the other team computes.

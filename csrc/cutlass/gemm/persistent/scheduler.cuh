@@ -29,7 +29,7 @@ class Scheduler {
     index_ += grid.clusters;
 
     tile.batch = cluster.batch;
-    tile.m = (cluster.m * grid.cluster_m + seat.m) * T::kTileM;
+    tile.m = (cluster.m * grid.cluster_m + seat.m) * T::kResultsM;
     tile.n = (cluster.n * grid.cluster_n + seat.n) * T::kTileN;
     tile.m_end = params_.gemm.a.rows;
     tile.n_end = params_.gemm.b.rows;

@@ -14,6 +14,12 @@ namespace fp8gemm::persistent {
 CUTLASS_DEVICE int row_of(int i) { return lane_index() / 4 + 8 * (i / 2 % 2); }
 CUTLASS_DEVICE int column_of(int i) { return 8 * (i / 4) + 2 * (threadIdx.x % 4) + i % 2; }
 
+// The row of results that it counts for, which two sets of weights along M share.
+template <class T>
+CUTLASS_DEVICE int result_of(int i) {
+  return row_of(T::kSetsA > 1 ? 0 : i);
+}
+
 // Calls visit(i, element of the matrix) for those of a fragment's elements that lie inside it. The
 // warp's rows start at `m`.
 template <class T, class Visit>
@@ -27,7 +33,7 @@ CUTLASS_DEVICE void for_each_element(Output const& matrix, Tile const& tile, int
 #pragma unroll
   for (int i = 0; i < T::kFragmentSize; ++i) {
     int const row = 8 * (i / 2 % 2), column = i % 2;
-    if (row < rows && 8 * (i / 4) + column < columns) {
+    if (row < T::kWarpResults && row < rows && 8 * (i / 4) + column < columns) {
       visit(i, group[row * row_stride + column * column_stride]);
     }
     if (i % 4 == 3) group += 8 * column_stride;
@@ -40,7 +46,7 @@ struct Chunk {
   static constexpr int kElementBytes = sizeof(typename T::ElementOut);
   static constexpr int kTileColumns = std::gcd(T::kTileN, 128 / kElementBytes);
   static constexpr int kRows = T::kTransposed ? kTileColumns : kWarpRows;
-  static constexpr int kColumns = T::kTransposed ? kWarpRows : kTileColumns;
+  static constexpr int kColumns = T::kTransposed ? T::kWarpResults : kTileColumns;
   static constexpr int kRowBytes = kColumns * kElementBytes;  // Also the width of its swizzle.
   static constexpr int kBytes = kRows * kRowBytes;
   static constexpr int kPerSlab = T::kTileN / kTileColumns;
@@ -83,12 +89,15 @@ class Store {
   using Element = typename T::ElementOut;
   using Staged = Chunk<T>;
 
+  // Most tiles of this kind reach past their group's end, so they are worth staging all the same.
+  static constexpr bool kClipsChunks = T::kTransposed && T::kRaggedTokens && T::kTileN > 16;
+
   // TMA clips at the end of the tensor but not of a group, and starts on 16-byte boundaries.
   CUTLASS_DEVICE static bool suits_tma(Tile const& tile, int m) {
     if (T::kRaggedChannels && (T::kTransposed ? m : tile.n) * sizeof(Element) % 16 != 0)
       return false;
     return T::kRaggedM ? m + kWarpRows <= tile.m_end
-                       : !T::kRaggedN || tile.n + T::kTileN <= tile.n_end;
+                       : !T::kRaggedN || kClipsChunks || tile.n + T::kTileN <= tile.n_end;
   }
 
   CUTLASS_DEVICE void store_through_shared(Fragment const& values, Tile const& tile, int m) {
@@ -107,8 +116,13 @@ class Store {
       ++slot_, ++unsent;
       // The fence is slow, so chunks go out together unless the slots run out.
       if (slot_ == slots || chunk == Staged::kPerSlab - 1) {
-        send(staging + (slot_ - unsent) * Staged::kBytes, unsent, m,
-             tile.n + (chunk + 1 - unsent) * Staged::kTileColumns, batch);
+        uint8_t const* const first = staging + (slot_ - unsent) * Staged::kBytes;
+        int const n = tile.n + (chunk + 1 - unsent) * Staged::kTileColumns;
+        if (kClipsChunks && n + unsent * Staged::kTileColumns > tile.n_end) {
+          copy_out(first, tile, m, n);
+        } else {
+          send(first, unsent, m, n, batch);
+        }
         unsent = 0;
         if (slot_ == slots) slot_ = 0;
       }
@@ -128,9 +142,31 @@ class Store {
     }
   }
 
+  // Without TMA, the staged tokens from `n` to the group's end.
+  CUTLASS_DEVICE void copy_out(uint8_t const* buffer, Tile const& tile, int m, int n) const {
+    constexpr int kRowLanes = std::max<int>(Staged::kRowBytes / sizeof(uint4), 1);
+    Output const& out = params_.gemm.out;
+    int const channel = unsigned(lane_index()) % kRowLanes * sizeof(uint4) / sizeof(Element);
+    auto* const column =
+        static_cast<Element*>(out.data) + tile.batch * out.batch_stride + m + channel;
+    __syncwarp();
+    if (m + channel >= tile.m_end) return;
+#pragma unroll 1
+    for (int token = unsigned(lane_index()) / kRowLanes; n + token < tile.n_end;
+         token += kWarpThreads / kRowLanes) {
+      *reinterpret_cast<uint4*>(column + (n + token) * out.column_stride) =
+          *reinterpret_cast<uint4 const*>(buffer + Staged::offset(channel, token));
+    }
+  }
+
   // Writes the warp's 16 x 8 values that start at column `n` of a chunk.
   CUTLASS_DEVICE static void stage_group(float const* values, uint8_t* buffer, int n) {
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (T::kSetsA > 1) {
+      static_assert(sizeof(Element) == 2);
+      auto* const line = buffer + Staged::offset(0, n + lane_index() % 8);
+      cute::SM90_U16x2_STSM_T::copy(pack<uint32_t>(values),
+                                    *reinterpret_cast<cute::uint128_t*>(line));
+    } else if constexpr (sizeof(Element) == 2) {
       // Each of 16 lanes names one 16-byte row of the two 8 x 8 matrices.
       int const line = lane_index() % 16;
       int const offset =

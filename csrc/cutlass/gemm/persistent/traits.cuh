@@ -18,6 +18,7 @@
 //   StageScales              a stage's scales in shared memory
 //   Mainloop<T>              sums a tile's stages
 //   ScaleLoader<T>           the job of the fourth loader warp
+//   ChannelScales<T>         what the epilogue multiplies each channel by
 //   WeightScales<T>          what the weights' loader copies with them
 //   Tokens<T>                how the other operand gets into the form that the mainloop reads
 #pragma once
@@ -79,28 +80,38 @@ struct Geometry : Oriented<Spec> {
   static constexpr bool kAddsMatrix = Spec::Epilogue::template kHas<epilogue::AddMatrix>;
 
   // A gate multiplies the tokens by two sets of weights, so that both of a value's factors end up
-  // in one thread.
+  // in one thread. Along N, each set has a whole tile. Along M they share one, half and half, and a
+  // thread's two rows are the same channel of either: only weights in registers can be dealt so.
   static constexpr bool kGated = Spec::Epilogue::template kHas<epilogue::ApplyGate>;
   static constexpr int kWeightSets = kGated ? 2 : 1;
-  static_assert(!kGated || (kSlabs == 1 && !Spec::kTransposed));
+  static constexpr int kSetsA = Spec::kTransposed ? kWeightSets : 1, kSetsB = kWeightSets / kSetsA;
+  static constexpr int kResultsM = kTileM / kSetsA, kWarpResults = kWarpRows / kSetsA;
+  static_assert(!kGated || kSlabs == 1);
+  static_assert(kSetsA == 1 || (Spec::kMicroBlock != 0 && kResultsM == kSlabRows));
+
+  // Whether a warpgroup whose rows all lie past their group's end sits the tile out.
+  static constexpr bool kSkipsPadding =
+      Geometry::kRaggedM && Geometry::kBlockRowsB > 1 && kRowWarpgroups > 1;
 
   // A thread's share of a slab: rows {r, r + 8} of columns {c, c + 1} in every group of 8 columns.
-  // It has a fragment for each slab, or for each set of weights.
+  // It has a fragment for each slab, or for each set of weights along N.
   static constexpr int kColumnGroups = kTileN / 8;
   static constexpr int kFragmentSize = 4 * kColumnGroups;
-  static constexpr int kFragments = kSlabs * kWeightSets;
+  static constexpr int kFragments = kSlabs * kSetsB;
   using Fragment = float[kFragmentSize];
   using Accumulators = Fragment[kFragments];
 
   CUTLASS_DEVICE static constexpr int slab_of(int fragment) { return kGated ? 0 : fragment; }
-  CUTLASS_DEVICE static constexpr int set_of(int fragment) { return kGated ? fragment : 0; }
+  CUTLASS_DEVICE static constexpr int set_of(int fragment, int element = 0) {
+    return kSetsA > 1 ? element / 2 % 2 : kGated ? fragment : 0;
+  }
 
-  // Where in the tile a slab starts, and a warp's rows in it. `warp` counts within the team.
+  // Where in the tile a slab starts, and a warp's results in it. `warp` counts within the team.
   CUTLASS_DEVICE static int slab_row(unsigned warp, int slab) {
     return kDepthWarpgroups > 1 ? 0 : (warp / kWarpgroupWarps * kSlabs + slab) * kSlabRows;
   }
   CUTLASS_DEVICE static int warp_row(unsigned warp, int slab) {
-    return slab_row(warp, slab) + warp % kWarpgroupWarps * kWarpRows;
+    return slab_row(warp, slab) / kSetsA + warp % kWarpgroupWarps * kWarpResults;
   }
 
   // A set of weights, and its bias.

@@ -15,7 +15,7 @@ struct ToBf16 {
 #endif
   static constexpr int kSteps = kBf16Steps;  // In a K block.
 
-  CUTLASS_DEVICE ToBf16(Gemm const&, Tile const&, int row) {}
+  CUTLASS_DEVICE ToBf16(Control<T>&, uint32_t tile_phase, int row) {}
 
   // For a run in the first or second of a thread's rows.
   CUTLASS_DEVICE static Reader reader(int row, uint32_t scales) { return Reader(scales); }

@@ -7,6 +7,7 @@
 #include "gemm/persistent/dequantizing/microscale_loader.cuh"
 #include "gemm/persistent/dequantizing/token_order.cuh"
 #include "gemm/persistent/gemm.cuh"
+#include "gemm/persistent/vector_loader.cuh"
 
 #ifdef __CUDA_ARCH__
 #include "gemm/persistent/dequantizing/conversion.cuh"
@@ -38,6 +39,8 @@ struct Microscaled {
   using Conversion = ToBf16<T>;
   template <class T>
   using ScaleLoader = IdleWarp<T>;
+  template <class T>
+  using ChannelScales = GivenChannelScales<T>;
   template <class T>
   using WeightScales = MicroscaleSource<T>;
   template <class T>

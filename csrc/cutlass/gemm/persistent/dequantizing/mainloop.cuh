@@ -2,6 +2,7 @@
 // memory only ever holds them packed. The sums stay in the tensor cores, which for bf16 is FP32.
 #pragma once
 
+#include "gemm/persistent/dequantizing/microscale_loader.cuh"
 #include "gemm/persistent/dequantizing/mma.cuh"
 
 namespace fp8gemm::persistent {
@@ -12,7 +13,9 @@ struct RunPlace {
   static constexpr int kRunBytes = kRunValues * T::kBitsA / 8;
   static constexpr int kBoxWidth = box_width(T::kRowBytesA);
 
-  int weights, scales;
+  static constexpr int kRowStep = T::kSetsA > 1 ? T::kResultsM : 8;  // To its second row.
+
+  int weights, scales[T::kSetsA];
   int scale_bits;  // From that scale to the end of K. What follows may hold anything.
 
   // `run` counts along a stage.
@@ -20,13 +23,17 @@ struct RunPlace {
     unsigned const byte = run * kRunBytes, column = run * kRunValues / T::kMicroBlock;
     weights = kept(byte / kBoxWidth * T::kTileM * kBoxWidth +
                    swizzled<kBoxWidth>(row * kBoxWidth + byte % kBoxWidth));
-    scales = kept(microscale_offset<int>(unsigned(tile.m) % kAtomRows + row, column,
-                                         T::StageScales::kAcross));
+#pragma unroll
+    for (int set = 0; set < T::kSetsA; ++set) {
+      unsigned const first = unsigned(first_scale_row(gemm, tile, set)) % kAtomRows;
+      scales[set] = kept(
+          microscale_offset<int>(set * kAtomRows + first + row, column, T::StageScales::kAcross));
+    }
     scale_bits = 8 * (divide_up<int>(gemm.k - tile.k_begin * T::kTileK, T::kMicroBlock) - column);
   }
 };
 
-// A thread's runs in one K block. They belong to two rows, 8 apart.
+// A thread's runs in one K block. They belong to two rows.
 template <class T>
 class PackedWeights {
  public:
@@ -39,7 +46,7 @@ class PackedWeights {
     int const column = block * kBlockK / T::kMicroBlock;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      int const row = 8 * i;
+      int const row = RunPlace<T>::kRowStep * i, set = i % T::kSetsA;
 #pragma unroll
       for (int part = 0; part < kRunBytes / sizeof(Part); ++part) {
         int const byte = block * kRuns * kRunBytes + part * sizeof(Part), along = byte % kBoxWidth;
@@ -50,7 +57,8 @@ class PackedWeights {
             *reinterpret_cast<Part const*>(shared.stage(slot).a + offset);
       }
       auto const scales = *reinterpret_cast<RunScales<T::kMicroBlock> const*>(
-          shared.scales(slot).atoms + place.scales + microscale_offset<int>(row, column, 0));
+          shared.scales(slot).atoms + place.scales[set] +
+          microscale_offset<int>(8 * (i - set), column, 0));
       readers_[i] =
           conversion.reader(i, ptx::low_bits(scales, max(place.scale_bits - 8 * column, 0)));
     }
@@ -90,7 +98,8 @@ class DequantizingMainloop {
     tiles_.next(tile);
     int const row = T::warp_row(warp_, 0) + lane_index() / kRuns;
     RunPlace<T> place(gemm_, tile, row, first_block(warp_) * kRuns + lane_index() % kRuns);
-    Conversion const conversion(gemm_, tile, row);
+    Conversion const conversion(shared_.control(), tile_phase_, row);
+    tile_phase_ ^= 1;
     auto const fetch = [&](int slot, int block) {
       return PackedWeights<T>(shared_, slot, place, conversion, block);
     };
@@ -154,6 +163,7 @@ class DequantizingMainloop {
   StageReader<T> stages_;
   typename Conversion::Mma mma_;
   int warp_;
+  uint32_t tile_phase_ = 0;
 };
 
 }  // namespace fp8gemm::persistent

@@ -134,6 +134,7 @@ __global__ void __launch_bounds__(Preparation::kRows* kWarpThreads)
   int const row = blockIdx.x / across * job.kRows + threadIdx.y;
   int const block = blockIdx.x % across * job.kBlocks + threadIdx.x / kRunWords;
   int const word = threadIdx.x % kRunWords;
+  if (T::kGrouped) wait_for_preceding_kernel();  // Then the product may read its groups at once.
   release_following_kernel();
   wait_for_preceding_kernel();
   if (row >= gemm.b.rows || block >= k_blocks) return;

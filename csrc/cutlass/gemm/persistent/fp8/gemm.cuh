@@ -27,6 +27,8 @@ struct Fp8Policy {
   template <class T>
   using Mainloop = Fp8Mainloop<T, G::kScratchFragments>;
   template <class T>
+  using ChannelScales = GivenChannelScales<T>;
+  template <class T>
   using WeightScales = NoWeightScales<T>;
   template <class T>
   using Tokens = PlainTokens<T>;

@@ -26,6 +26,14 @@ class Fp8MainloopBase {
 
   CUTLASS_DEVICE void skip(int blocks) { stages_.skip(blocks); }
 
+  // If this warpgroup has only padding in the next tile, it frees that tile's stages unread.
+  CUTLASS_DEVICE bool sits_out(int blocks) {
+    if (T::slab_row(warp_, 0) < stages_.rows_in_use()) return false;
+#pragma unroll 1
+    for (; blocks != 0; --blocks) stages_.release(stages_.acquire());
+    return true;
+  }
+
  protected:
   using Fragment = typename T::Fragment;
   using Promotion = typename T::template Promotion<T>;

@@ -1,91 +1,100 @@
 // The loader of tokens that lie in another order than the product's rows: see Gemm::token_rows.
 //
-// TMA cannot gather, so the warp that copies the scales copies the tokens too. The thread that
-// would have driven TMA passes each stage on to the tensor cores once those copies have landed.
+// TMA cannot gather, so two warps copy the tokens, and all block scales with them. The warp that
+// loads the epilogue's vectors passes each stage on to the tensor cores once those have landed.
 #pragma once
 
 #include "gemm/persistent/fp8/block_scales.cuh"
+#include "gemm/persistent/vector_loader.cuh"
 
 namespace fp8gemm::persistent {
 
-// One tile's tokens and their scales, K block by K block. Eight lanes copy a row together, and
-// each of them knows one in eight of those rows.
-template <class T>
+// One warp's part of a tile's tokens and their scales. Eight lanes copy a row together, and the
+// warps take turns every four rows, so that they share a short group evenly.
+template <class T, int kPart>
 class GatheredTile {
  public:
-  CUTLASS_DEVICE GatheredTile(Gemm const& gemm, Tile const& tile) : tokens_(gemm.a) {
-    int const count = min(tile.m_end - tile.m, kRows);
+  // Where each row starts goes into shared memory, since a loader has too few registers. Padding
+  // gets the first token; its results are never used.
+  CUTLASS_DEVICE GatheredTile(Gemm const& gemm, Tile const& tile, Control<T>& control)
+      : tokens_(gemm.a), count_(tile.m_end - tile.m), starts_(control.row_starts[kPart]) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      int const row = i * kWarpThreads + own_row();
-      sources_[i] = row < count ? gemm.token_rows[tile.m + row] : -1;
+    for (int i = 0; i < kEach; ++i) {
+      sources_[i] = own_row(i) < count_ ? max(gemm.token_rows[tile.m + own_row(i)], 0) : 0;
     }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      starts_[i * kWarpThreads + lane_index()] = sources_[i] * tokens_.pitch;
+    __syncwarp();
   }
 
-  // Rows without a token keep what they held; their results are never used.
   CUTLASS_DEVICE void copy(int block, Stage<T>& stage, typename T::StageScales& scales) const {
-    unsigned const chunk = lane_index() % kRowLanes * 16;
-    auto const* const values = static_cast<uint8_t const*>(tokens_.data) + block * kBlockK + chunk;
-    uint32_t const rows = ptx::shared_address(stage.a);
-    uint32_t const first_two[] = {
-        rows + swizzled<kBlockK>(lane_index() * 16),
-        rows + swizzled<kBlockK>(lane_index() * 16 + kRowsAtOnce * kBlockK)};
+    using Run = cutlass::AlignedArray<uint32_t, 4>;
+    unsigned const lane = lane_index();
+    auto const* const values =
+        static_cast<uint8_t const*>(tokens_.data) + block * kBlockK + lane % kRowLanes * 16;
+    auto const* const runs = reinterpret_cast<Run const*>(starts_ + lane / kRowLanes * kCopies);
+    uint32_t const first =
+        ptx::shared_address(stage.a) + swizzled<kBlockK>((kPart * kWarpThreads + lane) * 16);
 #pragma unroll
-    for (int step = 0; step < kRows / kRowsAtOnce; ++step) {
-      int const source = __shfl_sync(~0u, sources_[step / kRowLanes], step % kRowLanes, kRowLanes);
-      if (source < 0) continue;
-      ptx::copy_vector_async(first_two[step % 2] + step / 2 * 2 * kRowsAtOnce * kBlockK,
-                             values + uint32_t(source) * uint32_t(tokens_.pitch));
+    for (int copied = 0; copied < kCopies && copied * kRowsAtOnce < count_; copied += 4) {
+      Run const starts = runs[copied / 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::copy_vector_async(first + (copied + i) * kRowsAtOnce * kBlockK, values + starts[i]);
+      }
     }
 
     View const& view = tokens_.block_scale;
     auto const* const column = static_cast<float const*>(view.data) + block * view.column_stride;
-    uint32_t const target = ptx::shared_address(scales.a + scales.place_in_a(own_row()));
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (sources_[i] < 0) continue;
-      ptx::copy_word_async(target + i * kWarpThreads * sizeof(float), column + sources_[i]);
+    for (int i = 0; i < kEach; ++i) {
+      ptx::copy_word_async(ptx::shared_address(scales.a + scales.place_in_a(own_row(i))),
+                           column + sources_[i]);
     }
   }
 
  private:
-  static constexpr int kRows = T::kTileM;
-  static constexpr int kPerLane = divide_up<int>(kRows, kWarpThreads);
-  static constexpr int kRowLanes = kBlockK / 16, kRowsAtOnce = kWarpThreads / kRowLanes;
+  static constexpr int kThreads = kGatheringWarps * kWarpThreads;
+  static constexpr int kRowLanes = kBlockK / 16, kRowsAtOnce = kThreads / kRowLanes;
+  static constexpr int kCopies = T::kTileM / kRowsAtOnce, kEach = T::kTileM / kThreads;
+  static_assert(kRowsAtOnce == 8, "The swizzle has to repeat with each copy.");
 
-  CUTLASS_DEVICE static unsigned own_row() {
-    unsigned const lane = lane_index();
-    return lane % kRowLanes * kRowsAtOnce + lane / kRowLanes;
+  // The rows that this lane looks up. Those that the same lanes copy lie together in `starts_`.
+  CUTLASS_DEVICE int own_row(int i) const {
+    unsigned const place = i * kWarpThreads + lane_index();
+    return place % kCopies * kRowsAtOnce + kPart * kRowsAtOnce / kGatheringWarps + place / kCopies;
   }
 
   Operand const& tokens_;
-  int sources_[kPerLane];
+  int count_;
+  uint32_t* starts_;
+  uint32_t sources_[kEach];
 };
 
 template <class T>
 struct TokenGather {
-  static_assert(T::kGated);
+  static_assert(T::kWeightSets == kGatheringWarps, "Each warp copies one set's scales.");
 
+  template <int kPart>
   CUTLASS_DEVICE static void copy(Params const& params, Shared<T> shared, TileWalk<T> walk) {
     using Scales = typename T::StageScales;
-    using Source = BlockScaleSource<typename Scales::RunsB>;
     Gemm const& gemm = params.gemm;
     Control<T>& control = shared.control();
     wait_for_preceding_kernel();
     for (Cursor cursor; walk.on_tile; walk.advance()) {
       Tile const& tile = walk.tile;
-      GatheredTile<T> const tokens(gemm, tile);
-      Source gate(gemm.b.block_scale, tile, tile.n, tile.n_end),
-          up(gemm.gate.up.block_scale, tile, tile.n, tile.n_end);
+      GatheredTile<T, kPart> const tokens(gemm, tile, control);
+      BlockScaleSource<typename Scales::RunsB> weights(T::weights(gemm, kPart).block_scale, tile,
+                                                       tile.n, tile.n_end);
 #pragma unroll 1
       for (int block = tile.k_begin; block < tile.k_end; ++block) {
         Scales& scales = shared.scales(cursor.slot);
-        uint32_t const target =
-            ptx::shared_address(scales.b[0].runs + scales.place_in_b(lane_index()));
         control.stage_empty[cursor.slot].wait(cursor.phase ^ 1);
         tokens.copy(block, shared.stage(cursor.slot), scales);
-        gate.copy_next(target);
-        up.copy_next(target + sizeof(scales.b[0]));
+        weights.copy_next(
+            ptx::shared_address(scales.b[kPart].runs + scales.place_in_b(lane_index())));
         control.tokens_landed[cursor.slot].arrive_after_copies();
         control.stage_full[cursor.slot].arrive_after_copies();
         cursor.advance(params.shared.stages);
@@ -94,22 +103,19 @@ struct TokenGather {
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
-  CUTLASS_DEVICE static void pass_on(Params const& params, Shared<T> shared) {
-    if (lane_index() != 0) return;
+  CUTLASS_DEVICE static void pass_on(Params const& params, Shared<T> shared, TileWalk<T> walk) {
     Control<T>& control = shared.control();
-    Scheduler<T> tiles(params, shared.groups());
-    int until_release = params.release;
-    for (Cursor cursor; tiles.has_next();) {
+    Cursor cursor;
+    load_channel_vectors(params, shared, walk, [&](Tile const& tile) {
 #pragma unroll 1
-      for (int blocks = tiles.next_depth(); blocks != 0; --blocks) {
+      for (int block = tile.k_begin; block < tile.k_end; ++block) {
         control.tokens_landed[cursor.slot].wait(cursor.phase);
         release_to_async_proxy();
-        control.stage_full[cursor.slot].arrive();
+        __syncwarp();  // No lane may fall a lap behind.
+        if (lane_index() == 0) control.stage_full[cursor.slot].arrive();
         cursor.advance(params.shared.stages);
-        if (--until_release == 0) release_following_kernel();
       }
-    }
-    release_following_kernel();
+    });
   }
 };
 

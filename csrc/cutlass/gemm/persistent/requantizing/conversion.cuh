@@ -1,8 +1,8 @@
 // How the mainloop turns MXFP4 into e4m3. An MMA step takes one word of each of a row's four runs.
 #pragma once
 
+#include "formats/e4m3_decoder.cuh"
 #include "gemm/persistent/dequantizing/mma.cuh"
-#include "gemm/persistent/requantizing/preparation.cuh"
 
 namespace fp8gemm::persistent {
 
@@ -14,12 +14,13 @@ class ToE4m3 {
   static constexpr int kSteps = kRunWords;
 
   // `row` is the first of this thread's two, within the tile.
-  CUTLASS_DEVICE ToE4m3(Gemm const& gemm, Tile const& tile, int row) : by_lane_(lane_index()) {
-    auto const* const channels =
-        static_cast<Channel const*>(gemm.a.scale.data) + tile.batch * gemm.a.rows;
+  CUTLASS_DEVICE ToE4m3(Control<T>& control, uint32_t tile_phase, int row)
+      : by_lane_(lane_index()) {
+    control.vectors_full[0].wait(tile_phase);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      largest_[i] = channels[min(tile.m + row + 8 * i, tile.m_end - 1)].largest_exponent;
+      int const set = i % T::kSetsA;
+      largest_[i] = control.vectors[0].for_mainloop[set].exponents[row + 8 * (i - set)];
     }
   }
 

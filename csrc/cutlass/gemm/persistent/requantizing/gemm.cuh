@@ -3,8 +3,7 @@
 #pragma once
 
 #include "gemm/persistent/dequantizing/gemm.cuh"
-#include "gemm/persistent/requantizing/preparation.cuh"
-#include "gemm/persistent/vector_loader.cuh"
+#include "gemm/persistent/requantizing/channel_scales.cuh"
 
 #ifdef __CUDA_ARCH__
 #include "gemm/persistent/requantizing/conversion.cuh"
@@ -24,6 +23,8 @@ struct Requantized : Microscaled<G> {
   using Conversion = ToE4m3<T>;
   template <class T>
   using ScaleLoader = TokenScaleLoader<T>;
+  template <class T>
+  using ChannelScales = LargestMicroscales<T>;
   template <class T>
   using Tokens = RoundedTokens<T>;
 };
