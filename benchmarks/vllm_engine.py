@@ -52,6 +52,15 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 4,
         "vocab_size": 151936,
     },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_attention_heads": 64,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_hidden_layers": 24,
+        "max_position_embeddings": 131072,
+    },
 }
 TINY: dict[str, Any] = {
     "hidden_size": 512,
@@ -87,6 +96,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
     },
+    "mxfp4": {"quant_method": "mxfp4"},  # For gpt-oss.
 }
 
 Rows = Iterator[tuple[str, list[float]]]  # A case, and a figure for each engine.
@@ -193,7 +203,8 @@ def check(recipe: str, folder: Path) -> Rows:
 def race(model: str, recipe: str, folder: Path) -> Rows:
     config = COMMON | MODELS[model] | {"quantization_config": RECIPES[recipe]}
     (folder / "config.json").write_text(json.dumps(config))
-    with engines(folder, load_format="dummy", kv_cache_memory_bytes=5 << 29) as workers:
+    options = {"load_format": "dummy", "kv_cache_memory_bytes": 5 << 29, "max_model_len": 4096}
+    with engines(folder, **options) as workers:
         for case, sizes in CASES.items():
             rounds = [ask(workers, tokens_per_second, *sizes) for _ in range(1 + ROUNDS)]
             yield case, [statistics.median(own) for own in zip(*rounds[1:], strict=True)]
@@ -202,7 +213,7 @@ def race(model: str, recipe: str, folder: Path) -> Rows:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="llama-8b")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["rowwise", "blockwise"])
     parser.add_argument("--check", action="store_true")
     options, writer = parser.parse_args(), csv.writer(sys.stdout, lineterminator="\n")
     measure = check if options.check else functools.partial(race, options.model)

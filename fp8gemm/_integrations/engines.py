@@ -14,7 +14,8 @@ from .._core import dispatch
 from .._core.kernels.target import current_target
 from .._core.runtime import first_use
 from .._core.runtime.rehearsal import TOKEN_COUNTS, Rehearsal
-from .._formats.granularities import BLOCK
+from .._formats.elements import DTYPES, FP4
+from .._formats.granularities import BLOCK, Format
 from .._formats.request import Request
 from .._ops.experts.calls import moe
 from .._ops.experts.check import MAX_EXPERTS
@@ -69,11 +70,23 @@ def decline_other_blocks(blocks: Sequence[int] | None) -> None:
     decline_if((blocks and tuple(blocks) != (BLOCK, BLOCK), f"their blocks are {blocks}"))
 
 
+def decline_where_microscales_are_native() -> None:
+    """Our microscaled layers take wide tokens there too, and so would be the slower ones."""
+    arch = current_target("fp8gemm").arch
+    decline_if((arch.has_microscaled_mma, "this GPU's tensor cores take microscales"))
+
+
+def codes_of(weight: Tensor) -> Tensor:
+    """Engines keep FP4 as bytes."""
+    return weight.view(FP4) if weight.dtype == torch.uint8 else weight
+
+
 def outline(granularity: str, *shape: int) -> tuple[Tensor, Tensor]:
     """A quantised matrix or stack on the meta device."""
-    meta = torch.empty(0, device="meta")
-    data, scale = (result.like(meta) for result in Request(granularity).results(*shape[-2:]))
-    return data.expand(*shape[:-2], -1, -1), scale.expand(*shape[:-2], -1, -1)
+    meta, stack = torch.empty(0, device="meta"), shape[:-2]
+    request = Request(granularity, DTYPES[Format.named(granularity).element])
+    data, scale = (result.like(meta) for result in request.results(*shape[-2:]))
+    return data.expand(*stack, *data.shape), scale.expand(*stack, *scale.shape).contiguous()
 
 
 def batches(width: int, dtype: torch.dtype) -> Iterator[Tensor]:

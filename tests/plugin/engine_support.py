@@ -32,7 +32,7 @@ def pretend_hopper(monkeypatch, admission):
 
 def weights(n, k, recipe):
     data, scale = fp8gemm.quantize(
-        torch.randn(n, k) * (1 + torch.rand(n, 1)) / k**0.5, GRANULARITIES[recipe]
+        torch.randn(n, k) * (1 + torch.rand(n, 1)) / k**0.5, GRANULARITIES.get(recipe, recipe)
     )
     return (
         data,

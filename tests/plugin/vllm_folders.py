@@ -3,22 +3,15 @@
 There is no GPU, so it gets no kernels, and the test stops before weights are repacked for them.
 """
 
-import os
 import re
 import sys
 from unittest.mock import MagicMock
 
+import cpu_vllm  # noqa: F401
 import pytest
 import torch
 
-os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-
-import vllm.platforms
-from vllm.platforms.cpu import CpuPlatform
-
-CpuPlatform.check_and_update_config = lambda *_: None
-vllm.platforms._current_platform = CpuPlatform()
-
+# isort: split
 from model_cases import FILTERS, FP4_VALUES, RECIPES, tiny
 from vllm import distributed
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config

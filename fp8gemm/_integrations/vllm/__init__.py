@@ -1,4 +1,4 @@
-"""Puts fp8gemm behind vLLM's FP8 linear layers and experts."""
+"""Puts fp8gemm behind vLLM's FP8 and FP4 linear layers and experts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ import importlib
 from ..._support import settings
 from .common import admission
 
-_PARTS = {"linear": "linear layers", "experts": "experts", "fusion": "the fusion of layers"}
+_PARTS = {
+    "linear": "linear layers",
+    "experts": "experts",
+    "microscaled_linear": "microscaled linear layers",
+    "microscaled_experts": "microscaled experts",
+    "fusion": "the fusion of layers",
+}
 
 
 @functools.cache

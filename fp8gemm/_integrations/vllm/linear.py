@@ -6,7 +6,6 @@ Both kernels derive from its CUTLASS ones, whose layouts they share and which it
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +17,9 @@ from vllm.platforms import current_platform
 
 from ..._formats.elements import WIDE_DTYPES
 from ..._formats.granularities import BLOCK
-from ..._ops.dense.calls import gated_mlp, linear, mlp
+from ..._ops.dense.calls import linear
 from ..._support.checks import check_dtype
-from ..engines import batches, outline
-from .common import admission, check_overrides
+from .common import admission, check_overrides, rehearse_fused
 
 # By their names in 0.26, and since 0.36.
 _Cutlass: Any = (
@@ -137,15 +135,10 @@ def _scale_of(layer: torch.nn.Module) -> tuple[str, Tensor]:
 
 
 def _rehearse(config: Any, granularities: tuple[str, ...]) -> None:
-    """Also as the first layer of either MLP. What is fused shows only when the model compiles."""
     for name in ("activation_quant_key", "weight_quant_key"):
         check_dtype(name, getattr(config, name).dtype, (torch.float8_e4m3fn,))
     check_dtype("out_dtype", config.out_dtype, WIDE_DTYPES)
     check_dtype("input_dtype", config.input_dtype, (config.out_dtype,))
-    (n, k), options = config.weight_shape, dict[str, Any](use_fast_accum=True)
-    for x, kind in itertools.product(batches(k, config.out_dtype), granularities):
-        first, options["norm_weight"] = outline(kind, n, k), x[0]
-        linear(x, *first, use_fast_accum=True)
-        mlp(x, *first, *outline(kind, k, n), **options)
-        if n % 2 == 0:
-            gated_mlp(x, *first, *outline(kind, k, n // 2), **options)
+    n, k = config.weight_shape
+    for kind in granularities:
+        rehearse_fused(kind, n, k, config.out_dtype, use_fast_accum=True)
