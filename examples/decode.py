@@ -19,22 +19,6 @@ CONFIG = transformers.LlamaConfig(
 )
 
 
-@torch.compile(dynamic=False)
-def compiled_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / 448
-    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
-
-
-class TorchLinear(fp8gemm.nn.Linear):
-    """The same FP8 weights on PyTorch's own kernel, with fast accumulation."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        data, scale = compiled_quantize(x.flatten(0, -2))
-        scales = scale, self.weight_scale.t()
-        result = torch._scaled_mm(data, self.weight.t(), *scales, None, None, x.dtype, True)
-        return result.view(*x.shape[:-1], -1)
-
-
 class Cache:
     """One layer's keys and values, with the new token always in the last place."""
 
@@ -78,23 +62,13 @@ def report(label: str, model: torch.nn.Module) -> None:
     print(f"{label:22}{', '.join(times)}")
 
 
-def converted(model: torch.nn.Module, recipe: str) -> torch.nn.Module:
-    return fp8gemm.nn.convert(
-        copy.deepcopy(model), recipe, filter=lambda _, name: name != "lm_head"
-    )
-
-
 @torch.no_grad()
 def main() -> None:
     with torch.device("cuda"):
         wide = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
     report("bf16", wide)
-    report("fp8gemm, blockwise", converted(wide, "blockwise"))
-    report("fp8gemm, rowwise", model := converted(wide, "rowwise"))
-    for layer in model.modules():
-        if isinstance(layer, fp8gemm.nn.Linear):
-            layer.__class__ = TorchLinear
-    report("torch, rowwise", model)
+    for recipe in ("rowwise", "blockwise"):
+        report(f"fp8gemm, {recipe}", fp8gemm.nn.convert(copy.deepcopy(wide), recipe))
 
 
 if __name__ == "__main__":
