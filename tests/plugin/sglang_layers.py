@@ -6,6 +6,7 @@ There is no GPU, so SGLang's kernels cannot run, and fp8gemm takes its reference
 import copy
 import inspect
 import logging
+import math
 import os
 import types
 from unittest import mock
@@ -39,6 +40,8 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
     CompressedTensorsConfig,
 )
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
+from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.server_args import ServerArgs
 
 from fp8gemm._integrations.sglang import admission
@@ -46,6 +49,12 @@ from fp8gemm._support import settings
 
 EXPERTS, HIDDEN, WIDTH, TOP_K = 4, 256, 128, 2
 silu = torch.nn.functional.silu
+# Beside each recipe's usual settings, those whose layers have classes or scales of their own.
+OTHER_SETTINGS = {
+    "static": ("tensorwise", lambda: Fp8Config(True, activation_scheme="static")),
+    "modelopt": ("tensorwise", lambda: ModelOptFp8Config(True, packed_modules_mapping={})),
+    "w8a8": ("rowwise", lambda: W8A8Fp8Config(True)),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -62,7 +71,7 @@ def one_rank(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def prepared(monkeypatch, caplog):
-    for module in ("fp8", "utils"):
+    for module in ("fp8", "modelopt_quant", "utils"):
         place = f"sglang.srt.layers.quantization.{module}.scaled_fp8_quant"
         monkeypatch.setattr(place, requantize)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
@@ -87,8 +96,8 @@ def our_lines(caplog):
     return [each.message for each in caplog.records if each.name == "sglang.fp8gemm"]
 
 
-def loaded_linear(recipe, kind=linear.ReplicatedLinear):
-    layer = kind(HIDDEN, 384, bias=True, quant_config=settings_for(recipe), prefix="proj")
+def loaded_linear(recipe, kind=linear.ReplicatedLinear, config=None):
+    layer = kind(HIDDEN, 384, bias=True, quant_config=config or settings_for(recipe), prefix="proj")
     data, scale, exact = weights(384, HIDDEN, recipe)
     values = {"weight": data, scale_name(recipe): scale, "bias": torch.randn(384)}
     for name, value in values.items():
@@ -96,14 +105,14 @@ def loaded_linear(recipe, kind=linear.ReplicatedLinear):
     return layer, exact
 
 
-def loaded_experts(recipe, **options):
+def loaded_experts(recipe, config=None, **options):
     layer = FusedMoE(
         EXPERTS,
         HIDDEN,
         WIDTH,
         0,
         TOP_K,
-        quant_config=settings_for(recipe),
+        quant_config=config or settings_for(recipe),
         prefix="experts",
         **options,
     )
@@ -156,6 +165,21 @@ def test_linear_layers_compile_whole_and_heed_reloaded_weights(recipe):
         for factor in (1, 2):
             getattr(layer, scale_name(recipe)).mul_(factor)
             assert error(compiled(x)[0], factor * x.float() @ exact.float().T + layer.bias) < 0.04
+
+
+@pytest.mark.parametrize("name", OTHER_SETTINGS)
+def test_other_settings(name, caplog):
+    recipe, config = OTHER_SETTINGS[name]
+    layer, exact = loaded_linear(recipe, config=config())
+    stack, exact_stack = loaded_experts(recipe, config())
+    x, limit = torch.randn(15, HIDDEN), math.inf
+    if recipe == "tensorwise":
+        limit = 1.5  # Low enough to show whether the file's scale for the tokens is heeded.
+        layer.input_scale.data.fill_(limit / 448)
+    start(layer, stack)
+    assert error(layer(x)[0], x.float().clamp(-limit, limit) @ exact.float().T + layer.bias) < 0.04
+    check_experts(stack, exact_stack, swiglu)
+    assert [line.startswith("fp8gemm serves") for line in our_lines(caplog)] == [True, True]
 
 
 def test_tokens_that_a_norm_has_quantised_go_to_sglang():
