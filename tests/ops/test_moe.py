@@ -10,7 +10,7 @@ from expert_cases import ACTIVATIONS, FP8_RECIPES, MICRO_RECIPES, expert_layer
 import fp8gemm
 from fp8gemm._core import build as _build
 from fp8gemm._core.kernels.target import named_target
-from fp8gemm._core.runtime import library, steps
+from fp8gemm._core.runtime import gpu, library, steps
 from fp8gemm._core.runtime.rehearsal import Rehearsal
 from fp8gemm._ops.experts import lowering as experts
 from fp8gemm._ops.experts.calls import MOE
@@ -190,6 +190,18 @@ def test_the_lowering_computes_the_layer(request, table_file, recipe, tokens, st
     emulator = request.getfixturevalue("emulator")
     layer.check()
     assert emulator.launched == steps.split()
+
+
+@pytest.mark.parametrize("arch", ["sm100", "sm120"])
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("tokens", [20, 400])
+def test_blackwell_applies_a_microscaled_gate_apart(request, monkeypatch, arch, recipe, tokens):
+    layer = expert_layer(tokens, hidden=288, recipe=recipe, bias=True)
+    emulator = request.getfixturevalue("emulator")
+    monkeypatch.setattr(gpu, "context", lambda device: (1, named_target(arch)))
+    layer.check()
+    assert {kernel.arch.name for kernel in emulator.kernels} == {arch}
+    assert "gated" not in emulator.launched
 
 
 @pytest.mark.parametrize("where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -70,6 +70,8 @@ static_assert(sizeof(Columns) <= sizeof(Shelf));
 // Where an SM has shared memory for only one of those, sparing registers gains nothing.
 #if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
 constexpr int kGateBlocksPerSm = 1;
+#elif __CUDA_ARCH__ >= 1000
+constexpr int kGateBlocksPerSm = 2;  // Three would spill there.
 #else
 constexpr int kGateBlocksPerSm = 3;
 #endif

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._support.words import parse_word
 from .base import Architecture, Evidence, Family
 from .blackwell_collectives import Sm100Collective, Sm120Collective
-from .dequantizing import Dequantizing, Sm120Dequantizing
+from .dequantizing import BlackwellDequantizing, Dequantizing, Sm120Dequantizing
 from .gemv import Gemv
 from .mma_sync import MmaSync, MmaSyncForGroups
 from .persistent import Persistent
@@ -44,7 +44,7 @@ ARCHITECTURES = {
             oldest_nvcc=(12, 9),
             typical_card="NVIDIA B200",
             typical_sm_count=148,
-            families=(Sm100Collective(), MmaSyncForGroups(), Dequantizing()),
+            families=(Sm100Collective(), MmaSyncForGroups(), BlackwellDequantizing()),
             evidence=Evidence.COMPILED,
         ),
         Architecture(

@@ -101,7 +101,14 @@ def _packed_bits(transposed: bool, variant: Variant) -> int:
     return OPERAND_BITS[variant.b_dtype if transposed else variant.a_dtype]
 
 
-class Sm120Dequantizing(Dequantizing):
+class BlackwellDequantizing(Dequantizing):
+    def why_illegal(self, config: Config, variant: Variant) -> str | None:
+        if variant.epilogue == "gated":
+            return "on Blackwell, a gate's second set of weights makes the kernel spill registers"
+        return super().why_illegal(config, variant)
+
+
+class Sm120Dequantizing(BlackwellDequantizing):
     shared_kib = 99
 
     def why_illegal(self, config: Config, variant: Variant) -> str | None:
