@@ -21,6 +21,10 @@ from .._ops.quantize.calls import quantize
 from .._support.torch_internals import fsdp_parameters
 
 _FORMAT = "_fp8gemm_format"  # On FSDP2's record of a parameter, once that has been gathered.
+# Whether FSDP2 found the two methods when it sharded each of a layer's parameters.
+_was_offered: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, bool]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class GathersInFp8(torch.nn.Module):
@@ -49,13 +53,16 @@ def _offer(layer: GathersInFp8, name: str, is_being_sharded: bool) -> None:
     if type(shard) is not Tensor or "_fp8gemm_seen" in (own := vars(shard)):
         return
     mesh, record = parameter.device_mesh, _record_of(layer, name)
+    is_offloaded = shard.device.type not in (mesh.device_type, "meta")
+    is_open = not is_offloaded and len(parameter) % _row_shards(parameter) == 0
+    offered = _was_offered.setdefault(layer, {})
     if record is not None:  # It has made its buffers for one way or the other.
         own["_fp8gemm_seen"] = True
-        is_open = hasattr(record, "_extensions_data") and getattr(record, _FORMAT, True)
+        is_open = is_open and offered.get(name, False) and bool(getattr(record, _FORMAT, True))
     else:
-        is_open = is_being_sharded and layer.gathered_format(name) is not None
-    is_offloaded = shard.device.type not in (mesh.device_type, "meta")
-    if is_open and not is_offloaded and len(parameter) % _row_shards(parameter) == 0:
+        is_open = is_open and is_being_sharded and layer.gathered_format(name) is not None
+        offered[name] = is_open
+    if is_open:
         gathering = _Gathering(shard, name)
         own.update(fsdp_pre_all_gather=gathering.before, fsdp_post_all_gather=gathering.after)
 

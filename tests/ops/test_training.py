@@ -299,6 +299,7 @@ def test_compiled_code_keeps_no_weights_codes_and_can_free_all_that_it_saves(rec
     torch._dynamo.reset()
     block = fp8gemm.nn.convert(trainable_block("cpu"), recipe, training=True)
     x = torch.randn(200, 272).bfloat16().requires_grad_()
-    node = torch.compile(block, fullgraph=True, backend="aot_eager")(x).grad_fn
+    result = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
+    node = result.grad_fn  # In torch 2.11, what it saved lives only as long as the result.
     assert all(200 in tensor.shape for tensor in node.saved_tensors if tensor.itemsize == 1)
     assert not getattr(node, "_tensors_no_vc_check", ())

@@ -12,6 +12,8 @@ from ..._support.layout import Array, Result
 from ..._support.torch_internals import autograd_inside_operator
 from .check import FORMS, SEGMENTS, BothWays, Gate, GateGradient, Weighed
 
+_JUST_INSIDE = 1 - 2**-40  # Less than a step of FP32, so it moves no value across a limit.
+
 
 def both_ways(job: BothWays) -> tuple[Tensor, ...]:
     x = job.x
@@ -39,9 +41,10 @@ def gate_gradient(job: GateGradient) -> tuple[Tensor, ...]:
     both = torch.cat([_values(*each) for each in stored], 1)
     given, results = job.gradient.float(), job.results
     with autograd_inside_operator():
-        both = both.clone().requires_grad_()
+        # At a limit the kernels take the slope from inside, and clamp's depends on torch's version.
+        both = (both.double() * _JUST_INSIDE).requires_grad_()
         values = activated(both, job.activation, job.up is not None)
-        gradient = torch.autograd.grad(values, both, _by_row(given, job.factors).clone())[0]
+        gradient = torch.autograd.grad(values, both, _by_row(given, job.factors).double())[0]
     gradient = gradient.bfloat16()
     return (
         *_layouts(gradient, "gradient", job.weights),
