@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._support.layout import ceil_div, contiguous_strides
 from .._support.torch_internals import (
@@ -36,7 +35,8 @@ _WRITE = (
 
 
 class Decoded(Tensor):
-    """A tensor with no memory of its own, whose `dequantize` gives its values."""
+    """A tensor with no memory of its own, whose `dequantize` gives its values. Views index
+    their storage, so they have to lie in it just as the tensor's strides and offset say."""
 
     __torch_function__ = disabled_torch_function
 
@@ -286,7 +286,8 @@ class Shard(FrozenWeight):
         whole = Shard.blank(self, max(self.rows, self.start + len(self)))
         whole.codes[self.start :][: len(self)] = self.codes
         values = self._gathered(whole.codes, self.dtype).dequantize()
-        return pad(values.movedim(0, -1), (0, len(self))).movedim(-1, 0)[self.start :][: len(self)]
+        own = values[self.start :][: len(self)]
+        return torch.cat([own, own.new_zeros(len(self) - len(own), *own.shape[1:])])
 
     def _gathered(self, codes: Tensor, dtype: torch.dtype) -> FrozenWeight:
         weights = self.quantized._replace(data=codes[: self.rows].view(self.codes.dtype))

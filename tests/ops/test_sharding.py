@@ -121,6 +121,9 @@ def fully_sharded(mesh):
         sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
         assert len(sharded[0].frozen_weights()["weight"].codes) == 256
         assert torch.equal(sharded[0].weight.full_tensor(), whole[0].weight)
+        own, rows = sharded[0].weight.to_local(), whole[0].weight.chunk(2)[mesh.get_local_rank()]
+        for view in (torch.t, torch.flatten, lambda weight: weight[3:9, 5:]):
+            assert torch.equal(view(own), view(rows))
         other = fully_shard(fp8gemm.nn.convert(copy.deepcopy(wide).apply(reset), recipe), mesh=mesh)
         other.load_state_dict(sharded.state_dict())
         assert torch.equal(other(x), whole(x))
