@@ -102,10 +102,9 @@ def _packed_bits(transposed: bool, variant: Variant) -> int:
 
 
 class BlackwellDequantizing(Dequantizing):
-    def why_illegal(self, config: Config, variant: Variant) -> str | None:
-        if variant.epilogue == "gated":
-            return "on Blackwell, a gate's second set of weights makes the kernel spill registers"
-        return super().why_illegal(config, variant)
+    def can_spare_registers(self, config: Config, variant: Variant) -> bool:
+        """They have to, or the loaders spill."""
+        return True
 
 
 class Sm120Dequantizing(BlackwellDequantizing):

@@ -105,13 +105,16 @@ class Persistent(Family):
             return "two stages and the split's partial sums do not fit in shared memory"
         return unused_field(config, "stream_k")
 
+    def can_spare_registers(self, config: Config, variant: Variant) -> bool:
+        """Of the math warpgroups, for loaders that walk along groups."""
+        if self.warpgroups(config, variant).math == 3:
+            return self._fewest_scratches(variant) == 0
+        return config.tile[1] > 128 or (config.transposed and config.tile[0] > 192)
+
     def constants(self, config: Config, variant: Variant) -> dict[str, int]:
         warpgroups, scratches = self.warpgroups(config, variant), self._fewest_scratches(variant)
         loader = warpgroups.fewest_loader_registers
-        # Walking along groups takes more, where the math warpgroups can spare them.
-        oblong = config.tile[1] > 128 or (config.transposed and config.tile[0] > 192)
-        spare = scratches == 0 if warpgroups.math == 3 else oblong
-        if variant.grouping != "none" and spare:
+        if variant.grouping != "none" and self.can_spare_registers(config, variant):
             loader = LOADER_REGISTERS["groups"]
 
         def fits(scratches: int, blocks: int) -> bool:
