@@ -39,11 +39,12 @@ GATED = [
         {"accumulation": "fast"},
         {"recipe": "blockwise"},
         {},
+        {"accumulation": "fast", "grouping": "m"},
     )
 ]
 FUSED = [
     *GATED,
-    *(replace(variant, epilogue="activated") for variant in GATED[1:]),
+    *(replace(variant, epilogue="activated") for variant in GATED[1:4]),
     *(replace(variant, grouping="m", epilogue="gated") for variant in (*WEIGHT_ONLY, ROUNDING)),
 ]
 ONE_PER_FAMILY = [
@@ -107,6 +108,12 @@ def instruction_of(kernel):
     return MMA[arch][variant.microscaled + (variant.a_dtype == variant.b_dtype == "e2m1")]
 
 
+def moves_between_mmas(sass):
+    """Of descriptors into uniform registers, where they should have been all along."""
+    batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", sass, flags=re.DOTALL)
+    return sum(batch.count("R2UR") for batch in batches)
+
+
 def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     library = obtain(kernel)  # Static assertions check that it fits in shared memory.
     sass = cuobjdump("-sass", library)
@@ -116,6 +123,8 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", library))) == {"0"}
     assert Library(kernel, library).run
     assert str(paths.SOURCES).encode() not in library.read_bytes()
+    if kernel.config.family == "persistent":
+        assert moves_between_mmas(sass) < sass.count("GMMA.") / 2
 
 
 def test_only_a_stress_tests_kernels_have_random_delays(arch, monkeypatch):

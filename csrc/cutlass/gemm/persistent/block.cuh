@@ -92,6 +92,7 @@ CUTLASS_DEVICE void compute_tiles(Params const& params, Shared<T> shared, int ma
       if (T::kPingpong && lane_index() == 0) turn[team ^ 1].arrive();
     });
     epilogue.run(sums, reducer.reduce(sums, tiles.has_next()));
+    __syncwarp();  // Unless ptxas sees the warp whole again, it moves descriptors for every MMA.
   }
   epilogue.drain();
 }
