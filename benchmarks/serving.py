@@ -24,7 +24,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, ClassVar
 
-ROUNDS = 9
+ROUNDS = 5
 # Requests, and the tokens that each reads and writes.
 CASES = {
     "batch 1": (1, 32, 96),

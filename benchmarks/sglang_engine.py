@@ -6,6 +6,7 @@ from typing import ClassVar
 import serving
 
 CACHED_TOKENS = 20480  # Enough for the largest case.
+PREFILL_TOKENS = [32, 512, 2048, 8192]  # What the cases read at once.
 
 
 class Sglang(serving.Engine):
@@ -27,6 +28,7 @@ class Sglang(serving.Engine):
             mem_fraction_static=0.95,  # Only a bound, since the cache has a size.
             max_running_requests=max(serving.BATCHES),
             cuda_graph_bs_decode=serving.BATCHES,
+            cuda_graph_bs_prefill=PREFILL_TOKENS,
             **options,
         )
         # A worker process waits for its children before it runs atexit's functions.

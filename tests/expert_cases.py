@@ -107,15 +107,15 @@ class Layer:
     def run(self, function=fp8gemm.moe):
         return function(self.x, *self.weights, self.ids, self.shares, **self.options)
 
-    def oracle(self, quantized):
-        """It may round the tokens as the kernels do. It never rounds what follows, since the least
-        difference before would move values by a whole step of FP8."""
+    def oracle(self, segment):
+        """It may round the tokens as the kernels do, in segments of that many values. It never
+        rounds what follows, since the least difference before would move values by a whole step."""
         get, none = self.options.get, (None, None)
 
         def project(rows, index, expert, factors=1):
             given = get("input_scales", none)[index]
-            if quantized and index == 0 and self.exact_x is None:
-                rows = through_fp8(rows, given, self.options)
+            if segment and index == 0 and self.exact_x is None:
+                rows = through_fp8(rows, given, self.options, segment)
             limit = get("amax_cap", torch.inf) if given is None else 448 * given.item()
             rows = rows.clamp(-limit, limit) * factors
             bias = get("biases", none)[index]
@@ -138,15 +138,16 @@ class Layer:
     def error(self, result):
         """The worst token's, relative to the typical one's size or to its own if that is more.
 
-        Few tokens stay wide, so the nearer of the two oracles counts.
+        Few tokens stay wide, and fast sums take whole rows, so the nearest oracle counts.
         """
         if result.numel() == 0:
             return 0.0
         wide = self.weights[0].dtype != E4M3
         may_be_wide = not {"input_scales", "amax_cap", "scale_rounding"} & self.options.keys()
+        whole_rows = [self.x.shape[-1]] * self.options.get("use_fast_accum", False)
         errors = []
-        for quantized in [True] * (not wide) + [False] * may_be_wide:
-            expected = self.oracle(quantized)
+        for segment in [128, *whole_rows] * (not wide) + [0] * may_be_wide:
+            expected = self.oracle(segment)
             sizes = expected.norm(dim=1)
             off = (result.reshape(expected.shape) - expected).norm(dim=1)
             errors.append((off / sizes.clamp(min=sizes.mean() + 1e-30)).max().nan_to_num(9).item())

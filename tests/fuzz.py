@@ -168,6 +168,8 @@ def experts_are_right(rng, device):
     if recipe == "mxfp4" and rng.random() < 0.5:
         layer = layer.but(activations="fp8")
     granularity, form = rng.choice((None, "1x128", "rowwise")), rng.random()
+    if form > 0.5 and tokens * top_k > 300 * count:
+        layer = layer.but(use_fast_accum=True)
     if form < 0.2 and tokens >= count:
         layer = layer.but(x=layer.x[: tokens // count * count])
         del layer.options["weigh_inputs"]

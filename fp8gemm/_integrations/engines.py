@@ -20,6 +20,8 @@ from .._formats.request import Request
 from .._ops.experts.calls import moe
 from .._ops.experts.check import MAX_EXPERTS
 
+run_experts = functools.partial(moe, use_fast_accum=True)  # As in the engines' own kernels.
+
 
 class Admission:
     """Logs one line for each kind of layer and outcome."""
@@ -89,6 +91,10 @@ def outline(granularity: str, *shape: int) -> tuple[Tensor, Tensor]:
     return data.expand(*stack, *data.shape), scale.expand(*stack, *scale.shape).contiguous()
 
 
+def on_meta(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.to("meta") if isinstance(v, Tensor) else v for k, v in arguments.items()}
+
+
 def batches(width: int, dtype: torch.dtype) -> Iterator[Tensor]:
     """Tokens on the meta device, in enough sizes to meet every kernel."""
     return (torch.empty(count, width, dtype=dtype, device="meta") for count in TOKEN_COUNTS)
@@ -105,7 +111,7 @@ def rehearse_experts(
     )
     gate_up, gate_up_scale, down, down_scale = (each.to("meta") for each in weights)
     for x, shares in zip(batches(hidden, dtype), batches(top_k, torch.float32), strict=True):
-        moe(x, gate_up, gate_up_scale, down, down_scale, shares.int(), shares, **options)
+        run_experts(x, gate_up, gate_up_scale, down, down_scale, shares.int(), shares, **options)
 
 
 def _prepare(rehearse: Callable[[], None]) -> None:

@@ -243,6 +243,34 @@ def test_a_nearby_number_of_tokens_shares_the_plan(anywhere, monkeypatch):
         layer.check(layer.but(out=torch.empty_like(layer.x)).run())
 
 
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"amax_cap": 2.0}, {"weigh_inputs": True}, {"input_scales": (0.01, 0.1)}],
+    ids=str,
+)
+def test_fast_sums_for_experts_with_many_rows(anywhere, recipe, options):
+    whole = expert_layer(1200, width=208, recipe=recipe, device=anywhere, bias=True)
+    if "input_scales" in options:
+        options = {"input_scales": tuple(torch.tensor(options["input_scales"], device=anywhere))}
+    for t in (1190, 1200):  # They share a plan.
+        layer = whole.but(x=whole.x[:t], ids=whole.ids[:t], shares=whole.shares[:t], **options)
+        layer.but(use_fast_accum=True).check()
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("allowed", [False, True])
+def test_sums_are_fast_only_where_that_is_allowed_and_scales_permit(recipe, allowed):
+    layer = expert_layer(1200, recipe=recipe)
+    tensors = (t.to("meta") for t in (layer.x, *layer.weights, layer.ids, layer.shares))
+    with Rehearsal(named_target("sm90")) as needs:
+        fp8gemm.moe(*tensors, use_fast_accum=allowed)
+    assert [p.variant.fast_accum for p in needs.problems] == [
+        allowed and recipe == "rowwise",
+        False,
+    ]
+
+
 def test_the_lowering_takes_many_tokens_in_parts(emulator, monkeypatch):
     monkeypatch.setattr(experts, "_MOST_PAIRS", 60)
     expert_layer(100).but(scale_rounding="rceil").check()
@@ -342,7 +370,7 @@ def test_no_gate_and_weighed_inputs(anywhere, recipe, tokens, gated, weighs):
     layer = layer.but(activation="relu2", weigh_inputs=weighs)
     layer.check()
     inputs = layer.x.requires_grad_(), layer.shares.requires_grad_()
-    results = layer.run(), layer.oracle(quantized=False)
+    results = layer.run(), layer.oracle(False)
     found, expected = (torch.autograd.grad(y.square().sum(), inputs) for y in results)
     assert all(relative_error(a, b.double()) < 0.2 for a, b in zip(found, expected, strict=True))
 

@@ -42,6 +42,7 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
+from sglang.srt.models import llama, qwen2, qwen2_moe
 from sglang.srt.server_args import ServerArgs
 
 from fp8gemm._integrations.sglang import admission
@@ -87,9 +88,11 @@ def settings_for(recipe, blocks=(128, 128)):
 
 
 def start(*layers):
-    for layer in layers:
-        layer.quant_method.process_weights_after_loading(layer)
-    ModelRunner.load_model(types.SimpleNamespace(model=torch.nn.ModuleList(layers)))
+    model = torch.nn.ModuleList(layers)
+    for layer in model.modules():
+        if hasattr(layer, "quant_method"):
+            layer.quant_method.process_weights_after_loading(layer)
+    ModelRunner.load_model(types.SimpleNamespace(model=model))
 
 
 def our_lines(caplog):
@@ -165,6 +168,26 @@ def test_linear_layers_compile_whole_and_heed_reloaded_weights(recipe):
         for factor in (1, 2):
             getattr(layer, scale_name(recipe)).mul_(factor)
             assert error(compiled(x)[0], factor * x.float() @ exact.float().T + layer.bias) < 0.04
+
+
+@each_recipe
+@pytest.mark.parametrize("kind", [llama.LlamaMLP, qwen2.Qwen2MLP, qwen2_moe.Qwen2MoeMLP])
+def test_an_mlp_is_one_call_until_an_adapter_replaces_a_layer(recipe, kind, caplog):
+    mlp, exact = kind(HIDDEN, WIDTH, "silu", settings_for(recipe), prefix="mlp"), []
+    for layer in (mlp.gate_up_proj, mlp.down_proj):
+        data, scale, values = weights(*layer.weight.shape, recipe)
+        layer.weight.data.copy_(data)
+        getattr(layer, scale_name(recipe)).data.copy_(scale)
+        exact.append(values.float())
+    start(mlp)
+    x = torch.randn(9, HIDDEN)
+    expected = swiglu(x.float() @ exact[0].T) @ exact[1].T
+    mlp.act_fn.forward = gate = mock.Mock(wraps=swiglu)
+    assert error(mlp(x), expected) < 0.07 and not gate.called
+    assert our_lines(caplog)[-1] == "fp8gemm serves whole MLPs"
+    mlp.down_proj = copy.copy(mlp.down_proj)
+    mlp.down_proj.forward = lambda inner, **_: (inner.float() @ exact[1].T + 1, None)
+    assert error(mlp(x), expected + 1) < 0.07
 
 
 @pytest.mark.parametrize("name", OTHER_SETTINGS)

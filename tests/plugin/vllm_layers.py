@@ -306,7 +306,7 @@ def test_experts(recipe, gate, is_mapped, prepared, request, monkeypatch):
         [-1, 2, -1, 0, 3, -1, -1, 1] if is_mapped else [0, 1, 2, 3], dtype=torch.int32
     )
     x, (shares, ids) = torch.randn(9, 256), torch.rand(9, len(places)).float().topk(2)
-    monkeypatch.setattr(experts, "moe", moe := mock.Mock(wraps=experts.moe))
+    monkeypatch.setattr(experts, "run_experts", moe := mock.Mock(wraps=experts.run_experts))
     found = kernel.apply(
         *(x, layer.w13_weight, layer.w2_weight, shares, ids.int()),
         activation=layer.activation,

@@ -33,13 +33,15 @@ def _after_loading(result: object, runner: Any, *_: object, **__: object) -> Non
 def _take_over(model: nn.Module) -> None:
     from sglang.srt.runtime_context import get_exec
 
-    from . import experts, linear
+    from . import experts, linear, mlp
 
     if get_exec().deterministic.enable_deterministic_inference:
         settings.count("batch_invariant", 1)
     for layer in model.modules():
-        # compressed-tensors has one method for all its formats, and a scheme for each.
-        method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        method = linear.method_of(layer)
         for part in (linear, experts):
             if type(method).__name__ in part.METHODS:
                 part.take_over(layer, method, admission)
+    for module in model.modules():
+        if f"{type(module).__module__}.{type(module).__name__}" in mlp.CLASSES:
+            mlp.take_over(module, admission)

@@ -10,9 +10,8 @@ import torch
 from sglang.srt.layers.moe.moe_runner.triton import fused_experts_none_to_triton as _theirs
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
-from ..._ops.experts.calls import moe
 from ..._support.checks import check_dtype
-from ..engines import Admission, decline_if, decline_other_blocks, rehearse_experts
+from ..engines import Admission, decline_if, decline_other_blocks, rehearse_experts, run_experts
 
 METHODS = (
     "Fp8MoEMethod",
@@ -33,7 +32,7 @@ def _run(activation: str, tokens: Any, weights: Any, config: Any) -> Any:
     shares = tokens.topk_output.topk_weights
     if config.routed_scaling_factor not in (None, 1):
         shares = shares * config.routed_scaling_factor
-    result = moe(
+    result = run_experts(
         tokens.hidden_states,
         weights.w13_weight,
         weights.w13_scale,

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._formats.elements import WIDE_DTYPES
 from ..._ops.dense.calls import linear
 from ..._support.checks import check_dtype
-from ..engines import Admission, batches, decline_if, decline_other_blocks
+from ..engines import Admission, batches, decline_if, decline_other_blocks, on_meta
 
 METHODS = (
     "Fp8LinearMethod",
@@ -24,40 +24,60 @@ METHODS = (
 
 
 def take_over(layer: Any, method: Any, admission: Admission) -> None:
-    blocks = getattr(method, "weight_block_size", None)
+    blocks = _blocks_of(layer)
     kind = "blockwise linear layers" if blocks else "tensorwise and rowwise linear layers"
+    if admission.admit(kind, lambda: _rehearse(layer, method, blocks), settings_of(layer))[0]:
+        layer.quant_method.apply = functools.partial(_apply, layer.quant_method.apply)
+
+
+def is_served(layer: Any) -> bool:
+    apply = getattr(getattr(layer, "quant_method", None), "apply", None)
+    return getattr(apply, "func", None) is _apply
+
+
+def is_wide(x: Any) -> bool:
+    """A norm may have quantised it."""
+    return isinstance(x, Tensor) and x.dtype in WIDE_DTYPES
+
+
+def method_of(layer: Any) -> Any:
+    """compressed-tensors has one method for all its formats, and a scheme for each."""
+    return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+
+
+def settings_of(layer: Any) -> str:
     tensors = [(name, each.shape, each.dtype) for name, each in layer.named_parameters()]
-    if admission.admit(kind, lambda: _rehearse(layer, method, blocks), repr((blocks, tensors)))[0]:
-        theirs = layer.quant_method.apply
-        layer.quant_method.apply = functools.partial(_apply, theirs, bool(blocks))
+    return repr((_blocks_of(layer), tensors))
 
 
-def _apply(
-    theirs: Callable[..., Tensor],
-    has_blocks: bool,
-    layer: Any,
-    x: Any,
-    bias: Tensor | None = None,
-    *more: Any,
-    **named: Any,
-) -> Tensor:
-    is_wide = isinstance(x, Tensor) and x.dtype in WIDE_DTYPES  # A norm may have quantised it.
-    if not is_wide or more or named:
-        return theirs(layer, x, bias, *more, **named)
-    return linear(x, bias=bias, **_arguments(layer, has_blocks))
-
-
-def _arguments(layer: Any, has_blocks: bool) -> dict[str, Any]:
+def arguments_of(layer: Any) -> dict[str, Any]:
     """Read in every call, so that reloaded weights take effect."""
-    if has_blocks:
+    if _blocks_of(layer):
         name = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
-        return {"weight": layer.weight, "weight_scale": getattr(layer, name)}
+        return {"weight": layer.weight, "weight_scale": getattr(layer, name), "input_scale": None}
     return {
         "weight": layer.weight.t(),
         "weight_scale": layer.weight_scale.reshape(-1, 1),
         "input_scale": getattr(layer, "input_scale", None),
         "use_fast_accum": True,  # As in SGLang's own kernels.
     }
+
+
+def _blocks_of(layer: Any) -> list[int] | None:
+    return getattr(method_of(layer), "weight_block_size", None)
+
+
+def _apply(
+    theirs: Callable[..., Tensor],
+    layer: Any,
+    x: Any,
+    bias: Tensor | None = None,
+    *more: Any,
+    **named: Any,
+) -> Tensor:
+    if not is_wide(x) or more or named:
+        return theirs(layer, x, bias, *more, **named)
+    return linear(x, bias=bias, **arguments_of(layer))
 
 
 def _rehearse(layer: Any, method: Any, blocks: list[int] | None) -> None:
@@ -67,12 +87,8 @@ def _rehearse(layer: Any, method: Any, blocks: list[int] | None) -> None:
         (getattr(method, "use_marlin", False), "their weights are packed for Marlin"),
     )
     decline_other_blocks(blocks)
-    arguments = _arguments(layer, bool(blocks))
+    arguments = on_meta(arguments_of(layer))
     check_dtype("the weights' type", arguments["weight"].dtype, (torch.float8_e4m3fn,))
     check_dtype("the scales' type", arguments["weight_scale"].dtype, (torch.float32,))
-    arguments = {
-        name: each.to("meta") if isinstance(each, Tensor) else each
-        for name, each in arguments.items()
-    }
     for x in batches(arguments["weight"].shape[1], layer.params_dtype):
         linear(x, **arguments)

@@ -20,10 +20,10 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 from ..._formats.activations import UNGATED
 from ..._formats.granularities import BLOCK, BY_NAME
-from ..._ops.experts.calls import masked_moe, moe
+from ..._ops.experts.calls import masked_moe
 from ..._support.checks import check_dtype
 from ..._support.layout import ceil_div
-from ..engines import codes_of, decline_if, outline, rehearse_experts
+from ..engines import codes_of, decline_if, outline, rehearse_experts, run_experts
 from .common import admission, check_overrides, wrap
 
 _Format = modular_kernel.FusedMoEActivationFormat
@@ -96,7 +96,7 @@ class Fp8GemmExperts(modular_kernel.FusedMoEExpertsModular):
             topk_ids = expert_map[topk_ids].where(topk_ids >= 0, -1)
         if apply_router_weight_on_input:  # vLLM has done that.
             topk_weights = torch.ones_like(topk_weights)
-        moe(hidden_states, *weights, topk_ids, topk_weights, **options)
+        run_experts(hidden_states, *weights, topk_ids, topk_weights, **options)
 
 
 class Fp8GemmBatchedExperts(Fp8GemmExperts):

@@ -61,7 +61,8 @@ def moe(
         expert_ids: (T, top-k), int32 or int64. An id outside 0 to E - 1 contributes nothing.
         expert_weights: (T, top-k).
         activation: As in `gated_mlp`.
-        use_fast_accum: Permits faster, less precise sums, which no kernel uses at present.
+        use_fast_accum: Permits faster, less precise sums, and one scale for each token. The first
+            product of rowwise weights uses them where experts have many rows.
         biases: (E, 2 I) and (E, H).
         global_scales: For microscaled weights: one each, (E,), or one for every row.
         input_scales: One element each: fixed scales for the two products' inputs.

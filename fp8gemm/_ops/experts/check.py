@@ -36,6 +36,7 @@ class ExpertLayer(NamedTuple):
     x_scale: Array = None  # Of FP8 tokens: (batches, rows, K blocks), where a size of 1 broadcasts.
     counts: Array = None
     expected_rows: int = 0  # Of a batch.
+    may_sum_fast: bool = False
 
     @property
     def results(self) -> tuple[Result]:
@@ -69,6 +70,7 @@ def check_experts(arguments: dict[str, Any], any_gate: bool = False) -> ExpertLa
         weighs_inputs=parse_flag("weigh_inputs", get("weigh_inputs", False)),
         out_dtype=_result_dtype(x, get("out")),
         counts=get("counts"),
+        may_sum_fast=parse_flag("use_fast_accum", get("use_fast_accum", False)),
     )
     experts, hidden, width = layer.sizes
     first = gate_up.weights.data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,9 @@ from ..matmul.check import Projection, variant_of
 from ..matmul.lowering import fused_variant, fusion_pays
 from .check import ExpertLayer
 
-SEGMENTS = Request("1x128")
+SEGMENTS, ROWS = Request("1x128"), Request("rowwise")
 _DIRECT_TOP_K = 32
+_FAST_GATE = Variant.of(accumulation="fast", grouping="m", epilogue="gated")
 
 
 class DirectCosts(NamedTuple):
@@ -46,6 +48,11 @@ class Product(NamedTuple):
     @property
     def has_gate(self) -> bool:
         return self.problem.variant.epilogue == "gated"
+
+    @property
+    def takes_whole_rows(self) -> bool:
+        """Whether a token has a single scale."""
+        return self.problem.variant.recipe == "rowwise"
 
     def gathers(self, target: Target) -> bool:
         return target.arch.family(self.config).gathers(self.config, self.problem.variant)
@@ -74,7 +81,10 @@ def problems_of(layer: ExpertLayer, pairs: int) -> Problems:
 
 def choose_products(layer: ExpertLayer, pairs: int, target: Target) -> tuple[Product, Product]:
     plain, fused, second = problems_of(layer, pairs)
-    first = fused if fused and fusion_pays(fused, target)[0] else plain
+    gated = [fused] if fused else []
+    if fused and _suits_fast_sums(layer):
+        gated.insert(0, replace(fused, variant=_FAST_GATE))
+    first = next((each for each in gated if fusion_pays(each, target)[0]), plain)
     return (
         Product(first, dispatch.choose(first, target).config),
         Product(second, dispatch.choose(second, target).config),
@@ -114,6 +124,15 @@ def can_be_direct(layer: ExpertLayer, target: Target) -> bool:
         and all(_suits_direct(each) for each in (layer.gate_up, layer.down))
         # More tokens would be an error, so these are one too.
         and (not is_fp4 or dispatch.is_served(problems_of(layer, 1).second, target))
+    )
+
+
+def _suits_fast_sums(layer: ExpertLayer) -> bool:
+    """They need scales that are the same all along K."""
+    weights, _, rule = layer.gate_up
+    is_by_row = weights.format.element == "e4m3" and not weights.format.has_blocks
+    return (
+        layer.may_sum_fast and is_by_row and rule.granularity is not None and layer.x_scale is None
     )
 
 

@@ -14,8 +14,10 @@ from ..._formats.quantized import Quantized
 from ..._support.layout import Layout, Result, ceil_div, is_aligned, round_up
 from ..matmul.check import Projection
 from ..matmul.lowering import beside_its_tokens
+from ..quantize.check import Quantization
+from ..quantize.lowering import append_quantizer, scratch_for
 from .check import ExpertLayer
-from .choice import choose_products, is_direct
+from .choice import ROWS, choose_products, is_direct
 from .products import WARP_ROWS, Products
 
 SCRATCH_LIMIT = 3 << 29  # More tokens than fit in this are taken a part at a time.
@@ -75,6 +77,9 @@ class _RoutedPart:
         chosen = choose_products(layer, pairs, program.target)
         products = self._products = Products(program, layer, chosen, pairs)
         self._places, self._sources, self._tokens = products.new_integers(pairs), None, None
+        self._by_row = None
+        if chosen[0].takes_whole_rows and layer.gate_up.tokens.given is None:
+            self._by_row = scratch_for(program, ROWS, tokens, x.shape[1])
         if layer.weighs_inputs or not chosen[0].gathers(program.target):
             self._tokens = products.new_tokens(products.rows)
             return
@@ -88,6 +93,8 @@ class _RoutedPart:
         program, layer, products = self._program, self._layer, self._products
         routing, places = _describe_routing(layer, first_token), self._places.word
         given = abi.Input(_describe_tokens(x, count), _describe_scale(layer, first_token))
+        if self._by_row is not None:
+            given = self._append_quantizer(x, self._by_row, count)
         tokens, packed = Quantized(x, None, WIDE), abi.Rows()
         if self._tokens is not None:
             tokens, packed = self._tokens, products.describe_rows(self._tokens, layer.gate_up)
@@ -102,6 +109,12 @@ class _RoutedPart:
         _append(
             program, "combine", abi.Combine(rows, routing, places, _describe_tokens(out, count))
         )
+
+    def _append_quantizer(self, x: Layout, to: Quantized, count: int) -> abi.Struct:
+        """Scatter finds only the scales of segments, but passes any others on."""
+        request = self._layer.gate_up.tokens.request._replace(granularity=ROWS.granularity)
+        append_quantizer(self._program, Quantization(x, None, request), to.data, to.scale, count)
+        return abi.Input(_describe_tokens(to.data, count), steps.describe_view(to.batched().scale))
 
 
 def _beside_their_tokens(program: Program, layer: ExpertLayer) -> ExpertLayer:

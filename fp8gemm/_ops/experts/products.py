@@ -14,7 +14,7 @@ from ..._support.layout import ALIGNMENT, Layout, Result, round_up
 from ..matmul.check import Projection
 from ..matmul.lowering import describe_inner, describe_projection, lower_gemm
 from .check import ExpertLayer
-from .choice import SEGMENTS, Product
+from .choice import ROWS, SEGMENTS, Product
 
 WARP_ROWS = 16  # Groups of whole ones are stored by TMA throughout.
 # With more, they crowd L2, and weights that ask to be evicted first cost 3% in place of gaining 5.
@@ -60,6 +60,8 @@ class Products:
         """Returns the results. `sources` say which token each row has, unless that is its own."""
         layer, activation = self._layer, abi.activation(self._layer.activation)
         describe = describe_inner if self._both is None else describe_projection
+        if self._first.takes_whole_rows:  # All of a row's segments have the same scale.
+            tokens = Quantized(tokens.data, tokens.scale.narrow(1, 0, 1), ROWS.format)
         gemm = describe(tokens.batched(), layer.gate_up, self.ends)
         gemm.a.rows, gemm.k, gemm.token_rows = self.rows, layer.sizes[1], steps.word_of(sources)
         inner = self.describe_rows(self._inner, layer.down)

@@ -21,7 +21,9 @@ from .check import Quantization
 _LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its registers.
 
 
-def append_quantizer(program: Program, job: Quantization, data: Layout, scale: Layout) -> None:
+def append_quantizer(
+    program: Program, job: Quantization, data: Layout, scale: Layout, open_rows: int = 0
+) -> None:
     x, given, request = job
     rows, k = x.shape
     whole_rows = request.granularity == "rowwise" or rows == 1
@@ -29,6 +31,7 @@ def append_quantizer(program: Program, job: Quantization, data: Layout, scale: L
         whole_rows and k <= _LONGEST_ROW and (rows == 1 or x.strides[0] != 1)
     )
     arguments = describe_job(job, data, scale)
+    arguments.rows = open_rows or rows
     if not one_pass and given is None:
         magnitudes = Result.contiguous((coarse_m(scale.numel()),), torch.int32)
         arguments.magnitudes = program.scratch(magnitudes).word
