@@ -10,6 +10,7 @@ from ..._core import dispatch
 from ..._core.config import Config
 from ..._core.dispatch.cost_model import CostModel, favourites
 from ..._core.dispatch.layers import shipped_tables
+from ..._core.dispatch.quantities import Array
 from ..._core.kernels import Architecture
 from ..._core.kernels.target import Target
 from ..._core.problem import Problem
@@ -30,17 +31,21 @@ def shortlist(problem: Problem, target: Target, exhaustive: bool) -> list[Config
     configs = _search_space(target.arch, problem.variant)
     if exhaustive:
         return configs
-    # The formula alone prunes, since a correction knows nothing of configurations new to it.
-    shipped = (
-        m for t in shipped_tables(target.arch.name) for c, m in t.models if c.matches(problem)
-    )
-    formula = CostModel((), next((model.coefficients for model in shipped), {}))
-    times = formula.times(configs, problem, target.sm_count)
+    times = formula_times(configs, problem, target)
     # The best of each family is timed, however it rates.
     by_family = {configs[i].family: i for i in times.argsort()[::-1]}
     return [
         configs[i] for i in dict.fromkeys([*favourites(times, _SHORTLIST), *by_family.values()])
     ]
+
+
+def formula_times(configs: Sequence[Config], problem: Problem, target: Target) -> Array:
+    """The formula alone prunes, since a correction knows nothing of configurations new to it."""
+    shipped = (
+        m for t in shipped_tables(target.arch.name) for c, m in t.models if c.matches(problem)
+    )
+    formula = CostModel((), next((model.coefficients for model in shipped), {}))
+    return formula.times(configs, problem, target.sm_count)
 
 
 def run_trial(problem: Problem, target: Target, configs: Sequence[Config], timer: Timer) -> Trial:

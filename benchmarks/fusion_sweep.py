@@ -1,4 +1,4 @@
-"""Times MLPs' first products with their activations fused and apart, for `fp8gemm table fit`.
+"""Times MLPs' first products with their activations fused and apart, for `fit_tables.py`.
 
 The sizes are random, and none is a benchmark's. Run it again to add to the file.
 """

@@ -1,0 +1,128 @@
+"""Times likely configurations on random products, for `fit_tables.py`.
+
+Run it again to add to the file.
+"""
+
+import argparse
+import functools
+import itertools
+import random
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8gemm._core import dispatch
+from fp8gemm._core.build.prebuild import build_all
+from fp8gemm._core.config import Config
+from fp8gemm._core.kernels.instance import Kernel
+from fp8gemm._core.kernels.target import Target, current_target
+from fp8gemm._core.problem import Problem, Variant
+from fp8gemm._tools.bench import peers
+from fp8gemm._tools.bench.suites import SUITES
+from fp8gemm._tools.bench.timing import Timer
+from fp8gemm._tools.bench.workload import workload_for
+from fp8gemm._tools.tune.journal import Journal, Trial
+from fp8gemm._tools.tune.search import formula_times
+
+# For these, the whole search space is tried. For others, the tables' candidates are.
+EXPLORED = [
+    Variant.of(recipe="tensorwise", accumulation="fast"),
+    Variant.of(recipe="tensorwise"),
+    Variant.of(recipe="blockwise"),
+]
+WEIGHT_GRADIENT = Variant.of(recipe="blockwise", blocks="1x128-1x128")
+WEIGHT_ONLY = [Variant.of(recipe=recipe, a_dtype="bf16") for recipe in ("mxfp4", "nvfp4")]
+# Variants, and the range of M as powers of two. They take turns.
+KINDS = [
+    *[(EXPLORED, (0, 7.2))] * 8,
+    *[(EXPLORED, (7, 10.6))] * 7,
+    *[(EXPLORED, (10, 14))] * 3,
+    ([WEIGHT_GRADIENT], (7, 14)),
+    *[(WEIGHT_ONLY, (0, 6))] * 2,
+    (WEIGHT_ONLY, (5, 13)),
+    *[([Variant.of(recipe=recipe) for recipe in ("mxfp8", "nvfp4")], (0, 12))] * 2,
+    ([Variant.of(recipe="mxfp4", a_dtype="bf16", accumulation="fast")], (5.1, 13)),
+    ([Variant.of(accumulation=a, grouping="m") for a in ("fast", "accurate")], (0, 11)),
+]
+KNOWN_WEIGHTS = sorted({(shape.n, shape.k) for shape in SUITES["standard"]})
+MOST_FLOPS, MOST_WEIGHTS = 1.3e12, 1e9
+TIMED, TIMED_OF_A_TILE, SLACK = 56, 4, 1.4
+
+
+def problem_for(seed: int) -> Problem:
+    """Some have the weights of well-known models, and some have small ones."""
+    draw = random.Random(seed)
+    variants, rows = KINDS[seed % len(KINDS)]
+    variant = draw.choice(variants)
+    while True:
+        power, kind = draw.uniform(*rows), draw.random()
+        m = int(2 ** (round(power) if draw.random() < 0.3 else power))
+        step, low = draw.choice((64, 128, 128, 256)), 7 if kind < 0.2 else 10.5
+        n, k = (step * max(round(2 ** draw.uniform(low, top) / step), 1) for top in (15.3, 14.5))
+        n, k = draw.choice(KNOWN_WEIGHTS) if kind > 0.75 else (n, k)
+        groups = 1 if variant.grouping == "none" else 2 ** draw.randint(2, 7)
+        problem = Problem(m, n, k, variant, groups)
+        if problem.flops < MOST_FLOPS and groups * n * k < MOST_WEIGHTS:
+            return problem
+
+
+@functools.cache
+def configs_for(variant: Variant, target: Target) -> list[Config]:
+    if variant in EXPLORED:
+        return [c for c in target.arch.search_space(variant) if c.family == "persistent"]
+    return dispatch.layers.configs_in_tables(target, variant)
+
+
+def likely_configs(problem: Problem, target: Target) -> list[Config]:
+    """The formula's favourites, and three that it rejects, so that the fit learns why."""
+    configs, per_tile, likely = configs_for(problem.variant, target), Counter[Any](), []
+    times = formula_times(configs, problem, target)
+    order = [(configs[i], times[i] / times.min()) for i in times.argsort()]
+    for config, share in order:
+        per_tile[tile := (config.tile, config.transposed, config.schedule)] += 1
+        likely += [config] * bool(share < SLACK and per_tile[tile] <= TIMED_OF_A_TILE)
+    likely = likely[: TIMED if times.min() < 200 else TIMED // 2]
+    others = [config for config, share in order if share < 2 and config not in likely]
+    return likely + random.Random(str(problem)).sample(others, min(len(others), 3))
+
+
+def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
+    work = workload_for(problem, skewed=True)
+    chosen = replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
+    configs = list(dict.fromkeys([chosen, *likely_configs(problem, target)]))
+    calls: list[Any] = [work.ours(config) for config in configs]
+    first = calls[0](0)
+    some = slice(None, None, len(first) // 64 + 1)
+    errors = (torch.stack([call(0)[some].clone() for call in calls]) - first[some]).float()
+    if not work.is_right(first) or not errors.norm(dim=2).max() < 0.3 * first[0].float().norm():
+        raise ValueError(f"a result is wrong on {problem}")
+    peer = peers.checked_call("torch", work) if problem.variant.recipe == "tensorwise" else None
+    times = timer.microseconds(calls + [peer] * callable(peer), work.fewest_calls // 2 + 1, 3)
+    torch_time = times.pop() if callable(peer) else None
+    screened = dict(zip(configs, times, strict=True))
+    return Trial(problem, screened, {chosen: times[0]}, chosen, torch_time)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seed", type=int, default=0, help="of the file's first problem")
+    options, target = parser.parse_args(), current_target("this benchmark")
+    variants = {variant for own, _ in KINDS for variant in own}
+    build_all(Kernel.serving(target.arch, v, c) for v in variants for c in configs_for(v, target))
+    journal, timer = Journal(options.output, target, "pruned"), Timer()
+    end = time.monotonic() + options.seconds
+    for problem in map(problem_for, itertools.count(options.seed)):
+        if time.monotonic() > end:
+            break
+        if problem not in journal.trials:
+            journal.add(trial_of(problem, target, timer))
+
+
+if __name__ == "__main__":
+    main()
