@@ -47,12 +47,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seed", type=int, default=0, help="of the file's first problem")
     options, target = parser.parse_args(), current_target("this benchmark")
     legal = {v: [c for c in CONFIGS if not target.arch.why_illegal(c, v)] for v in VARIANTS}
     build_all(Kernel.serving(target.arch, v, c) for v, configs in legal.items() for c in configs)
     journal, timer = Journal(options.output, target, "pruned"), Timer()
     end = time.monotonic() + options.seconds
-    for problem in map(problem_for, itertools.count()):
+    for problem in map(problem_for, itertools.count(options.seed)):
         if time.monotonic() > end:
             break
         if problem not in journal.trials:

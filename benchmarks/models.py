@@ -1,7 +1,7 @@
 """Times a few blocks of whole models, as their own libraries write them, beside bf16 and torchao.
 
-fp8gemm has rowwise scales and default settings. Contenders take turns, with no graph, and the
-median round counts. It prints CSV.
+fp8gemm has default settings. Contenders take turns, with no graph, and the median round counts.
+It prints CSV.
 """
 
 import argparse
@@ -124,10 +124,10 @@ def with_torchao(model: Any) -> Any:
     return model
 
 
-def converted(model: Any) -> Any:
+def converted(model: Any, recipe: str) -> Any:
     """The same layers as torchao takes."""
     for block in blocks_of(model):
-        fp8gemm.nn.convert(block, "rowwise")
+        fp8gemm.nn.convert(block, recipe)
     return model
 
 
@@ -135,8 +135,10 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "bf16 eager": lambda model: model,
     "bf16 compiled": compiled,
     "torchao compiled": lambda model: compiled(with_torchao(model)),
-    "fp8gemm eager": converted,
-    "fp8gemm compiled": lambda model: compiled(converted(model)),
+    "fp8gemm rowwise eager": lambda model: converted(model, "rowwise"),
+    "fp8gemm rowwise compiled": lambda model: compiled(converted(model, "rowwise")),
+    "fp8gemm blockwise eager": lambda model: converted(model, "blockwise"),
+    "fp8gemm blockwise compiled": lambda model: compiled(converted(model, "blockwise")),
 }
 
 

@@ -17,7 +17,7 @@ from ._support.settings import batch_invariant
 from ._tools.tune import tune
 from .nn._warm_up import warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Norm",
     "Recipe",
