@@ -1,4 +1,4 @@
-"""Times whole expert layers in every way that they could run, for `fit_experts.py`.
+"""Times whole expert layers in every way that they could run, for `fit_tables.py`.
 
 The sizes are random, and none is a benchmark's. Run it again to add to the file.
 """

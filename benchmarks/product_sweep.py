@@ -18,6 +18,8 @@ import torch
 from fp8gemm._core import dispatch
 from fp8gemm._core.build.prebuild import build_all
 from fp8gemm._core.config import Config
+from fp8gemm._core.dispatch.choice import WeightsKey, entry_for
+from fp8gemm._core.dispatch.layers import configs_in_tables
 from fp8gemm._core.kernels.instance import Kernel
 from fp8gemm._core.kernels.target import Target, current_target
 from fp8gemm._core.problem import Problem, Variant
@@ -50,7 +52,7 @@ KINDS = [
 ]
 KNOWN_WEIGHTS = sorted({(shape.n, shape.k) for shape in SUITES["standard"]})
 MOST_FLOPS, MOST_WEIGHTS = 1.3e12, 1e9
-TIMED, TIMED_OF_A_TILE, SLACK = 56, 4, 1.4
+TIMED, SLACK = 48, 1.4
 
 
 def problem_for(seed: int) -> Problem:
@@ -74,26 +76,38 @@ def problem_for(seed: int) -> Problem:
 def configs_for(variant: Variant, target: Target) -> list[Config]:
     if variant in EXPLORED:
         return [c for c in target.arch.search_space(variant) if c.family == "persistent"]
-    return dispatch.layers.configs_in_tables(target, variant)
+    return configs_in_tables(target, variant)
 
 
 def likely_configs(problem: Problem, target: Target) -> list[Config]:
     """The formula's favourites, and three that it rejects, so that the fit learns why."""
+    most_of_a_tile = 10 if problem.m <= 64 else 4
     configs, per_tile, likely = configs_for(problem.variant, target), Counter[Any](), []
     times = formula_times(configs, problem, target)
     order = [(configs[i], times[i] / times.min()) for i in times.argsort()]
     for config, share in order:
         per_tile[tile := (config.tile, config.transposed, config.schedule)] += 1
-        likely += [config] * bool(share < SLACK and per_tile[tile] <= TIMED_OF_A_TILE)
+        likely += [config] * bool(share < SLACK and per_tile[tile] <= most_of_a_tile)
     likely = likely[: TIMED if times.min() < 200 else TIMED // 2]
     others = [config for config, share in order if share < 2 and config not in likely]
     return likely + random.Random(str(problem)).sample(others, min(len(others), 3))
 
 
+def runners_up(problem: Problem, target: Target) -> list[Config]:
+    """Those that the tables' model nearly chose."""
+    entry = entry_for(WeightsKey.of(problem, target), problem.m)
+    if entry.model is None:
+        return []
+    times = entry.model.times(entry.configs, problem, target.sm_count)
+    return [entry.configs[i] for i in times.argsort()[:8]]
+
+
 def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
     work = workload_for(problem, skewed=True)
     chosen = replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
-    configs = list(dict.fromkeys([chosen, *likely_configs(problem, target)]))
+    configs = list(
+        dict.fromkeys([chosen, *runners_up(problem, target), *likely_configs(problem, target)])
+    )
     calls: list[Any] = [work.ours(config) for config in configs]
     first = calls[0](0)
     some = slice(None, None, len(first) // 64 + 1)

@@ -158,6 +158,8 @@ def experts_are_right(rng, device):
     hidden, width = (-(-size(rng, 129) // unit) * unit for _ in range(2))
     tokens, top_k = rng.choice((1, 2, size(rng), size(rng))), rng.randint(1, count)
     bias, gated = rng.random() < 0.5, rng.random() < 0.75
+    may_sum_fast = recipe in ("tensorwise", "rowwise") and tokens * top_k > 190 * count
+    width += 1024 * may_sum_fast  # Narrow experts never do.
     layer = expert_layer(tokens, count, top_k, hidden, width, recipe, device, bias, gated)
     ids = layer.ids.to(rng.choice((torch.int32, torch.int64)))
     if rng.random() < 0.4:
@@ -168,8 +170,6 @@ def experts_are_right(rng, device):
     if recipe == "mxfp4" and rng.random() < 0.5:
         layer = layer.but(activations="fp8")
     granularity, form = rng.choice((None, "1x128", "rowwise")), rng.random()
-    if form > 0.5 and tokens * top_k > 300 * count:
-        layer = layer.but(use_fast_accum=True)
     if form < 0.2 and tokens >= count:
         layer = layer.but(x=layer.x[: tokens // count * count])
         del layer.options["weigh_inputs"]
@@ -179,7 +179,7 @@ def experts_are_right(rng, device):
         except AssertionError:
             return False
         return True
-    given = layer
+    given = layer = layer.but(use_fast_accum=may_sum_fast)
     if form < 0.5 and granularity is not None:
         layer, codes, scale = quantized_already(layer, granularity)
         given = layer.but(x=codes, x_scale=scale)

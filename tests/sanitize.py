@@ -158,7 +158,7 @@ def main(own=False, large=False):
         if recipe != "rowwise":
             launches += layer.check_every_product()
         else:
-            expert_layer(403, 2, 2, 144, 136, recipe, "cuda").but(use_fast_accum=True).check()
+            expert_layer(203, 2, 2, 144, 1160, recipe, "cuda").but(use_fast_accum=True).check()
             launches += 1
         for tokens, gated in itertools.product((1, 11, 300, 530), (False, True, "no")):
             width = 128 if recipe == "blockwise" else 202

@@ -249,11 +249,11 @@ def test_a_nearby_number_of_tokens_shares_the_plan(anywhere, monkeypatch):
     [{}, {"amax_cap": 2.0}, {"weigh_inputs": True}, {"input_scales": (0.01, 0.1)}],
     ids=str,
 )
-def test_fast_sums_for_experts_with_many_rows(anywhere, recipe, options):
-    whole = expert_layer(1200, width=208, recipe=recipe, device=anywhere, bias=True)
+def test_fast_sums_for_wide_experts_with_many_rows(anywhere, recipe, options):
+    whole = expert_layer(600, hidden=144, width=1168, recipe=recipe, device=anywhere, bias=True)
     if "input_scales" in options:
         options = {"input_scales": tuple(torch.tensor(options["input_scales"], device=anywhere))}
-    for t in (1190, 1200):  # They share a plan.
+    for t in (590, 600):  # They share a plan.
         layer = whole.but(x=whole.x[:t], ids=whole.ids[:t], shares=whole.shares[:t], **options)
         layer.but(use_fast_accum=True).check()
 
@@ -261,7 +261,7 @@ def test_fast_sums_for_experts_with_many_rows(anywhere, recipe, options):
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 @pytest.mark.parametrize("allowed", [False, True])
 def test_sums_are_fast_only_where_that_is_allowed_and_scales_permit(recipe, allowed):
-    layer = expert_layer(1200, recipe=recipe)
+    layer = expert_layer(600, width=1152, recipe=recipe)
     tensors = (t.to("meta") for t in (layer.x, *layer.weights, layer.ids, layer.shares))
     with Rehearsal(named_target("sm90")) as needs:
         fp8gemm.moe(*tensors, use_fast_accum=allowed)

@@ -62,7 +62,7 @@ def moe(
         expert_weights: (T, top-k).
         activation: As in `gated_mlp`.
         use_fast_accum: Permits faster, less precise sums, and one scale for each token. The first
-            product of rowwise weights uses them where experts have many rows.
+            product of rowwise weights uses them where experts are wide and have many rows.
         biases: (E, 2 I) and (E, H).
         global_scales: For microscaled weights: one each, (E,), or one for every row.
         input_scales: One element each: fixed scales for the two products' inputs.

@@ -32,7 +32,7 @@ class DirectCosts(NamedTuple):
     repeated_byte: float  # They read an expert again for each token that has it.
 
 
-# By the bits of a weight. `benchmarks/fit_experts.py` finds them.
+# By the bits of a weight. `benchmarks/fit_tables.py` finds them.
 DIRECT_COSTS = {8: DirectCosts(1e-9, 6.3e-8), 4: DirectCosts(7.9e-9, 4e-8)}
 
 

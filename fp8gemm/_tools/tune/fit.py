@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,13 +30,14 @@ from ..._core.kernels.target import Target
 from ..._core.problem import GROUPINGS, RECIPES, Problem, Variant
 from ..._formats.granularities import MICRO_BLOCKS
 from .journal import Trial
-from .selection import NOISE, Timings, worthwhile
+from .selection import NOISE, worthwhile
 
 _FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
 _HIDDEN_UNITS = 40
 _BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
 _Words = dict[str, tuple[str, ...]]
+_Weights = dict[str, tuple[float, ...]]
 _PLAIN: _Words = {
     "recipe": tuple(r for r in RECIPES if r not in MICRO_BLOCKS),
     "epilogue": ("plain",),
@@ -84,14 +85,36 @@ def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condi
     """By name, a model for each kind of problem of which there are enough. It serves all types."""
     models = {}
     for name, kind in _KINDS.items():
-        timings = {t.problem: best_estimates(t) for t in trials if kind.matches(t.problem)}
-        if len(timings) >= _FEWEST_FOR_FORMULA:
-            model = _fit(timings, target, _shipped_start(target, min(timings)))
-            own = [trial for trial in trials if trial.problem in timings]
-            coefficients = {**model.coefficients, **_fit_share(own, model, target)}
-            models[name] = kind, replace(model, coefficients=coefficients, coarse_m=True)
-            trials = [trial for trial in trials if trial.problem not in timings]
+        own = [trial for trial in trials if kind.matches(trial.problem)]
+        if len(own) >= _FEWEST_FOR_FORMULA:
+            start = _shipped_start(target, min(trial.problem for trial in own))
+            candidates = {*candidates_for(own, target), *(start.candidates if start else ())}
+            (model,) = fit_for_cards([own], sorted(candidates, key=config_order), target, start)
+            models[name] = kind, with_fused_share(model, own, target)
+            trials = [trial for trial in trials if not kind.matches(trial.problem)]
     return models
+
+
+def fit_for_cards(
+    cards: Sequence[Sequence[Trial]],
+    candidates: Sequence[Config],
+    target: Target,
+    start: CostModel | None = None,
+) -> list[CostModel]:
+    """A model for each card's trials. They have their own formulas, and learn one correction
+    together, in which only the bias is a card's own."""
+    generator = torch.Generator().manual_seed(0)
+    formulas = [
+        start.coefficients if start else _fit_formula(_Measurements([own], target), generator)
+        for own in cards
+    ]
+    corrections: list[_Weights] = [{}] * len(cards)
+    if sum(map(len, cards)) >= _FEWEST_FOR_CORRECTION:
+        corrections = _fit_correction(_Measurements(cards, target), formulas, start, generator)
+    return [
+        CostModel(tuple(candidates), formula, correction, coarse_m=True)
+        for formula, correction in zip(formulas, corrections, strict=True)
+    ]
 
 
 def best_estimates(trial: Trial) -> dict[Config, float]:
@@ -113,21 +136,7 @@ def _shipped_start(target: Target, problem: Problem) -> CostModel | None:
     return None
 
 
-def _fit(timings: Timings, target: Target, start: CostModel | None) -> CostModel:
-    generator = torch.Generator().manual_seed(0)
-    data, candidates = _Measurements(timings, target.sm_count), _candidates(timings, target)
-    if start is None:
-        model = CostModel(candidates, _fit_formula(data, generator))
-    else:
-        model = replace(
-            start, candidates=tuple(sorted({*start.candidates, *candidates}, key=_order))
-        )
-    if len(timings) < _FEWEST_FOR_CORRECTION:
-        return model
-    return replace(model, correction=_fit_correction(data, model, generator))
-
-
-def _fit_share(trials: Sequence[Trial], model: CostModel, target: Target) -> dict[str, float]:
+def with_fused_share(model: CostModel, trials: Sequence[Trial], target: Target) -> CostModel:
     """Problems count most where the two ways are close."""
     rows = []
     for trial in trials:
@@ -137,9 +146,10 @@ def _fit_share(trials: Sequence[Trial], model: CostModel, target: Target) -> dic
             share = np.log(min(trial.finalists.values()) / trial.apart_time)
             rows.append(np.array([*share_terms(problem, time, plain), share]) / (0.1 + abs(share)))
     if len(rows) < _FEWEST_FOR_FORMULA:
-        return {}
+        return model
     found = np.exp(np.linalg.lstsq(np.array(rows)[:, :-1], np.array(rows)[:, -1])[0])
-    return dict(zip(SHARE_COEFFICIENTS, _rounded(torch.tensor(found)), strict=True))
+    share_by = dict(zip(SHARE_COEFFICIENTS, _rounded(torch.tensor(found)), strict=True))
+    return replace(model, coefficients={**model.coefficients, **share_by})
 
 
 def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, float]:
@@ -156,14 +166,18 @@ def _fit_formula(data: _Measurements, generator: torch.Generator) -> dict[str, f
 
 
 def _fit_correction(
-    data: _Measurements, start: CostModel, generator: torch.Generator
-) -> dict[str, tuple[float, ...]]:
-    formula: Tensor = predict(data.work, {**COEFFICIENTS, **start.coefficients}).log().float()
+    data: _Measurements,
+    formulas: Sequence[Mapping[str, float]],
+    start: CostModel | None,
+    generator: torch.Generator,
+) -> list[_Weights]:
+    by_card = torch.stack([predict(data.work, {**COEFFICIENTS, **own}) for own in formulas])
+    formula = by_card[data.cards, torch.arange(len(data.cards))].log().float()
     inputs = torch.stack([data.work[name].log1p() for name in NAMES], dim=-1).float()
     mean, spread = inputs.mean(dim=(0, 1)), inputs.std(dim=(0, 1))
     scale = torch.where(spread > 1e-4, 1 / spread, 0)
     inputs = (inputs - mean) * scale
-    if start.correction:
+    if start is not None:
         raw = torch.tensor(start.hidden_weights).float()
         bias, output = (torch.tensor(start.correction[name]) for name in ("bias", "output"))
         first = [raw * spread[:, None], bias + mean @ raw, 3 * output]
@@ -171,25 +185,28 @@ def _fit_correction(
         shapes = ((len(NAMES), _HIDDEN_UNITS), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,))
         first = [0.1 * torch.randn(shape, generator=generator) for shape in shapes]
     weights, bias, output = (values.requires_grad_() for values in first)
+    shifts = torch.zeros(len(formulas), 1, len(bias), requires_grad=True)
 
     def corrected(rows: Tensor) -> Tensor:
-        return (
-            formula[rows]
-            + MAX_CORRECTION * ((inputs[rows] @ weights + bias).tanh() @ output / 3).tanh()
-        )
+        hidden = (inputs[rows] @ weights + bias + shifts[data.cards[rows]]).tanh()
+        return formula[rows] + MAX_CORRECTION * (hidden @ output / 3).tanh()
 
-    data.descend(corrected, [weights, bias, output], _FOR_CORRECTION, generator)
+    data.descend(corrected, [weights, bias, shifts, output], _FOR_CORRECTION, generator)
     raw = weights * scale[:, None]  # For inputs as they come, without the normalisation.
     named = {name: _rounded(row) for name, row in zip(NAMES, raw, strict=True) if row.any()}
-    return {**named, "bias": _rounded(bias - mean @ raw), "output": _rounded(output / 3)}
+    return [
+        {**named, "bias": _rounded(bias + shift[0] - mean @ raw), "output": _rounded(output / 3)}
+        for shift in shifts
+    ]
 
 
-def _candidates(timings: Timings, target: Target) -> tuple[Config, ...]:
+def candidates_for(trials: Sequence[Trial], target: Target) -> set[Config]:
     """What came close to winning, among tiles that each gain clearly more than the noise."""
 
     def tile(_: Problem, config: Config) -> Kernel:
         return Kernel.serving(target.arch, Variant(), config)
 
+    timings = {trial.problem: best_estimates(trial) for trial in trials}
     tiles = worthwhile(timings, tile, (), 3 * NOISE)
     close: Counter[Config] = Counter()
     for problem, times in timings.items():
@@ -197,11 +214,10 @@ def _candidates(timings: Timings, target: Target) -> tuple[Config, ...]:
         close.update(
             config for config, time in kept.items() if time < (1 + NOISE) * min(kept.values())
         )
-    often = (config for config, count in close.items() if count > len(timings) // 500)
-    return tuple(sorted(often, key=_order))
+    return {config for config, count in close.items() if count > len(timings) // 400}
 
 
-def _order(config: Config) -> tuple[object, ...]:
+def config_order(config: Config) -> tuple[object, ...]:
     return config.family, not config.transposed, config.schedule, config.tile, str(config)
 
 
@@ -212,19 +228,18 @@ def _rounded(values: Tensor) -> tuple[float, ...]:
 class _Measurements:
     """Quantities and logarithms of times, as (problem, configuration) tensors with padding."""
 
-    def __init__(self, timings: Timings, sm_count: int) -> None:
-        width = max(map(len, timings.values()))
+    def __init__(self, cards: Sequence[Sequence[Trial]], target: Target) -> None:
+        self.cards = torch.tensor([number for number, own in enumerate(cards) for _ in own])
+        trials = [trial for own in cards for trial in own]
+        timings = [best_estimates(trial) for trial in trials]
+        width = max(map(len, timings))
         rows = [
-            quantities(columns_of(((*times,) * width)[:width]), problem, sm_count)
-            for problem, times in timings.items()
+            quantities(columns_of(((*times,) * width)[:width]), trial.problem, target.sm_count)
+            for trial, times in zip(trials, timings, strict=True)
         ]
         self.work = {name: torch.tensor(np.stack([row[name] for row in rows])) for name in NAMES}
-        self._times = torch.tensor(
-            [([*times.values()] * width)[:width] for times in timings.values()]
-        ).log()
-        self._real = (
-            torch.arange(width) < torch.tensor([len(times) for times in timings.values()])[:, None]
-        )
+        self._times = torch.tensor([([*times.values()] * width)[:width] for times in timings]).log()
+        self._real = torch.arange(width) < torch.tensor([*map(len, timings)])[:, None]
         self._regret = (self._times - self._times.amin(dim=1, keepdim=True)).clamp(max=1)
         # What matters is telling the good configurations apart.
         self._weight = (-4 * self._regret).masked_fill(~self._real, -torch.inf).softmax(dim=1)

@@ -1,10 +1,7 @@
-"""Fits the tables' models for experts, and the direct kernels' costs, to what `expert_sweep.py`
-measured. It needs no GPU, and prints what the resulting choices lose."""
+"""What `expert_sweep.py` measured, as trials of single products that a model can be fitted to."""
 
-import argparse
 import json
 import lzma
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,20 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import fp8gemm
 from fp8gemm._core import dispatch
 from fp8gemm._core.config import Config
-from fp8gemm._core.dispatch.table import Table
-from fp8gemm._core.dispatch.table_writer import write_table
-from fp8gemm._core.kernels import ARCHITECTURES
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem, Variant
 from fp8gemm._ops.experts.choice import DirectCosts, direct_bytes
 from fp8gemm._support.layout import ceil_div
-from fp8gemm._tools.tune.fit import fit_models
 from fp8gemm._tools.tune.journal import Trial
 
-TARGET = Target(ARCHITECTURES["sm90"], "Hopper", 132)
 LOSS = 1.3  # What a configuration that was not timed is taken to lose.
 Times = dict[Config, float]
 
@@ -79,14 +70,14 @@ class Swept(NamedTuple):
                     problem, own, own, next(iter(own)), None, (), apart if is_fused else None
                 )
 
-    def regret(self) -> float:
+    def regret(self, target: Target) -> float:
         """The tables' choice over the best. One that was not timed counts as the worst."""
 
         def chosen(problem: Problem, times: Times) -> float:
-            config = replace(dispatch.choose(problem, TARGET).config, raster="auto", swizzle=0)
+            config = replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
             return times.get(config, max(times.values(), default=1.1 * self.best_first))
 
-        first = self.fused if dispatch.fusion_pays(self.fused[0], TARGET)[0] else self.plain
+        first = self.fused if dispatch.fusion_pays(self.fused[0], target)[0] else self.plain
         return (
             chosen(*first) / self.best_first * chosen(*self.second) / min(self.second[1].values())
         )
@@ -126,30 +117,3 @@ def direct_costs(layers: list[Swept], bits: int) -> tuple[DirectCosts, float]:
         losses[costs] = float(np.exp(gains.clip(0).mean()))
     best = min(losses, key=losses.__getitem__)
     return DirectCosts(*(float(f"{cost:.2g}") for cost in best)), losses[best]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measurements", nargs="+", type=Path, help="compressed with xz")
-    parser.add_argument("--output", "-o", type=Path, required=True, help="the table to write")
-    options = parser.parse_args()
-    layers = read(options.measurements)
-    trials = list(with_losers([trial for layer in layers for trial in layer.trials()]))
-    models: dict[str, Any] = {}
-    for epilogue in ("plain", "gated"):  # Whether a gate pays is fitted to the plain models.
-        own = [trial for trial in trials if trial.problem.variant.epilogue == epilogue]
-        models |= fit_models(own, TARGET)
-        table = Table(options.output.name, TARGET.arch, models=tuple(models.values()))
-        write_table(options.output, table, list(models))
-        fp8gemm.load_table(options.output)
-    regrets = defaultdict(list)
-    for layer in layers:
-        regrets[layer.entry["gpu"], layer.entry["recipe"]].append(layer.regret())
-    for kind, own in sorted(regrets.items()):
-        print(*kind, f"{statistics.geometric_mean(own):.3f} of the best time, on {len(own)} layers")
-    for bits in (8, 4):
-        print(f"{bits} bits: {{}}, {{:.3f}} of the best time".format(*direct_costs(layers, bits)))
-
-
-if __name__ == "__main__":
-    main()
