@@ -3,6 +3,7 @@
 It needs no GPU. Rules stay as they are, and each model keeps its conditions.
 """
 
+import argparse
 import functools
 import statistics
 import tomllib
@@ -16,9 +17,11 @@ import expert_trials
 import torch
 
 from fp8gemm._core import dispatch
+from fp8gemm._core.config import Config
 from fp8gemm._core.dispatch.cost_model import CostModel
 from fp8gemm._core.dispatch.layers import shipped_tables
 from fp8gemm._core.dispatch.table import Condition, Table
+from fp8gemm._core.dispatch.table_file import read_table
 from fp8gemm._core.dispatch.table_writer import write_table
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._support import paths, settings
@@ -45,10 +48,10 @@ def layers(card: str) -> list[expert_trials.Swept]:
     return expert_trials.read([MEASUREMENTS / f"{card}_experts.jsonl.xz"])
 
 
-def shipped_models() -> Models:
-    entries = tomllib.loads(TABLES["h100"].read_text(encoding="utf-8"))["model"]
+def shipped_models(card: str = "h100") -> Models:
+    entries = tomllib.loads(TABLES[card].read_text(encoding="utf-8"))["model"]
     names = (entry["correction"] for entry in entries)
-    return dict(zip(names, shipped_tables("sm90")[-1].models, strict=True))
+    return dict(zip(names, read_table(TABLES[card]).models, strict=True))
 
 
 def by_model(trials: Iterable[Trial], models: Models) -> dict[str | None, list[Trial]]:
@@ -71,7 +74,7 @@ def fitted(name: str, old: CostModel, cards: list[list[Trial]], target: Target) 
     """Candidates are chosen anew where the sweeps try more than the tables' own."""
     torch.set_num_threads(1)
     both = [trial for own in cards for trial in own]
-    candidates: Sequence = old.candidates
+    candidates: Sequence[Config] = old.candidates
     if name in ("many rows", "dense") or "experts" in name:
         candidates = sorted(fit.candidates_for(both, target), key=fit.config_order)
     return fit.fit_for_cards(cards if name in BY_CARD else [both], candidates, target)
@@ -116,15 +119,20 @@ def report() -> None:
 
 def main() -> None:
     old, target = shipped_models(), products("h100")[0]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=old, default=list(old))
+    wanted = parser.parse_args().models
     trials = {card: trials_to_fit(card, old) for card in TABLES}
     with ProcessPoolExecutor() as pool:
         fits = {
             name: pool.submit(fitted, name, model, [own[name] for own in trials.values()], target)
             for name, (_, model) in old.items()
+            if name in wanted
         }
     for place, card in enumerate(TABLES):
-        names = [name for name in old if place == 0 or name in BY_CARD]
-        models = {name: (old[name][0], fits[name].result()[place]) for name in names}
+        models = shipped_models(card)
+        for name in models.keys() & fits.keys():
+            models[name] = models[name][0], fits[name].result()[place]
         write(card, models)  # Whether an activation is fused is fitted to the plain models.
         for name, (condition, model) in models.items():
             own = [t for c in ([card] if name in BY_CARD else TABLES) for t in trials[c][name]]

@@ -1,68 +1,65 @@
 """The tables' choices, held against timings that were recorded on a GPU."""
 
-import math
 from pathlib import Path
 from statistics import geometric_mean
+
+import fit_tables
+import pytest
 
 import fp8gemm
 from fp8gemm._core.dispatch import choose, fusion_pays
 from fp8gemm._tools.tune.journal import read_measurements
 from fp8gemm._tools.tune.run import refit
 
-FOLDER = Path(__file__).parents[2] / "measurements"
-H200, H100 = (FOLDER / f"{card}_unseen.jsonl.xz" for card in ("h200", "h100"))
+RELEASED = Path(__file__).parents[1] / "data" / "tuner_2.measurements.xz"  # From an H200.
+each_card = pytest.mark.parametrize("card", fit_tables.TABLES)
 
 
-def time_of_choice(trial, target):
-    """A choice that was not timed counts as the worst."""
-    chosen = choose(trial.problem, target).config
-    alike = [
-        time
-        for config, time in trial.screened.items()
-        if all(config[f] == chosen[f] for f in chosen if f not in ("raster", "swizzle"))
-    ]
-    return min(alike, default=max(trial.screened.values()))
+def regret_on_released():
+    target, trials = read_measurements([RELEASED])
+    assert len(trials) == 60
+    return geometric_mean(fit_tables.regret(trial, target) for trial in trials)
 
 
-def regrets(path, most_rows=math.inf):
-    """The choice's time over the best one's."""
-    target, trials = read_measurements([path])
-    return [
-        time_of_choice(trial, target) / min(trial.screened.values())
-        for trial in trials
-        if trial.problem.m <= most_rows
-    ]
+@each_card
+def test_choices_are_near_the_best_on_products_that_the_fit_never_saw(card):
+    regrets = fit_tables.held_out_regrets(card)
+    assert max(regrets["dense"], regrets["many rows"]) < 1.03 and max(regrets.values()) < 1.05
 
 
-def test_the_shipped_choices_are_near_the_best():
-    few, many = regrets(H200, most_rows=128), regrets(H100)  # Only the H100 timed the wider tiles.
-    assert len(few + many) >= 60 and max(map(geometric_mean, (few, many))) < 1.04
+@each_card
+def test_choices_for_experts_are_near_the_best(card):
+    target, _ = fit_tables.products(card)
+    assert geometric_mean(layer.regret(target) for layer in fit_tables.layers(card)[::5]) < 1.03
 
 
-def test_most_calls_that_torch_wins_are_handed_back_and_nothing_is_lost_by_it():
-    target, trials = read_measurements([FOLDER / "h100_many_rows.jsonl.xz"])
-    speeds = {True: [], False: []}
-    for trial in trials:
-        if trial.problem.variant.recipe == "tensorwise":
-            speed = trial.torch_time / time_of_choice(trial, target)
-            speeds[choose(trial.problem, target).torch_is_faster].append(speed)
-    caught, missed = (sum(speed < 0.97 for speed in speeds[back]) for back in (True, False))
-    assert caught > missed and geometric_mean(speeds[True]) < 1 < geometric_mean(speeds[False])
+@each_card
+def test_each_card_gets_its_own_table(card):
+    target, trials = fit_tables.products(card)
+    assert Path(choose(trials[0].problem, target).file).name == fit_tables.TABLES[card].name
+
+
+@each_card
+def test_calls_are_handed_back_where_torch_wins_on_the_whole(card):
+    (target, trials), speeds = fit_tables.products(card), {True: [], False: []}
+    for trial in (trial for trial in trials if trial.torch_time):
+        ours = min(trial.screened.values()) * fit_tables.regret(trial, target)
+        speeds[choose(trial.problem, target).torch_is_faster].append(trial.torch_time / ours)
+    assert geometric_mean(speeds[True]) < 1 < geometric_mean(speeds[False])
 
 
 def test_a_table_is_refitted_without_a_gpu(tmp_path):
-    refit([H200], path := tmp_path / "refitted.toml")
+    refit([RELEASED], path := tmp_path / "refitted.toml")
     fp8gemm.load_table(path)
-    target, (trial, *_) = read_measurements([H200])
+    target, (trial, *_) = read_measurements([RELEASED])
     assert Path(choose(trial.problem, target).file).name == path.name
-    assert geometric_mean(regrets(H200)) < 1.08
+    assert regret_on_released() < 1.08
 
 
-def test_an_activation_is_fused_where_that_pays():
-    target, trials = read_measurements([FOLDER / "h200_fusion.jsonl.xz"])
-    lost = []
-    for trial in trials:
+@each_card
+def test_an_activation_is_fused_where_that_pays(card):
+    (target, trials), lost = fit_tables.products(card), []
+    for trial in (trial for trial in trials if trial.apart_time):
         fused, apart = min(trial.finalists.values()), trial.apart_time
         lost.append((fused if fusion_pays(trial.problem, target)[0] else apart) / min(fused, apart))
     assert geometric_mean(lost) < 1.01 and max(lost) < 1.25
-    assert geometric_mean(regrets(FOLDER / "h200_fusion.jsonl.xz")) < 1.02

@@ -143,11 +143,11 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
     assert worst_regret(fitted) < 1.05 < 1.1 < worst_regret(truth)
 
 
+@pytest.mark.parametrize("table", shipped_tables("sm90"), ids=lambda table: table.card)
 @pytest.mark.parametrize(
     ("kind", "rows"), [("dense", range(1, 101)), ("many rows", range(200, 300))]
 )
-def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch, kind, rows):
-    (table,) = shipped_tables("sm90")
+def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch, kind, rows, table):
     problems = [Problem(m, 4096, 4096) for m in rows]
     shipped = next(model for condition, model in table.models if condition.matches(problems[0]))
     trials = [Trial(problem, {OLD: 10.0}, {}, OLD, None) for problem in problems]

@@ -66,7 +66,7 @@ SHARE_COEFFICIENTS = (
 
 MAX_CORRECTION = 0.3  # Of the logarithm of a time.
 _SLACK = 1.35
-_WELL_KNOWN = 32  # The tuner times only favourites, so the network knows nothing of the rest.
+WELL_KNOWN = 32  # The tuner times only favourites, so the network knows nothing of the rest.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class CostModel:
         times = predict(work, {**COEFFICIENTS, **self.coefficients})
         if not self.correction:
             return times
-        known = favourites(times, _WELL_KNOWN)
+        known = favourites(times, WELL_KNOWN)
         inputs = np.log1p(np.array([work[name] for name in NAMES])[:, known])
         hidden = np.tanh(inputs.T @ self.hidden_weights + self.correction["bias"])
         change = np.ones_like(times)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,9 @@ from ..._core.dispatch.cost_model import (
     COEFFICIENTS,
     MAX_CORRECTION,
     SHARE_COEFFICIENTS,
+    WELL_KNOWN,
     CostModel,
+    favourites,
     predict,
     share_terms,
 )
@@ -110,7 +113,9 @@ def fit_for_cards(
     ]
     corrections: list[_Weights] = [{}] * len(cards)
     if sum(map(len, cards)) >= _FEWEST_FOR_CORRECTION:
-        corrections = _fit_correction(_Measurements(cards, target), formulas, start, generator)
+        models = [CostModel(tuple(candidates), formula) for formula in formulas]
+        filled = [_with_untimed(*pair, target) for pair in zip(cards, models, strict=True)]
+        corrections = _fit_correction(_Measurements(filled, target), formulas, start, generator)
     return [
         CostModel(tuple(candidates), formula, correction, coarse_m=True)
         for formula, correction in zip(formulas, corrections, strict=True)
@@ -125,6 +130,24 @@ def best_estimates(trial: Trial) -> dict[Config, float]:
         c: (time + 2 * drift * again[c]) / 3 if c in again else time
         for c, time in trial.screened.items()
     }
+
+
+def _with_untimed(trials: Sequence[Trial], model: CostModel, target: Target) -> list[Trial]:
+    """A new formula has favourites that the one which chose what to time had not. They count as
+    middling, or the correction would be free to prefer them."""
+
+    @functools.cache
+    def legal(variant: Variant) -> list[Config]:
+        return [c for c in model.candidates if not target.arch.why_illegal(c, variant)]
+
+    def filled(trial: Trial) -> Trial:
+        configs = legal(trial.problem.variant)
+        times = model.times(configs, trial.problem, target.sm_count)
+        middling = statistics.median(trial.screened.values())
+        untimed = {configs[i]: middling for i in favourites(times, WELL_KNOWN)}
+        return replace(trial, screened=untimed | trial.screened)
+
+    return [filled(trial) for trial in trials]
 
 
 def _shipped_start(target: Target, problem: Problem) -> CostModel | None:
