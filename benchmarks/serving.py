@@ -27,10 +27,10 @@ from typing import Any, ClassVar
 ROUNDS = 5
 # Requests, and the tokens that each reads and writes.
 CASES = {
-    "batch 1": (1, 32, 96),
-    "batch 32": (32, 16, 96),
-    "batch 256": (256, 8, 64),
-    "prefill": (8, 2048, 1),
+    "batch 1": (1, 32, 64),
+    "batch 32": (32, 16, 64),
+    "batch 256": (256, 8, 40),
+    "prefill": (6, 2048, 1),
 }
 BATCHES = [1, 32, 256]  # Those of the cases that decode.
 MODELS: dict[str, dict[str, Any]] = {

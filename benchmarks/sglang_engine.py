@@ -6,7 +6,7 @@ from typing import ClassVar
 import serving
 
 CACHED_TOKENS = 20480  # Enough for the largest case.
-PREFILL_TOKENS = [32, 512, 2048, 8192]  # What the cases read at once.
+PREFILL_TOKENS = [32, 512, 2048, 4096, 8192]  # What the cases read at once.
 
 
 class Sglang(serving.Engine):

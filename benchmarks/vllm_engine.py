@@ -23,7 +23,7 @@ class Vllm(serving.Engine):
             skip_tokenizer_init=True,
             enable_prefix_caching=False,
             max_model_len=64 if is_tiny else 4096,
-            kv_cache_memory_bytes=1 << 26 if is_tiny else 5 << 29,
+            kv_cache_memory_bytes=1 << 26 if is_tiny else 2 << 30,
             gpu_memory_utilization=0.05,  # Only checked, since the cache has a size.
             max_num_seqs=max(serving.BATCHES),
             compilation_config={"cudagraph_capture_sizes": serving.BATCHES},

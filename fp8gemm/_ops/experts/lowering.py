@@ -113,7 +113,8 @@ class _RoutedPart:
     def _append_quantizer(self, x: Layout, to: Quantized, count: int) -> abi.Struct:
         """Scatter finds only the scales of segments, but passes any others on."""
         request = self._layer.gate_up.tokens.request._replace(granularity=ROWS.granularity)
-        append_quantizer(self._program, Quantization(x, None, request), to.data, to.scale, count)
+        job = Quantization(x, None, request)
+        append_quantizer(self._program, job, to.data, to.scale, open_rows=count)
         return abi.Input(_describe_tokens(to.data, count), steps.describe_view(to.batched().scale))
 
 

@@ -22,7 +22,7 @@ _LONGEST_ROW = 32768  # What one block of the rowwise quantiser can hold in its 
 
 
 def append_quantizer(
-    program: Program, job: Quantization, data: Layout, scale: Layout, open_rows: int = 0
+    program: Program, job: Quantization, data: Layout, scale: Layout, *, open_rows: int = 0
 ) -> None:
     x, given, request = job
     rows, k = x.shape
