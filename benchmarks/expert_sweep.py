@@ -3,19 +3,16 @@
 The sizes are random, and none is a benchmark's. Run it again to add to the file.
 """
 
-import argparse
 import functools
-import itertools
 import json
 import math
 import random
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import sweeping
 import torch
 from expert_case import Sizes, route
 from torch import Tensor
@@ -205,18 +202,12 @@ def all_kernels(target: Target) -> set[Kernel]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--seed", type=int, default=0, help="of the file's first layer")
-    options, target = parser.parse_args(), current_target("this benchmark")
+    options, target = sweeping.options_of(__doc__), current_target("this benchmark")
     build_all(all_kernels(target))
-    pool, timer, end = Pool(), Timer(), time.monotonic() + options.seconds
+    pool, timer = Pool(), Timer()
     with options.output.open("a+", encoding="utf-8") as file:
         file.seek(0)
-        for seed in itertools.count(options.seed + len(file.readlines())):
-            if time.monotonic() > end:
-                break
+        for seed in sweeping.seeds(options.seed + len(file.readlines()), options.seconds):
             print(
                 json.dumps(Layer(pool, *layer_for(seed)).sweep(target, timer)),
                 file=file,

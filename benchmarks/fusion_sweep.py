@@ -3,19 +3,18 @@
 The sizes are random, and none is a benchmark's. Run it again to add to the file.
 """
 
-import argparse
 import itertools
 import random
-import time
-from pathlib import Path
+
+import sweeping
 
 from fp8gemm._core.build.prebuild import build_all
 from fp8gemm._core.config import Config
 from fp8gemm._core.kernels.instance import Kernel
-from fp8gemm._core.kernels.target import current_target
+from fp8gemm._core.kernels.target import Target, current_target
 from fp8gemm._core.problem import Problem, Variant
 from fp8gemm._tools.bench.timing import Timer
-from fp8gemm._tools.tune.journal import Journal
+from fp8gemm._tools.tune.journal import Trial
 from fp8gemm._tools.tune.search import run_trial
 
 VARIANTS = [
@@ -43,21 +42,18 @@ def problem_for(seed: int) -> Problem:
     return Problem(tokens, n, k, variant)
 
 
+def legal(variant: Variant, target: Target) -> list[Config]:
+    return [config for config in CONFIGS if not target.arch.why_illegal(config, variant)]
+
+
+def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
+    return run_trial(problem, target, legal(problem.variant, target), timer)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--seed", type=int, default=0, help="of the file's first problem")
-    options, target = parser.parse_args(), current_target("this benchmark")
-    legal = {v: [c for c in CONFIGS if not target.arch.why_illegal(c, v)] for v in VARIANTS}
-    build_all(Kernel.serving(target.arch, v, c) for v, configs in legal.items() for c in configs)
-    journal, timer = Journal(options.output, target, "pruned"), Timer()
-    end = time.monotonic() + options.seconds
-    for problem in map(problem_for, itertools.count(options.seed)):
-        if time.monotonic() > end:
-            break
-        if problem not in journal.trials:
-            journal.add(run_trial(problem, target, legal[problem.variant], timer))
+    options, target = sweeping.options_of(__doc__), current_target("this benchmark")
+    build_all(Kernel.serving(target.arch, v, c) for v in VARIANTS for c in legal(v, target))
+    sweeping.add_trials(options, target, problem_for, trial_of)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,13 @@
 Run it again to add to the file.
 """
 
-import argparse
 import functools
-import itertools
 import random
-import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+import sweeping
 import torch
 
 from fp8gemm._core import dispatch
@@ -27,7 +24,7 @@ from fp8gemm._tools.bench import peers
 from fp8gemm._tools.bench.suites import SUITES
 from fp8gemm._tools.bench.timing import Timer
 from fp8gemm._tools.bench.workload import workload_for
-from fp8gemm._tools.tune.journal import Journal, Trial
+from fp8gemm._tools.tune.journal import Trial
 from fp8gemm._tools.tune.search import formula_times
 
 # For these, the whole search space is tried. For others, the tables' candidates are.
@@ -122,20 +119,10 @@ def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--seed", type=int, default=0, help="of the file's first problem")
-    options, target = parser.parse_args(), current_target("this benchmark")
+    options, target = sweeping.options_of(__doc__), current_target("this benchmark")
     variants = {variant for own, _ in KINDS for variant in own}
     build_all(Kernel.serving(target.arch, v, c) for v in variants for c in configs_for(v, target))
-    journal, timer = Journal(options.output, target, "pruned"), Timer()
-    end = time.monotonic() + options.seconds
-    for problem in map(problem_for, itertools.count(options.seed)):
-        if time.monotonic() > end:
-            break
-        if problem not in journal.trials:
-            journal.add(trial_of(problem, target, timer))
+    sweeping.add_trials(options, target, problem_for, trial_of)
 
 
 if __name__ == "__main__":

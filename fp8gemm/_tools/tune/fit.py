@@ -141,7 +141,7 @@ def _with_untimed(trials: Sequence[Trial], model: CostModel, target: Target) -> 
         return [c for c in model.candidates if not target.arch.why_illegal(c, variant)]
 
     def filled(trial: Trial) -> Trial:
-        configs = legal(trial.problem.variant)
+        configs = legal(trial.problem.variant) or list(trial.screened)
         times = model.times(configs, trial.problem, target.sm_count)
         middling = statistics.median(trial.screened.values())
         untimed = {configs[i]: middling for i in favourites(times, WELL_KNOWN)}
