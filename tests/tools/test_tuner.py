@@ -145,7 +145,8 @@ def test_a_fitted_model_learns_what_the_formula_does_not_know(monkeypatch):
 
 @pytest.mark.parametrize("table", shipped_tables("sm90"), ids=lambda table: table.card)
 @pytest.mark.parametrize(
-    ("kind", "rows"), [("dense", range(1, 101)), ("many rows", range(200, 300))]
+    ("kind", "rows"),
+    [("dense", range(1, 101)), ("many rows", range(200, 300)), ("dense", range(1, 60))],
 )
 def test_on_its_own_card_a_fit_goes_on_from_the_shipped_model(monkeypatch, kind, rows, table):
     problems = [Problem(m, 4096, 4096) for m in rows]

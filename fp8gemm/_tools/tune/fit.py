@@ -111,7 +111,8 @@ def fit_for_cards(
         start.coefficients if start else _fit_formula(_Measurements([own], target), generator)
         for own in cards
     ]
-    corrections: list[_Weights] = [{}] * len(cards)
+    corrections: Sequence[Mapping[str, Sequence[float]]]
+    corrections = [start.correction if start else {}] * len(cards)
     if sum(map(len, cards)) >= _FEWEST_FOR_CORRECTION:
         models = [CostModel(tuple(candidates), formula) for formula in formulas]
         filled = [_with_untimed(*pair, target) for pair in zip(cards, models, strict=True)]
