@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sweeping import table_choice
 
 from fp8gemm._core import dispatch
 from fp8gemm._core.config import Config
@@ -74,7 +75,7 @@ class Swept(NamedTuple):
         """The tables' choice over the best. One that was not timed counts as the worst."""
 
         def chosen(problem: Problem, times: Times) -> float:
-            config = replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
+            config = table_choice(problem, target)
             return times.get(config, max(times.values(), default=1.1 * self.best_first))
 
         first = self.fused if dispatch.fusion_pays(self.fused[0], target)[0] else self.plain

@@ -10,13 +10,12 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import expert_trials
 import torch
+from sweeping import table_choice
 
-from fp8gemm._core import dispatch
 from fp8gemm._core.config import Config
 from fp8gemm._core.dispatch.cost_model import CostModel
 from fp8gemm._core.dispatch.layers import shipped_tables
@@ -92,7 +91,7 @@ def write(card: str, models: Models) -> None:
 
 def regret(trial: Trial, target: Target) -> float:
     """The tables' choice over the best. One that was not timed counts as the median."""
-    chosen = replace(dispatch.choose(trial.problem, target).config, raster="auto", swizzle=0)
+    chosen = table_choice(trial.problem, target)
     times = trial.screened.values()
     return trial.screened.get(chosen, statistics.median(times)) / min(times)
 

@@ -6,13 +6,11 @@ Run it again to add to the file.
 import functools
 import random
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 import sweeping
 import torch
 
-from fp8gemm._core import dispatch
 from fp8gemm._core.build.prebuild import build_all
 from fp8gemm._core.config import Config
 from fp8gemm._core.dispatch.choice import WeightsKey, entry_for
@@ -101,7 +99,7 @@ def runners_up(problem: Problem, target: Target) -> list[Config]:
 
 def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
     work = workload_for(problem, skewed=True)
-    chosen = replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
+    chosen = sweeping.table_choice(problem, target)
     configs = list(
         dict.fromkeys([chosen, *runners_up(problem, target), *likely_configs(problem, target)])
     )

@@ -4,12 +4,20 @@ import argparse
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from fp8gemm._core import dispatch
+from fp8gemm._core.config import Config
 from fp8gemm._core.kernels.target import Target
 from fp8gemm._core.problem import Problem
 from fp8gemm._tools.bench.timing import Timer
 from fp8gemm._tools.tune.journal import Journal, Trial
+
+
+def table_choice(problem: Problem, target: Target) -> Config:
+    """As measurements name it, which is without a tile order."""
+    return replace(dispatch.choose(problem, target).config, raster="auto", swizzle=0)
 
 
 def options_of(description: str | None) -> argparse.Namespace:

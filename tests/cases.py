@@ -30,6 +30,11 @@ def shipped_configs(variant):
     return [config for config in named if ARCH.why_illegal(config, variant) is None]
 
 
+def shipped_table_name():
+    """The one that serves dense FP8 products on this machine's Hopper card, or on a typical one."""
+    return "sm90_h200.toml" if "H200" in named_target("sm90").card.split() else "sm90.toml"
+
+
 def name_of(value):
     return str(value).replace(" ", "_")
 

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 import fit_tables
 import pytest
+from sweeping import table_choice
 
 import fp8gemm
 from fp8gemm._core.dispatch import choose, fusion_pays
@@ -15,16 +16,29 @@ RELEASED = Path(__file__).parents[1] / "data" / "tuner_2.measurements.xz"  # Fro
 each_card = pytest.mark.parametrize("card", fit_tables.TABLES)
 
 
-def regret_on_released():
+def time_of_choice(trial, target):
+    """A choice that was not timed counts as the worst."""
+    return trial.screened.get(table_choice(trial.problem, target), max(trial.screened.values()))
+
+
+def regret(trials, target):
+    """The choice's time over the best one's."""
+    return geometric_mean(time_of_choice(t, target) / min(t.screened.values()) for t in trials)
+
+
+def test_the_shipped_choices_are_near_the_best_on_released_measurements():
     target, trials = read_measurements([RELEASED])
-    assert len(trials) == 60
-    return geometric_mean(fit_tables.regret(trial, target) for trial in trials)
+    few = [trial for trial in trials if trial.problem.m <= 128]  # They lack the wider tiles.
+    assert len(trials) == 60 and regret(few, target) < 1.04
 
 
 @each_card
 def test_choices_are_near_the_best_on_products_that_the_fit_never_saw(card):
     regrets = fit_tables.held_out_regrets(card)
     assert max(regrets["dense"], regrets["many rows"]) < 1.03 and max(regrets.values()) < 1.05
+    target, trials = fit_tables.products(card)
+    held_out = fit_tables.by_model(trials[:: fit_tables.HELD_OUT], fit_tables.shipped_models())
+    assert max(regret(held_out[name], target) for name in ("dense", "many rows")) < 1.04
 
 
 @each_card
@@ -43,7 +57,7 @@ def test_each_card_gets_its_own_table(card):
 def test_calls_are_handed_back_where_torch_wins_on_the_whole(card):
     (target, trials), speeds = fit_tables.products(card), {True: [], False: []}
     for trial in (trial for trial in trials if trial.torch_time):
-        ours = min(trial.screened.values()) * fit_tables.regret(trial, target)
+        ours = time_of_choice(trial, target)
         speeds[choose(trial.problem, target).torch_is_faster].append(trial.torch_time / ours)
     assert geometric_mean(speeds[True]) < 1 < geometric_mean(speeds[False])
 
@@ -51,15 +65,17 @@ def test_calls_are_handed_back_where_torch_wins_on_the_whole(card):
 def test_a_table_is_refitted_without_a_gpu(tmp_path):
     refit([RELEASED], path := tmp_path / "refitted.toml")
     fp8gemm.load_table(path)
-    target, (trial, *_) = read_measurements([RELEASED])
-    assert Path(choose(trial.problem, target).file).name == path.name
-    assert regret_on_released() < 1.08
+    target, trials = read_measurements([RELEASED])
+    assert Path(choose(trials[0].problem, target).file).name == path.name
+    assert regret(trials, target) < 1.08
 
 
 @each_card
 def test_an_activation_is_fused_where_that_pays(card):
     (target, trials), lost = fit_tables.products(card), []
-    for trial in (trial for trial in trials if trial.apart_time):
+    trials = [trial for trial in trials if trial.apart_time]
+    for trial in trials:
         fused, apart = min(trial.finalists.values()), trial.apart_time
         lost.append((fused if fusion_pays(trial.problem, target)[0] else apart) / min(fused, apart))
     assert geometric_mean(lost) < 1.01 and max(lost) < 1.25
+    assert regret(trials, target) < 1.02

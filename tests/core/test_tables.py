@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS
+from cases import ACCURATE, BLOCKWISE, MAIN_VARIANTS, shipped_table_name
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -171,7 +171,7 @@ def test_later_tables_lie_on_top_and_pass_on_what_they_do_not_name(table_file):
     assert [(Path(c.file).name, c.rule) for c in choices] == [
         ("narrow.toml", 2),
         ("wide.toml", 1),
-        (Path(fp8gemm.explain(999, 999, 999, arch="sm90").file).name, None),
+        (shipped_table_name(), None),
     ]
     assert choices[0].config["tile"] == (64, 24, 128)
     assert "a prior" in str(choices[0])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from cases import FAST
+from cases import FAST, shipped_table_name
 from model_cases import tiny
 from rich.console import Console
 
@@ -60,7 +60,8 @@ def test_doctor_says_what_to_do(command, monkeypatch):
 
 def test_explain(command):
     output = command("explain", 16, 520, 4096, "--arch", "SM90", "--recipe", "blockwise")
-    assert "16x520x4096 (blockwise 1x128-128x128" in output and ".toml (measured on" in output
+    assert "16x520x4096 (blockwise 1x128-128x128" in output
+    assert f"{shipped_table_name()} (measured on" in output
     assert "arch is 'sm80'" in command("explain", 1, 2, 3, "--arch", "sm80", fails=True)
 
 
