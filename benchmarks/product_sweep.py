@@ -41,6 +41,7 @@ KINDS = [
     ([WEIGHT_GRADIENT], (7, 14)),
     *[(WEIGHT_ONLY, (0, 6))] * 2,
     (WEIGHT_ONLY, (5, 13)),
+    ([Variant.of(recipe="mxfp8", a_dtype="bf16")], (0, 9)),
     *[([Variant.of(recipe=recipe) for recipe in ("mxfp8", "nvfp4")], (0, 12))] * 2,
     ([Variant.of(recipe="mxfp4", a_dtype="bf16", accumulation="fast")], (5.1, 13)),
     ([Variant.of(accumulation=a, grouping="m") for a in ("fast", "accurate")], (0, 11)),
@@ -51,7 +52,7 @@ TIMED, SLACK = 48, 1.4
 
 
 def problem_for(seed: int) -> Problem:
-    """Some have the weights of well-known models, and some have small ones."""
+    """Some have the weights of well-known models, some have small ones, and some a short K."""
     draw = random.Random(seed)
     variants, rows = KINDS[seed % len(KINDS)]
     variant = draw.choice(variants)
@@ -61,6 +62,7 @@ def problem_for(seed: int) -> Problem:
         step, low = draw.choice((64, 128, 128, 256)), 7 if kind < 0.2 else 10.5
         n, k = (step * max(round(2 ** draw.uniform(low, top) / step), 1) for top in (15.3, 14.5))
         n, k = draw.choice(KNOWN_WEIGHTS) if kind > 0.75 else (n, k)
+        k = draw.choice((128, 256, 384, 512)) if 0.2 < kind < 0.26 else k
         groups = 1 if variant.grouping == "none" else 2 ** draw.randint(2, 7)
         problem = Problem(m, n, k, variant, groups)
         if problem.flops < MOST_FLOPS and groups * n * k < MOST_WEIGHTS:
@@ -76,7 +78,7 @@ def configs_for(variant: Variant, target: Target) -> list[Config]:
 
 def likely_configs(problem: Problem, target: Target) -> list[Config]:
     """The formula's favourites, and three that it rejects, so that the fit learns why."""
-    most_of_a_tile = 10 if problem.m <= 64 else 4
+    most_of_a_tile = 10 if problem.m <= 64 else 3
     configs, per_tile, likely = configs_for(problem.variant, target), Counter[Any](), []
     times = formula_times(configs, problem, target)
     order = [(configs[i], times[i] / times.min()) for i in times.argsort()]
@@ -110,7 +112,9 @@ def trial_of(problem: Problem, target: Target, timer: Timer) -> Trial:
     if not work.is_right(first) or not errors.norm(dim=2).max() < 0.3 * first[0].float().norm():
         raise ValueError(f"a result is wrong on {problem}")
     peer = peers.checked_call("torch", work) if problem.variant.recipe == "tensorwise" else None
-    times = timer.microseconds(calls + [peer] * callable(peer), work.fewest_calls // 2 + 1, 3)
+    # Kernels that share SMs take several calls to settle into their places.
+    count = max(work.fewest_calls // 2 + 1, min(work.fewest_calls, 8))
+    times = timer.microseconds(calls + [peer] * callable(peer), count, 3)
     torch_time = times.pop() if callable(peer) else None
     screened = dict(zip(configs, times, strict=True))
     return Trial(problem, screened, {chosen: times[0]}, chosen, torch_time)

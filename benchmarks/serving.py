@@ -67,9 +67,6 @@ MODELS: dict[str, dict[str, Any]] = {
 TINY: dict[str, Any] = {
     "hidden_size": 512,
     "intermediate_size": 1024,
-    "moe_intermediate_size": 256,
-    "num_experts": 8,
-    "num_experts_per_tok": 4,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -77,6 +74,7 @@ TINY: dict[str, Any] = {
     "vocab_size": 1024,
     "initializer_range": 0.05,  # Enough for the layers to outweigh the embeddings.
 }
+TINY_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 8, "num_experts_per_tok": 4}
 COMMON = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 4096}
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 RECIPES: dict[str, dict[str, Any]] = {
@@ -107,7 +105,7 @@ Prompts = list[list[int]]
 
 class Engine(abc.ABC):
     name: ClassVar[str]
-    dense_layers: ClassVar[list[int]]  # Of the tiny checkpoint; its others have experts.
+    dense_layers: ClassVar[list[int]]  # Of the tiny Qwen3-MoE; its others have experts.
 
     @abc.abstractmethod
     def __init__(self, folder: str, is_tiny: bool) -> None:
@@ -142,7 +140,9 @@ def log_probabilities(prompts: Prompts) -> list[float]:
     return engine.log_probabilities(prompts)
 
 
-def write_tiny(folder: Path, recipe: str, dense_layers: list[int], prompts: Prompts) -> list[float]:
+def write_tiny(
+    name: str, kind: type[Engine], recipe: str, folder: Path, prompts: Prompts
+) -> list[float]:
     """Saves the checkpoint, and returns what log_probabilities would in FP32."""
     import torch
     import transformers
@@ -150,9 +150,14 @@ def write_tiny(folder: Path, recipe: str, dense_layers: list[int], prompts: Prom
     import fp8gemm
 
     torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(**TINY, mlp_only_layers=dense_layers)
+    experts = TINY_EXPERTS | {"mlp_only_layers": kind.dense_layers}
+    sizes = TINY | experts if "num_experts" in MODELS[name] else TINY
+    config = transformers.AutoConfig.for_model(MODELS[name]["model_type"], **sizes)
     model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    fp8gemm.nn.convert(model, recipe, filter=lambda _, name: name != "lm_head")
+    for place, weight in model.named_parameters():
+        if "norm" in place:  # They start as ones, which would hide a norm that is left out.
+            weight.data.uniform_(0.5, 1.5)
+    fp8gemm.nn.convert(model, recipe, filter=lambda _, place: place != "lm_head")
     model.save_pretrained(folder)
     tokens = torch.tensor(prompts)
     with torch.no_grad():
@@ -176,10 +181,10 @@ def ask(workers: list[Executor], task: Callable[..., Any], *arguments: Any) -> l
     return [worker.submit(task, *arguments).result() for worker in workers]
 
 
-def check(kind: type[Engine], recipe: str, folder: Path) -> Rows:
+def check(model: str, kind: type[Engine], recipe: str, folder: Path) -> Rows:
     draw = random.Random(0)
     prompts = [draw.choices(range(TINY["vocab_size"]), k=32) for _ in range(64)]
-    exact = write_tiny(folder, recipe, kind.dense_layers, prompts)
+    exact = write_tiny(model, kind, recipe, folder, prompts)
     print(f"{recipe}: the exact values spread by {statistics.stdev(exact):.4f}", file=sys.stderr)
     with engines(kind, folder, is_tiny=True) as workers:
         for size in (1, len(prompts)):
@@ -207,7 +212,9 @@ def main(kind: type[Engine]) -> None:
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["rowwise", "blockwise"])
     parser.add_argument("--check", action="store_true")
     options, writer = parser.parse_args(), csv.writer(sys.stdout, lineterminator="\n")
-    measure = check if options.check else functools.partial(race, options.model)
+    if options.check and options.model == "gpt-oss-20b":
+        parser.error("--check has no tiny gpt-oss")
+    measure = functools.partial(check if options.check else race, options.model)
     writer.writerow(["recipe", "case", kind.name, "fp8gemm", "ratio"])
     for recipe in options.recipes:
         with tempfile.TemporaryDirectory() as folder:

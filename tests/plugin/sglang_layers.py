@@ -44,6 +44,7 @@ from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.layers.quantization.w8a8_fp8 import W8A8Fp8Config
 from sglang.srt.models import llama, qwen2, qwen2_moe
 from sglang.srt.server_args import ServerArgs
+from transformers import LlamaConfig
 
 from fp8gemm._integrations.sglang import admission
 from fp8gemm._support import settings
@@ -90,7 +91,7 @@ def settings_for(recipe, blocks=(128, 128)):
 def start(*layers):
     model = torch.nn.ModuleList(layers)
     for layer in model.modules():
-        if hasattr(layer, "quant_method"):
+        if getattr(layer, "quant_method", None):
             layer.quant_method.process_weights_after_loading(layer)
     ModelRunner.load_model(types.SimpleNamespace(model=model))
 
@@ -99,13 +100,17 @@ def our_lines(caplog):
     return [each.message for each in caplog.records if each.name == "sglang.fp8gemm"]
 
 
+def load_weights(layer, recipe):
+    data, scale, exact = weights(*layer.weight.shape, recipe)
+    layer.weight.data.copy_(data)
+    getattr(layer, scale_name(recipe)).data.copy_(scale)
+    return exact
+
+
 def loaded_linear(recipe, kind=linear.ReplicatedLinear, config=None):
     layer = kind(HIDDEN, 384, bias=True, quant_config=config or settings_for(recipe), prefix="proj")
-    data, scale, exact = weights(384, HIDDEN, recipe)
-    values = {"weight": data, scale_name(recipe): scale, "bias": torch.randn(384)}
-    for name, value in values.items():
-        getattr(layer, name).data.copy_(value)
-    return layer, exact
+    layer.bias.data.normal_()
+    return layer, load_weights(layer, recipe)
 
 
 def loaded_experts(recipe, config=None, **options):
@@ -173,12 +178,8 @@ def test_linear_layers_compile_whole_and_heed_reloaded_weights(recipe):
 @each_recipe
 @pytest.mark.parametrize("kind", [llama.LlamaMLP, qwen2.Qwen2MLP, qwen2_moe.Qwen2MoeMLP])
 def test_an_mlp_is_one_call_until_an_adapter_replaces_a_layer(recipe, kind, caplog):
-    mlp, exact = kind(HIDDEN, WIDTH, "silu", settings_for(recipe), prefix="mlp"), []
-    for layer in (mlp.gate_up_proj, mlp.down_proj):
-        data, scale, values = weights(*layer.weight.shape, recipe)
-        layer.weight.data.copy_(data)
-        getattr(layer, scale_name(recipe)).data.copy_(scale)
-        exact.append(values.float())
+    mlp = kind(HIDDEN, WIDTH, "silu", settings_for(recipe), prefix="mlp")
+    exact = [load_weights(layer, recipe).float() for layer in (mlp.gate_up_proj, mlp.down_proj)]
     start(mlp)
     x = torch.randn(9, HIDDEN)
     expected = swiglu(x.float() @ exact[0].T) @ exact[1].T
@@ -188,6 +189,42 @@ def test_an_mlp_is_one_call_until_an_adapter_replaces_a_layer(recipe, kind, capl
     mlp.down_proj = copy.copy(mlp.down_proj)
     mlp.down_proj.forward = lambda inner, **_: (inner.float() @ exact[1].T + 1, None)
     assert error(mlp(x), expected + 1) < 0.07
+
+
+@each_recipe
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_norms_quantise_until_an_adapter_replaces_a_layer(recipe, compiled, caplog, monkeypatch):
+    monkeypatch.setattr(llama, "get_rope", mock.Mock())
+    monkeypatch.setattr(llama, "append_stages", lambda *_: (None, None), raising=False)
+    sizes = LlamaConfig(hidden_size=HIDDEN, intermediate_size=WIDTH, num_attention_heads=2)
+    block = llama.LlamaDecoderLayer(sizes, quant_config=settings_for(recipe), prefix="block")
+    attention, mlp = block.self_attn, block.mlp
+    norms = block.input_layernorm, block.post_attention_layernorm
+    layers = attention.qkv_proj, mlp.gate_up_proj, mlp.down_proj, attention.o_proj
+    exact = [load_weights(layer, recipe).float() for layer in layers]
+    for norm in norms:
+        norm.weight.uniform_(0.5, 1.5)
+        norm.forward = mock.Mock()
+    start(block)
+    assert our_lines(caplog)[-1] == "fp8gemm serves norms"
+
+    def run(x, residual):
+        tokens, total = norms[1](x, residual)
+        return attention.qkv_proj(norms[0](x))[0], mlp(tokens), total
+
+    def normed(x, norm):
+        return torch.rms_norm(x.float(), [HIDDEN], norm.weight.float(), norm.variance_epsilon)
+
+    torch.compiler.reset()
+    x, residual = torch.randn(2, 9, HIDDEN)
+    run = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+    qkv, result, total = run(x, residual)
+    assert torch.equal(total, x + residual)
+    assert error(qkv, normed(x, norms[0]) @ exact[0].T) < 0.04
+    assert error(result, swiglu(normed(total, norms[1]) @ exact[1].T) @ exact[2].T) < 0.07
+    attention.qkv_proj = copy.copy(attention.qkv_proj)
+    assert all(isinstance(norm(x, residual), mock.Mock) for norm in norms)
 
 
 @pytest.mark.parametrize("name", OTHER_SETTINGS)

@@ -19,9 +19,10 @@ from fp8gemm._integrations.sglang import admission
 ON_THE_CPU = {"device": "cpu", "attention_backend": "torch_native", "disable_cuda_graph": True}
 VARIABLES = {"FP8GEMM_SGLANG": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 CASES = {
-    "alone": ("rowwise", {}),
-    "tensor": ("blockwise", {"tp_size": 2}),
-    "expert": ("rowwise", {"tp_size": 2, "ep_size": 2}),
+    "dense": ("llama-8b", "rowwise", {}),
+    "alone": ("qwen3-30b", "rowwise", {}),
+    "tensor": ("qwen3-30b", "blockwise", {"tp_size": 2}),
+    "expert": ("qwen3-30b", "rowwise", {"tp_size": 2, "ep_size": 2}),
 }
 
 
@@ -41,12 +42,12 @@ def run_scheduler(*arguments, **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_log_probabilities(case, tmp_path, monkeypatch):
-    recipe, ranks = CASES[case]
+    model, recipe, ranks = CASES[case]
     cores = "|".join(["0"] * ranks.get("tp_size", 1))  # Else each rank needs a NUMA node.
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", cores)
     draw = random.Random(0)
     prompts = [draw.choices(range(serving.TINY["vocab_size"]), k=32) for _ in range(4)]
-    exact = torch.tensor(serving.write_tiny(tmp_path, recipe, Sglang.dense_layers, prompts))
+    exact = torch.tensor(serving.write_tiny(model, Sglang, recipe, tmp_path, prompts))
     for name, value in VARIABLES.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(Engine, "run_scheduler_process_func", staticmethod(run_scheduler))

@@ -140,6 +140,17 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "memory_bytes": np.full_like(waves, problem.bytes_moved),
         # The power limit grows with the GPU, so energy counts per SM of a 132-SM one.
         "energy_blocks": all_blocks / at_once * 132 / sm_count,
+        # The rest are for the correction alone.
+        "whole_stages": np.floor(1.1 * room / stage_bytes).clip(2, _MAX_STAGES),
+        "stored_columns": np.where(transposed, 16, np.gcd(tile_n.astype(int), 64)),
+        "scale_pieces": (column_block == BLOCK) * tile_n / np.gcd(tile_n.astype(int), BLOCK),
+        "three_warpgroups": 1.0 * (tile_m == 192),
+        "weight_readers": weight_readers,
+        "weight_sharers": np.where(transposed, cluster_n, cluster_m),
+        "token_sharers": np.where(transposed, cluster_m, cluster_n),
+        "idle_share": 16 * (1 - clusters * size / (waves * sm_count)).clip(0),
+        "padding_m": 16 * (clusters_m * tile_m * cluster_m / m - 1),
+        "padding_n": 16 * (clusters_n * tile_n * cluster_n / n - 1),
     }
 
 

@@ -29,18 +29,18 @@ _SPARE_REGISTERS = 3  # An option that only gains speed is not worth the risk of
 
 # Tile widths worth timing, by (schedule, transposed, tile height).
 _WIDTHS = {
-    ("cooperative", True, 64): (8, 16, 32, 48, 64, 96, 128),
-    # Wide transposed tiles can follow an M that is no multiple of 64.
-    ("cooperative", True, 128): (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, *range(184, 233, 8)),
-    ("cooperative", True, 192): (160, 176, 192, 200),
-    ("cooperative", True, 256): (72, 80, 96, 112, 136, 144, 160, 176),
+    # Transposed tiles can follow an M that is no multiple of 64.
+    ("cooperative", True, 64): (8, 16, 32, 48, 64, 80, 96, 104, 128, 136),
+    ("cooperative", True, 128): (16, 32, 64, 80, *range(96, 233, 8)),
+    ("cooperative", True, 192): (96, 104, 112, 120, 136, 144, 152, 160, 176, 184, 192, 200),
+    ("cooperative", True, 256): (72, 80, 96, 104, 112, 120, 136, 144, 160, 176),
     ("pingpong", True, 128): (112, 144, 160, 176),
     ("cooperative", False, 64): (32, 48, 64, 80, 96, 112, 128, 160),
     ("cooperative", False, 128): (48, 64, 80, 96, 112, 128, 136, 144, 160, 176, 192, 256),
-    ("cooperative", False, 192): (80, 96, 112, 128),
+    ("cooperative", False, 192): (80, 96, 112, 128, 144, 160),
     ("cooperative", False, 256): (80, 96, 112, 128),
     ("pingpong", False, 64): (64, 96, 128),
-    ("pingpong", False, 128): (128, 144, 160, 176, 192),
+    ("pingpong", False, 128): (112, 128, 144, 160, 176, 192),
 }
 _GROUPED_WIDTHS = {
     ("cooperative", True, 64): (8, 16, 32),

@@ -33,15 +33,15 @@ def _after_loading(result: object, runner: Any, *_: object, **__: object) -> Non
 def _take_over(model: nn.Module) -> None:
     from sglang.srt.runtime_context import get_exec
 
-    from . import experts, linear, mlp
+    from . import experts, linear, mlp, norms
 
     if get_exec().deterministic.enable_deterministic_inference:
         settings.count("batch_invariant", 1)
     for layer in model.modules():
-        method = linear.method_of(layer)
         for part in (linear, experts):
-            if type(method).__name__ in part.METHODS:
-                part.take_over(layer, method, admission)
-    for module in model.modules():
-        if f"{type(module).__module__}.{type(module).__name__}" in mlp.CLASSES:
-            mlp.take_over(module, admission)
+            if type(linear.method_of(layer)).__name__ in part.METHODS:
+                part.take_over(layer, admission)
+    for whole in (mlp, norms):
+        for module in model.modules():
+            if f"{type(module).__module__}.{type(module).__name__}" in whole.CLASSES:
+                whole.take_over(module, admission)

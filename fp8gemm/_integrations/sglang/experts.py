@@ -12,6 +12,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
 from ..._support.checks import check_dtype
 from ..engines import Admission, decline_if, decline_other_blocks, rehearse_experts, run_experts
+from .linear import method_of
 
 METHODS = (
     "Fp8MoEMethod",
@@ -21,7 +22,8 @@ METHODS = (
 )
 
 
-def take_over(layer: Any, method: Any, admission: Admission) -> None:
+def take_over(layer: Any, admission: Admission) -> None:
+    method = method_of(layer)
     if admission.admit("FP8 experts", lambda: _rehearse(layer, method))[0]:
         method.runner.fused_func = functools.partial(_run, _activation_of(method.runner.config))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops.dense.calls import gated_mlp
+from ..._ops.dense.op import GATED_MLP
 from ..engines import Admission, batches, decline_if, on_meta
 from . import linear
 
@@ -29,21 +29,25 @@ def take_over(mlp: Any, admission: Admission) -> None:
             mlp.forward = functools.partial(_forward, mlp.forward, mlp, layers)
 
 
+def is_served(mlp: Any) -> bool:
+    return getattr(mlp.forward, "func", None) is _forward
+
+
 def _forward(
     theirs: Callable[..., Tensor], mlp: Any, layers: Any, x: Any, *more: Any, **named: Any
-) -> Tensor:
+) -> Any:
     # Adapters replace the layers after loading.
-    if (mlp.gate_up_proj, mlp.down_proj) != layers or not linear.is_wide(x):
+    if (mlp.gate_up_proj, mlp.down_proj) != layers or (tokens := linear.tokens_of(x)) is None:
         return theirs(x, *more, **named)
-    return _run(x, *map(linear.arguments_of, layers))
+    return _run(tokens, *map(linear.arguments_of, layers))
 
 
-def _run(x: Tensor, first: dict[str, Any], second: dict[str, Any]) -> Tensor:
-    return gated_mlp(
-        *(x, first["weight"], first["weight_scale"], second["weight"], second["weight_scale"]),
-        input_scales=(first["input_scale"], second["input_scale"]),
-        use_fast_accum=True,
-    )
+def _run(tokens: dict[str, Any], first: dict[str, Any], second: dict[str, Any]) -> Any:
+    arguments = {**tokens, "use_fast_accum": True}
+    for name, own in (("gate_up", first), ("down", second)):
+        arguments[name], arguments[f"{name}_scale"] = own["weight"], own["weight_scale"]
+        arguments[f"{name}_input_scale"] = own["input_scale"]
+    return GATED_MLP.by_name(arguments)
 
 
 def _rehearse(layers: Any) -> None:
@@ -53,4 +57,4 @@ def _rehearse(layers: Any) -> None:
     )
     first, second = (on_meta(linear.arguments_of(layer)) for layer in layers)
     for x in batches(first["weight"].shape[1], layers[0].params_dtype):
-        _run(x, first, second)
+        _run({"x": x}, first, second)

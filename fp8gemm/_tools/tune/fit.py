@@ -36,9 +36,10 @@ from .journal import Trial
 from .selection import NOISE, worthwhile
 
 _FEWEST_FOR_FORMULA, _FEWEST_FOR_CORRECTION = 20, 100  # Problems.
-_HIDDEN_UNITS = 40
+_HIDDEN_UNITS = 64
 _BATCH = 96
 _TIE = 0.02  # Predictions this close count as equal.
+_DOUBT = 1.03
 _Words = dict[str, tuple[str, ...]]
 _Weights = dict[str, tuple[float, ...]]
 _PLAIN: _Words = {
@@ -81,7 +82,7 @@ class _Descent(NamedTuple):
     decay: float
 
 
-_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(6000, 0.01, 0.1)
+_FOR_FORMULA, _FOR_CORRECTION = _Descent(600, 0.02, 0.02), _Descent(12000, 0.01, 0.1)
 
 
 def fit_models(trials: Sequence[Trial], target: Target) -> dict[str, tuple[Condition, CostModel]]:
@@ -135,7 +136,7 @@ def best_estimates(trial: Trial) -> dict[Config, float]:
 
 def _with_untimed(trials: Sequence[Trial], model: CostModel, target: Target) -> list[Trial]:
     """A new formula has favourites that the one which chose what to time had not. They count as
-    middling, or the correction would be free to prefer them."""
+    a little slower than it says, or the correction would be free to prefer them."""
 
     @functools.cache
     def legal(variant: Variant) -> list[Config]:
@@ -144,8 +145,9 @@ def _with_untimed(trials: Sequence[Trial], model: CostModel, target: Target) -> 
     def filled(trial: Trial) -> Trial:
         configs = legal(trial.problem.variant) or list(trial.screened)
         times = model.times(configs, trial.problem, target.sm_count)
-        middling = statistics.median(trial.screened.values())
-        untimed = {configs[i]: middling for i in favourites(times, WELL_KNOWN)}
+        predicted = model.times(tuple(trial.screened), trial.problem, target.sm_count)
+        factor = _DOUBT * statistics.median([*trial.screened.values()] / predicted)
+        untimed = {configs[i]: factor * times[i] for i in favourites(times, WELL_KNOWN)}
         return replace(trial, screened=untimed | trial.screened)
 
     return [filled(trial) for trial in trials]

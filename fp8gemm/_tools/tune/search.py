@@ -41,9 +41,8 @@ def shortlist(problem: Problem, target: Target, exhaustive: bool) -> list[Config
 
 def formula_times(configs: Sequence[Config], problem: Problem, target: Target) -> Array:
     """The formula alone prunes, since a correction knows nothing of configurations new to it."""
-    shipped = (
-        m for t in shipped_tables(target.arch.name) for c, m in t.models if c.matches(problem)
-    )
+    tables = (t for t in shipped_tables(target.arch.name) if t.why_not_for(target) is None)
+    shipped = (model for table in tables for kind, model in table.models if kind.matches(problem))
     formula = CostModel((), next((model.coefficients for model in shipped), {}))
     return formula.times(configs, problem, target.sm_count)
 
