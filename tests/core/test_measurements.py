@@ -9,6 +9,7 @@ from sweeping import table_choice
 
 import fp8gemm
 from fp8gemm._core.dispatch import choose, fusion_pays
+from fp8gemm._core.dispatch.choice import WeightsKey, entry_for
 from fp8gemm._tools.tune.journal import read_measurements
 from fp8gemm._tools.tune.run import refit
 
@@ -26,10 +27,20 @@ def regret(trials, target):
     return geometric_mean(time_of_choice(t, target) / min(t.screened.values()) for t in trials)
 
 
+def regret_among_timed(trials, target):
+    """For measurements from before some of today's candidates, which say nothing about those."""
+
+    def time(trial):
+        entry = entry_for(WeightsKey.of(trial.problem, target), trial.problem.m)
+        timed = [config for config in entry.configs if config in trial.screened]
+        return trial.screened[entry.model.best(timed, trial.problem, target.sm_count)]
+
+    return geometric_mean(time(trial) / min(trial.screened.values()) for trial in trials)
+
+
 def test_the_shipped_choices_are_near_the_best_on_released_measurements():
     target, trials = read_measurements([RELEASED])
-    few = [trial for trial in trials if trial.problem.m <= 128]  # They lack the wider tiles.
-    assert len(trials) == 60 and regret(few, target) < 1.04
+    assert len(trials) == 60 and regret_among_timed(trials, target) < 1.02
 
 
 @each_card
@@ -67,7 +78,7 @@ def test_a_table_is_refitted_without_a_gpu(tmp_path):
     fp8gemm.load_table(path)
     target, trials = read_measurements([RELEASED])
     assert Path(choose(trials[0].problem, target).file).name == path.name
-    assert regret(trials, target) < 1.08
+    assert regret_among_timed(trials, target) < 1.02
 
 
 @each_card

@@ -323,12 +323,19 @@ def test_networks_can_lie_in_a_file_of_their_own(tmp_path):
         read_table(path)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(428, 5632, 10624), (1427, 2304, 8832)])
+def test_rounding_m_does_not_hide_a_tile_that_just_fits(m, n, k):
+    problem = Problem(m, n, k, Variant.of(accumulation="fast"))
+    config = choose(problem, H100).config
+    assert config.transposed and -m % config.tile[1] < 32
+
+
 def test_nearby_m_share_one_evaluation_of_the_model(monkeypatch):
     asked, times = [], CostModel.times
     monkeypatch.setattr(CostModel, "times", lambda *a: asked.append(a[2].m) or times(*a))
     for m in range(1, 4097):
         choose(Problem(m, 4104, 4096), H100)
-    assert len(asked) == len(set(asked)) < 100
+    assert len(asked) == len(set(asked)) < 4096 / 20
 
 
 def test_rows_alike_are_those_with_the_same_choice(table_file):

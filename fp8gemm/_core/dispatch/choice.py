@@ -151,10 +151,10 @@ def entry_for(weights: WeightsKey, m: int) -> Entry:
 
 
 def coarse_m(m: int) -> int:
-    """Rounds up, in steps that hardly any tile tells apart."""
+    """Rounds up, in steps that hardly any tile tells apart: three of 144 rows end at 432."""
     if m <= 8:
         return 1 << (m - 1).bit_length()
-    step = 8 if m <= 128 else 16 if m <= 256 else 32 if m <= 1024 else 64
+    step = 8 if m <= 128 else 16 if m <= 2048 else 32 if m <= 4096 else 64
     return min(round_up(m, step), MAX_DIMENSION)
 
 
