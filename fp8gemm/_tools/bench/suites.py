@@ -90,7 +90,7 @@ SUITES = {
         shape._replace(words=_KINDS_OF_SUMS[index % 3])
         for index, shape in enumerate(_invented_layers(60, 20261225, 12.3))
     ],
-    "any-m": list(_invented_layers(150, 20270101, 13)),
+    "any-m": list(_invented_layers(150, 20270102, 13)),
     "training": list(dict.fromkeys(s for n, k in _LLAMA_8B for s in _training_step(n, k))),
     "experts": [
         Shape(m, n, k, experts, (("grouping", "m"),), f"{m} rows")
