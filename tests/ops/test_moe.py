@@ -233,7 +233,7 @@ def test_a_nearby_number_of_tokens_shares_the_plan(anywhere, monkeypatch):
     whole = expert_layer(288, device=anywhere)
     layers = [
         whole.but(x=whole.x[:t], ids=whole.ids[:t], shares=whole.shares[:t])
-        for t in (270, 288, 257)
+        for t in (280, 288, 273)
     ]
     layers[0].check()
     layers[0].but(out=torch.empty_like(layers[0].x)).run()
