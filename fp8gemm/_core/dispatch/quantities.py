@@ -140,7 +140,7 @@ def quantities(columns: Array, problem: Problem, sm_count: int) -> dict[str, Arr
         "memory_bytes": np.full_like(waves, problem.bytes_moved),
         # The power limit grows with the GPU, so energy counts per SM of a 132-SM one.
         "energy_blocks": all_blocks / at_once * 132 / sm_count,
-        # The rest are for the correction alone.
+        # The rest are for the correction alone. Most tiles have more room than `stages` counts.
         "whole_stages": np.floor(1.1 * room / stage_bytes).clip(2, _MAX_STAGES),
         "stored_columns": np.where(transposed, 16, np.gcd(tile_n.astype(int), 64)),
         "scale_pieces": (column_block == BLOCK) * tile_n / np.gcd(tile_n.astype(int), BLOCK),
