@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from models import with_torchao
 from racing import Calls, by_the_clock, in_graphs
 from torch import Tensor
 from torch.nn import functional
@@ -153,16 +154,10 @@ def llama(sizes: Sizes, layers: int) -> Any:
 
 
 def decoder_rows(timer: Timer, sizes: Sizes, _: Sequence[int]) -> Rows:
-    from torchao import quantization
-
     wide = llama(sizes, 4).model
     for layer in wide.layers:
         layer.self_attn.layer_idx = 0  # So that all compile alike.
-    models = {"bf16": wide, "torchao": copy.deepcopy(wide)}
-    rowwise = quantization.Float8DynamicActivationFloat8WeightConfig(
-        granularity=quantization.PerRow()
-    )
-    quantization.quantize_(models["torchao"], rowwise)
+    models = {"bf16": wide, "torchao": with_torchao(copy.deepcopy(wide))}
     models |= {f"fp8gemm {r}": fp8gemm.nn.convert(copy.deepcopy(wide), r) for r in GRANULARITIES}
 
     @compiled
