@@ -1,7 +1,10 @@
 """The tables' choices, held against timings that were recorded on a GPU."""
 
+import itertools
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import fit_tables
 import pytest
@@ -50,6 +53,21 @@ def test_choices_are_near_the_best_on_products_that_the_fit_never_saw(card):
     target, trials = fit_tables.products(card)
     held_out = fit_tables.by_model(trials[:: fit_tables.HELD_OUT], fit_tables.shipped_models())
     assert max(regret(held_out[name], target) for name in ("dense", "many rows")) < 1.04
+
+
+@each_card
+def test_products_beyond_the_sweeps_get_what_suited_the_largest_in_them(card):
+    target, _ = fit_tables.products(card)
+    by_variant = defaultdict(list)
+    for trial in (t for each in fit_tables.TABLES for t in fit_tables.products(each)[1]):
+        if (variant := trial.problem.variant).grouping == "none" and trial.problem.m >= 1024:
+            by_variant[variant].append(trial)
+    sizes = itertools.product((4096, 16384, 131072), (8192, 28672, 128256), (1024, 4096, 65536))
+    for (m, n, k), trials in itertools.product(sizes, by_variant.values()):
+        largest = sorted(trials, key=lambda trial: trial.problem.flops)[-30:]
+        chosen = table_choice(problem := replace(largest[0].problem, m=m, n=n, k=k), target)
+        timed = [trial.screened for trial in largest if chosen in trial.screened]
+        assert median(times[chosen] / min(times.values()) for times in timed) < 1.25, problem
 
 
 @each_card

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -67,6 +67,9 @@ SHARE_COEFFICIENTS = (
 MAX_CORRECTION = 0.3  # Of the logarithm of a time.
 _SLACK = 1.35
 WELL_KNOWN = 32  # The tuner times only favourites, so the network knows nothing of the rest.
+# Sweeps have few products with more results than this, and the network's guesses there are wild.
+_MOST_RESULTS = 2**27
+_MANY_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,13 @@ class CostModel:
 
     def times(self, configs: Sequence[Config], problem: Problem, sm_count: int) -> Array:
         """Microseconds for each of `configs`. Those far behind get the worst correction."""
-        work = quantities(columns_of(tuple(configs)), problem, sm_count)
+        columns = columns_of(tuple(configs))
+        work = quantities(columns, problem, sm_count)
         times = predict(work, {**COEFFICIENTS, **self.coefficients})
         if not self.correction:
             return times
+        if (part := _familiar_part(problem)) is not problem:
+            work = quantities(columns, part, sm_count)
         known = favourites(times, WELL_KNOWN)
         inputs = np.log1p(np.array([work[name] for name in NAMES])[:, known])
         hidden = np.tanh(inputs.T @ self.hidden_weights + self.correction["bias"])
@@ -104,6 +110,16 @@ class CostModel:
     def hidden_weights(self) -> Array:
         unused = [0.0] * len(self.correction["bias"])
         return np.array([self.correction.get(name, unused) for name in NAMES])
+
+
+def _familiar_part(problem: Problem) -> Problem:
+    """The problem, or a part of it that the network can judge. Rows go first."""
+    while problem.m * problem.weight_rows > _MOST_RESULTS:
+        if problem.m > _MANY_ROWS:
+            problem = replace(problem, m=problem.m // 2)
+        else:
+            problem = replace(problem, n=problem.n // 2)
+    return problem
 
 
 def share_terms(problem: Problem, time: float, plain_time: float) -> tuple[float, ...]:
