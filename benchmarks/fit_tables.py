@@ -32,6 +32,8 @@ TABLES = {"h100": paths.TABLES / "sm90.toml", "h200": paths.TABLES / "sm90_h200.
 # Each card has its own. The others are fitted to both cards alike, and are in the first table.
 BY_CARD = ("many rows", "dense", "gated", "activated")
 HELD_OUT = 11  # One product in so many is kept from the fit, to judge it by.
+# It hardly ever wins, and ptxas moves its descriptors between its MMAs.
+NOT_FOR_EXPERTS = (128, 80, 128)
 FIRST_MODEL = "[[model]]"
 
 Models = dict[str, tuple[Condition, CostModel]]
@@ -76,6 +78,8 @@ def fitted(name: str, old: CostModel, cards: list[list[Trial]], target: Target) 
     candidates: Sequence[Config] = old.candidates
     if name in ("many rows", "dense") or "experts" in name:
         candidates = sorted(fit.candidates_for(both, target), key=fit.config_order)
+    if name == "experts":
+        candidates = [config for config in candidates if config.tile != NOT_FOR_EXPERTS]
     return fit.fit_for_cards(cards if name in BY_CARD else [both], candidates, target)
 
 

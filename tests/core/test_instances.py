@@ -110,8 +110,11 @@ def instruction_of(kernel):
 
 def moves_between_mmas(sass):
     """Of descriptors into uniform registers, where they should have been all along."""
-    batches = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", sass, flags=re.DOTALL)
-    return sum(batch.count("R2UR") for batch in batches)
+    moves = 0
+    for batch in re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", sass, flags=re.DOTALL):
+        descriptors = {int(n) + i for n in re.findall(r"gdesc\[UR(\d+)", batch) for i in range(4)}
+        moves += sum(int(n) in descriptors for n in re.findall(r"R2UR UR(\d+)", batch))
+    return moves
 
 
 def test_it_compiles_to_tensor_core_code_without_spills(kernel):

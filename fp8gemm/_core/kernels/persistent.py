@@ -106,7 +106,7 @@ class Persistent(Family):
         return unused_field(config, "stream_k")
 
     def can_spare_registers(self, config: Config, variant: Variant) -> bool:
-        """Of the math warpgroups, for loaders that walk along groups."""
+        """Of the math warpgroups, for loaders that have more to keep."""
         if self.warpgroups(config, variant).math == 3:
             return self._fewest_scratches(variant) == 0
         return config.tile[1] > 128 or (config.transposed and config.tile[0] > 192)
@@ -114,7 +114,8 @@ class Persistent(Family):
     def constants(self, config: Config, variant: Variant) -> dict[str, int]:
         warpgroups, scratches = self.warpgroups(config, variant), self._fewest_scratches(variant)
         loader = warpgroups.fewest_loader_registers
-        if variant.grouping != "none" and self.can_spare_registers(config, variant):
+        is_cramped = warpgroups.math == 3 and config.tile[1] > 160  # Its loader would spill.
+        if (variant.grouping != "none" or is_cramped) and self.can_spare_registers(config, variant):
             loader = LOADER_REGISTERS["groups"]
 
         def fits(scratches: int, blocks: int) -> bool:
